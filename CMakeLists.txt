@@ -1,0 +1,45 @@
+cmake_minimum_required(VERSION 3.24)
+project(pumice VERSION 0.1.0 LANGUAGES CXX)
+
+option(PUMICE_PYTHON "Build the Python module" ${SKBUILD})
+option(PUMICE_TESTS "Build the C++ tests" OFF)
+option(PUMICE_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+include(cmake/Kernels.cmake)
+
+# A file's name says how it is built: *_cpu.cpp once per instruction set, other *.cpp once.
+file(GLOB library_sources CONFIGURE_DEPENDS src/*/*.cpp)
+file(GLOB cpu_kernels CONFIGURE_DEPENDS src/*/*_cpu.cpp)
+list(FILTER library_sources EXCLUDE REGEX "_cpu\\.cpp$")
+
+add_library(pumice STATIC ${library_sources})
+add_library(pumice::pumice ALIAS pumice)
+target_include_directories(pumice PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_compile_features(pumice PUBLIC cxx_std_20)
+target_link_libraries(pumice PRIVATE $<BUILD_INTERFACE:pumice_internal>)
+set_source_files_properties(src/core/backend.cpp PROPERTIES
+  COMPILE_DEFINITIONS PUMICE_VERSION="${PROJECT_VERSION}")
+pumice_add_cpu_kernels(pumice ${cpu_kernels})
+
+if(PUMICE_PYTHON)
+  add_subdirectory(bindings)
+endif()
+# The wheel runs on torch's threads, and must not load a second OpenMP runtime beside torch's.
+if(NOT SKBUILD)
+  find_package(OpenMP REQUIRED COMPONENTS CXX)
+  target_link_libraries(pumice PRIVATE OpenMP::OpenMP_CXX)
+endif()
+if(PUMICE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,10 @@
+// Each file of this folder that is named after a family adds that family's functions to pumice._C.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace pumice::bindings {
+
+void bind_runtime(nanobind::module_& module);
+
+}  // namespace pumice::bindings

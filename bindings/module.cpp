@@ -1,0 +1,8 @@
+#include "families.h"
+#include "torch_interop.h"
+
+NB_MODULE(_C, module) {
+  using namespace pumice::bindings;
+  connect_to_torch();
+  bind_runtime(module);
+}

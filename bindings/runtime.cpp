@@ -1,0 +1,33 @@
+#include "pumice/runtime.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "core/huge_pages.h"
+#include "families.h"
+#include "torch_interop.h"
+
+namespace nb = nanobind;
+
+namespace pumice::bindings {
+
+void bind_runtime(nb::module_& module) {
+  module.def("version", &version);
+  module.def("thread_count", &thread_count);
+  module.def("cpu_backend", [] { return to_string(cpu_backend()); });
+  module.def("set_cpu_backend", &set_cpu_backend);
+  module.def("cpu_backends", [] {
+    std::vector<std::string> names;
+    for (const Backend backend : cpu_backends()) names.push_back(to_string(backend));
+    return names;
+  });
+  module.def("advise_huge_pages", [](nb::handle tensor) {
+    const Buffer buffer = buffer_of(tensor, "advise_huge_pages", "tensor");
+    if (buffer.device.kind == Device::Kind::cpu) {
+      advise_huge_pages(buffer.data, buffer.count * size_of(buffer.dtype));
+    }
+  });
+}
+
+}  // namespace pumice::bindings

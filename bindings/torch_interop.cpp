@@ -1,0 +1,191 @@
+#include "torch_interop.h"
+
+#include <dlfcn.h>
+#include <nanobind/stl/string.h>
+
+#include <optional>
+
+#include "dlpack.h"
+#include "pumice/error.h"
+#include "pumice/runtime.h"
+
+namespace nb = nanobind;
+
+namespace pumice::bindings {
+namespace {
+
+// Set once at import. Python objects are deliberately never released.
+struct Torch {
+  const dlpack::ExchangeTable* table = nullptr;
+  nb::handle tensor_type;
+  nb::handle is_neg;
+  std::int32_t (*parallel_for)(std::int64_t begin, std::int64_t end, std::int64_t grain,
+                               ThreadPool::Body body, void* context) = nullptr;
+  std::int32_t (*get_num_threads)(std::uint32_t* out) = nullptr;
+};
+
+Torch& torch() {
+  static Torch instance;
+  return instance;
+}
+
+[[noreturn]] void refuse_torch(const std::string& missing) {
+  throw nb::import_error(("pumice needs torch 2.10 or later: this torch lacks " + missing).c_str());
+}
+
+const dlpack::ExchangeTable* find_table(nb::handle tensor_type) {
+  const nb::object capsule = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
+  if (!nb::isinstance<nb::capsule>(capsule)) refuse_torch("DLPack's exchange table");
+  const auto* table =
+      static_cast<const dlpack::ExchangeTable*>(nb::borrow<nb::capsule>(capsule).data());
+  while (table != nullptr && table->major != dlpack::major_version) table = table->older;
+  if (table == nullptr || table->borrow_tensor == nullptr) refuse_torch("DLPack version 1");
+  return table;
+}
+
+template <class Function>
+void find_symbol(Function*& function, void* library, const char* name) {
+  function = library == nullptr ? nullptr : reinterpret_cast<Function*>(dlsym(library, name));
+  if (function == nullptr) refuse_torch(name);
+}
+
+void torch_parallel_for(std::int64_t count, ThreadPool::Body body, void* context) {
+  if (torch().parallel_for(0, count, 1, body, context) != 0) {
+    throw BackendError("pumice: torch's thread pool failed");
+  }
+}
+
+int torch_thread_count() {
+  std::uint32_t count = 1;
+  if (torch().get_num_threads(&count) != 0)
+    throw BackendError("pumice: torch gave no thread count");
+  return static_cast<int>(count);
+}
+
+std::optional<DType> dtype_of(const dlpack::Tensor& tensor) {
+  struct Known {
+    std::uint8_t code;
+    DType dtype;
+  };
+  static constexpr Known known[] = {
+      {dlpack::float_code, DType::float32}, {dlpack::bfloat_code, DType::bfloat16},
+      {dlpack::float_code, DType::float16}, {dlpack::float_code, DType::float64},
+      {dlpack::signed_code, DType::int8},   {dlpack::unsigned_code, DType::uint8},
+      {dlpack::signed_code, DType::int32},  {dlpack::signed_code, DType::int64}};
+  for (const auto [code, dtype] : known) {
+    if (tensor.type_code == code && tensor.type_bits == 8 * size_of(dtype)) return dtype;
+  }
+  return std::nullopt;
+}
+
+std::optional<Device> device_of(const dlpack::Tensor& tensor) {
+  if (tensor.device_type == dlpack::cuda_device) {
+    return Device{.kind = Device::Kind::cuda, .index = tensor.device_index};
+  }
+  const bool host =
+      tensor.device_type == dlpack::cpu_device || tensor.device_type == dlpack::pinned_host_device;
+  return host ? std::optional(Device{}) : std::nullopt;
+}
+
+std::string attribute_text(nb::handle object, const char* name) {
+  return nb::str(object.attr(name)).c_str();
+}
+
+[[noreturn]] void refuse_storage(nb::handle tensor, const char* op, const char* argument) {
+  throw ArgumentError(op, argument, "a dense tensor in CPU or CUDA memory",
+                      "a " + attribute_text(tensor.type(), "__name__") + " with layout " +
+                          attribute_text(tensor, "layout") + " on " +
+                          attribute_text(tensor, "device"));
+}
+
+// Beyond the views' rank, leading dimensions are merged where their strides allow it.
+void copy_layout(TensorView& view, const dlpack::Tensor& tensor, const char* op,
+                 const char* argument) {
+  int excess = tensor.rank - TensorView::max_rank;
+  for (int d = 0; d < tensor.rank; ++d) {
+    const std::int64_t size = tensor.sizes[d];
+    const std::int64_t stride = tensor.strides[d];
+    const int last = view.rank - 1;
+    if (excess > 0 && last >= 0 &&
+        (size == 1 || view.sizes[last] == 1 || view.strides[last] == size * stride)) {
+      if (size != 1) view.strides[last] = stride;
+      view.sizes[last] *= size;
+      --excess;
+    } else if (view.rank < TensorView::max_rank) {
+      view.sizes[view.rank] = size;
+      view.strides[view.rank++] = stride;
+    } else {
+      throw ArgumentError(op, argument, "contiguous or of at most 8 dimensions",
+                          std::to_string(tensor.rank) + " strided dimensions");
+    }
+  }
+}
+
+TensorView borrow(nb::handle tensor, const char* op, const char* argument) {
+  if (!PyObject_TypeCheck(tensor.ptr(),
+                          reinterpret_cast<PyTypeObject*>(torch().tensor_type.ptr()))) {
+    throw ArgumentError(op, argument, "a tensor", attribute_text(tensor.type(), "__name__"));
+  }
+  dlpack::Tensor borrowed{};
+  if (torch().table->borrow_tensor(tensor.ptr(), &borrowed) != 0) {
+    PyErr_Clear();
+    refuse_storage(tensor, op, argument);
+  }
+  const std::optional<Device> device = device_of(borrowed);
+  if (!device) refuse_storage(tensor, op, argument);
+  const std::optional<DType> dtype = dtype_of(borrowed);
+  if (!dtype) {
+    throw ArgumentError(op, argument, "of a supported dtype", attribute_text(tensor, "dtype"));
+  }
+  TensorView view{.data = static_cast<char*>(borrowed.data) + borrowed.byte_offset,
+                  .dtype = *dtype,
+                  .device = *device};
+  copy_layout(view, borrowed, op, argument);
+  // Wrapper subclasses and freed storages have a shape but no memory.
+  if (borrowed.data == nullptr && view.count() > 0) refuse_storage(tensor, op, argument);
+  return view;
+}
+
+}  // namespace
+
+void connect_to_torch() {
+  const nb::module_ module = nb::module_::import_("torch");
+  nb::object tensor_type = module.attr("Tensor");
+  torch().table = find_table(tensor_type);
+  torch().is_neg = nb::object(tensor_type.attr("is_neg")).release();
+  torch().tensor_type = tensor_type.release();
+
+  // dlsym also searches a library's dependencies, and libtorch_cpu is among this one's.
+  const auto path = nb::cast<std::string>(module.attr("_C").attr("__file__"));
+  void* library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  find_symbol(torch().parallel_for, library, "torch_parallel_for");
+  find_symbol(torch().get_num_threads, library, "torch_get_num_threads");
+  set_thread_pool({.parallel_for = torch_parallel_for, .thread_count = torch_thread_count});
+}
+
+TensorView view_of(nb::handle tensor, const char* op, const char* argument) {
+  TensorView view = borrow(tensor, op, argument);
+  // DLPack drops torch's lazy negation, which would flip every sign unnoticed.
+  if (torch().is_neg(tensor).is(Py_True)) {
+    throw ArgumentError(op, argument, "materialized with resolve_neg()", "a lazily negated view");
+  }
+  return view;
+}
+
+Buffer buffer_of(nb::handle tensor, const char* op, const char* argument) {
+  if (tensor.is_none()) return {};
+  const TensorView view = borrow(tensor, op, argument);
+  if (!view.is_contiguous()) throw ArgumentError(op, argument, "contiguous", "a strided tensor");
+  return {.data = view.data, .count = view.count(), .dtype = view.dtype, .device = view.device};
+}
+
+Stream current_stream(Device device) {
+  Stream stream{.device = device};
+  if (device.kind == Device::Kind::cuda &&
+      torch().table->current_stream(dlpack::cuda_device, device.index, &stream.handle) != 0) {
+    throw nb::python_error();
+  }
+  return stream;
+}
+
+}  // namespace pumice::bindings

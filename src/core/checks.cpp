@@ -1,0 +1,54 @@
+#include "core/checks.h"
+
+#include <array>
+#include <charconv>
+
+#include "pumice/error.h"
+
+namespace pumice {
+
+void check_floating(std::string_view op, std::string_view argument, DType dtype) {
+  if (dtype != DType::float32 && dtype != DType::bfloat16 && dtype != DType::float16) {
+    throw ArgumentError(op, argument, "float32, bfloat16 or float16", to_string(dtype));
+  }
+}
+
+void check_device(std::string_view op, std::string_view argument, Device device, Device expected) {
+  if (device != expected) {
+    throw ArgumentError(op, argument, "on " + to_string(expected), to_string(device));
+  }
+}
+
+void check_buffer(std::string_view op, std::string_view argument, const Buffer& buffer, DType dtype,
+                  std::int64_t count, Device device) {
+  if (count > 0 && !buffer.present()) throw ArgumentError(op, argument, "present", "nothing");
+  if (buffer.dtype != dtype) {
+    throw ArgumentError(op, argument, to_string(dtype), to_string(buffer.dtype));
+  }
+  if (buffer.count != count) {
+    throw ArgumentError(op, argument, std::to_string(count) + " elements",
+                        std::to_string(buffer.count));
+  }
+  check_device(op, argument, buffer.device, device);
+}
+
+void check_workspace(std::string_view op, const Buffer& workspace, std::int64_t bytes,
+                     Device device) {
+  if (bytes == 0) return;
+  const std::int64_t given = workspace.present() ? workspace.count * size_of(workspace.dtype) : 0;
+  if (given < bytes) {
+    throw ArgumentError(op, "workspace", "at least " + std::to_string(bytes) + " bytes",
+                        std::to_string(given));
+  }
+  if (reinterpret_cast<std::uintptr_t>(workspace.data) % 16 != 0) {
+    throw ArgumentError(op, "workspace", "aligned to 16 bytes", "an unaligned address");
+  }
+  check_device(op, "workspace", workspace.device, device);
+}
+
+std::string number_text(double value) {
+  std::array<char, 32> text{};
+  return {text.data(), std::to_chars(text.data(), text.data() + text.size(), value).ptr};
+}
+
+}  // namespace pumice

@@ -1,0 +1,25 @@
+// Argument checks that several operators share. Each throws an ArgumentError.
+#pragma once
+
+#include <string_view>
+
+#include "pumice/tensor.h"
+
+namespace pumice {
+
+// float32, bfloat16 or float16.
+void check_floating(std::string_view op, std::string_view argument, DType dtype);
+
+void check_device(std::string_view op, std::string_view argument, Device device, Device expected);
+
+void check_buffer(std::string_view op, std::string_view argument, const Buffer& buffer, DType dtype,
+                  std::int64_t count, Device device);
+
+// At least `bytes` of uint8 at a multiple of 16 bytes.
+void check_workspace(std::string_view op, const Buffer& workspace, std::int64_t bytes,
+                     Device device);
+
+// In the shortest form that reads back, unlike std::to_string.
+std::string number_text(double value);
+
+}  // namespace pumice

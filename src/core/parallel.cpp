@@ -1,0 +1,81 @@
+#include "core/parallel.h"
+
+#include <algorithm>
+#include <atomic>
+#include <exception>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "pumice/error.h"
+#include "pumice/runtime.h"
+
+namespace pumice {
+namespace {
+
+void default_parallel_for(std::int64_t count, ThreadPool::Body body, void* context) {
+#ifdef _OPENMP
+#pragma omp parallel for schedule(static)
+#endif
+  for (std::int64_t i = 0; i < count; ++i) body(i, i + 1, context);
+}
+
+int default_thread_count() {
+#ifdef _OPENMP
+  return omp_get_max_threads();
+#else
+  return 1;
+#endif
+}
+
+ThreadPool& current_pool() {
+  static ThreadPool pool{.parallel_for = default_parallel_for,
+                         .thread_count = default_thread_count};
+  return pool;
+}
+
+struct TaskQueue {
+  std::int64_t count;
+  TaskBody body;
+  const void* context;
+  std::atomic<std::int64_t> next{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr failure{};
+};
+
+void drain(std::int64_t /*begin*/, std::int64_t /*end*/, void* context) {
+  auto& queue = *static_cast<TaskQueue*>(context);
+  try {
+    for (std::int64_t task = queue.next++; task < queue.count; task = queue.next++) {
+      queue.body(task, queue.context);
+    }
+  } catch (...) {
+    queue.next = queue.count;
+    if (!queue.failed.exchange(true)) queue.failure = std::current_exception();
+  }
+}
+
+}  // namespace
+
+void set_thread_pool(ThreadPool pool) {
+  if (pool.parallel_for == nullptr || pool.thread_count == nullptr) {
+    throw ArgumentError("set_thread_pool", "pool", "two functions", "a null pointer");
+  }
+  current_pool() = pool;
+}
+
+int thread_count() { return current_pool().thread_count(); }
+
+void run_tasks(std::int64_t count, TaskBody body, const void* context) {
+  const std::int64_t workers = count < 2 ? 1 : std::min<std::int64_t>(count, thread_count());
+  if (workers < 2) {
+    for (std::int64_t task = 0; task < count; ++task) body(task, context);
+    return;
+  }
+  TaskQueue queue{.count = count, .body = body, .context = context};
+  current_pool().parallel_for(workers, drain, &queue);
+  if (queue.failure) std::rethrow_exception(queue.failure);
+}
+
+}  // namespace pumice

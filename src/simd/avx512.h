@@ -1,0 +1,80 @@
+// AVX-512 F, BW, DQ and VL. scalar.h documents the interface.
+#pragma once
+
+// GCC 12 takes the deliberately undefined operands inside its own intrinsics for mistakes.
+#if defined(__GNUC__) && !defined(__clang__) && __GNUC__ < 13
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+
+#include "simd/lane.h"
+
+namespace pumice::avx512 {
+
+using Floats = float __attribute__((vector_size(64)));
+using Ints = std::int32_t __attribute__((vector_size(64)));
+using UInts = std::uint32_t __attribute__((vector_size(64)));
+
+PUMICE_INLINE __m512i raw(Ints x) { return bit_cast<__m512i>(x); }
+PUMICE_INLINE Ints ints(__m512i x) { return bit_cast<Ints>(x); }
+
+PUMICE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+PUMICE_INLINE Floats sqrt(Floats x) { return _mm512_sqrt_ps(x); }
+PUMICE_INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+PUMICE_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+PUMICE_INLINE Ints min(Ints a, Ints b) { return ints(_mm512_min_epi32(raw(a), raw(b))); }
+PUMICE_INLINE Ints max(Ints a, Ints b) { return ints(_mm512_max_epi32(raw(a), raw(b))); }
+PUMICE_INLINE Ints with_sign_of(Ints magnitude, Ints sign) {
+  return sign < 0 ? -magnitude : magnitude;
+}
+PUMICE_INLINE Floats gather(const float* table, Ints index) {
+  return _mm512_i32gather_ps(raw(index), table, sizeof(float));
+}
+
+PUMICE_INLINE float reduce_sum(Floats x) { return _mm512_reduce_add_ps(x); }
+PUMICE_INLINE std::int32_t reduce_max(Ints x) { return _mm512_reduce_max_epi32(raw(x)); }
+
+PUMICE_INLINE Ints load_widened(const std::int8_t* from) {
+  return ints(_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+}
+PUMICE_INLINE Ints load_widened(const std::uint8_t* from) {
+  return ints(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+}
+
+// Packing works within 128-bit quarters, which leaves groups of four bytes out of order.
+PUMICE_INLINE void store_packed_bytes(void* to, __m512i packed) {
+  const Ints order{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  _mm512_storeu_si512(to, _mm512_permutexvar_epi32(raw(order), packed));
+}
+PUMICE_INLINE void store_narrowed(std::int8_t* to, const Ints (&x)[4]) {
+  store_packed_bytes(to, _mm512_packs_epi16(_mm512_packs_epi32(raw(x[0]), raw(x[1])),
+                                            _mm512_packs_epi32(raw(x[2]), raw(x[3]))));
+}
+PUMICE_INLINE void store_narrowed(std::uint8_t* to, const Ints (&x)[4]) {
+  store_packed_bytes(to, _mm512_packus_epi16(_mm512_packs_epi32(raw(x[0]), raw(x[1])),
+                                             _mm512_packs_epi32(raw(x[2]), raw(x[3]))));
+}
+
+PUMICE_INLINE __m256i load_halves(const std::uint16_t* from) {
+  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+}
+PUMICE_INLINE void store_halves(std::uint16_t* to, __m256i halves) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), halves);
+}
+
+PUMICE_INLINE UInts load_high_halves(const std::uint16_t* from) {
+  return bit_cast<UInts>(_mm512_cvtepu16_epi32(load_halves(from))) << 16;
+}
+PUMICE_INLINE void store_high_halves(std::uint16_t* to, UInts x) {
+  store_halves(to, _mm512_cvtepi32_epi16(bit_cast<__m512i>(x >> 16)));
+}
+
+PUMICE_INLINE Floats load_float16(const std::uint16_t* from) {
+  return _mm512_cvtph_ps(load_halves(from));
+}
+PUMICE_INLINE void store_float16(std::uint16_t* to, Floats x) {
+  store_halves(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+}  // namespace pumice::avx512
