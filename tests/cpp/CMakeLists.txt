@@ -1,12 +1,4 @@
-# GoogleTest is built from source when given, which cross builds and `make test` rely on.
-set(PUMICE_GTEST_SOURCE "" CACHE PATH "A GoogleTest source tree; else an installed one is used")
-if(PUMICE_GTEST_SOURCE)
-  set(BUILD_GMOCK OFF)
-  set(INSTALL_GTEST OFF)
-  add_subdirectory(${PUMICE_GTEST_SOURCE} googletest EXCLUDE_FROM_ALL)
-else()
-  find_package(GTest REQUIRED)
-endif()
+include(${PROJECT_SOURCE_DIR}/cmake/GTest.cmake)
 
 # *_test.cpp holds tests; *_cpu.cpp holds kernels that they run, built like the library's.
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp)

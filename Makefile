@@ -1,0 +1,120 @@
+# Each target sets up what it needs, in .venv and build/. CONTRIBUTING.md describes them.
+
+PYTHON ?= python3
+CONFORMANCE ?= ../shared/conformance
+
+VENV := $(CURDIR)/.venv
+BIN := $(VENV)/bin
+export PATH := $(BIN):$(PATH)
+
+.DEFAULT_GOAL := build
+.NOTPARALLEL:
+.PHONY: build run bench test test-cpp test-slow conformance test-sanitize test-emulated \
+	lint format clean configure-tests build-tests
+
+# The environment. A file in .venv/has/ records that one set of packages is up to date.
+
+INSTALL := "$(BIN)/uv" pip install --quiet --python "$(BIN)/python"
+HAS := .venv/has
+
+$(HAS)/uv:
+	@$(PYTHON) tools/check_machine.py
+	$(PYTHON) -m venv .venv
+	"$(BIN)/python" -m pip install --quiet --disable-pip-version-check uv
+	@mkdir -p $(HAS) && touch $@
+
+$(HAS)/group-%: pyproject.toml $(HAS)/uv
+	$(INSTALL) --group $*
+	@touch $@
+
+$(HAS)/extra-%: pyproject.toml $(HAS)/uv
+	$(INSTALL) --requirements pyproject.toml --extra $*
+	@touch $@
+
+# Installs torch, the `pumice` command and a path to python/, where `build` puts the module.
+$(HAS)/pumice: $(HAS)/group-build
+	@echo "Installing torch, which is a large download the first time"
+	$(INSTALL) --no-build-isolation -C wheel.cmake=false -C editable.mode=inplace --editable .
+	@touch $@
+
+# Builds.
+
+CCACHE := $(shell command -v ccache)
+CONFIGURE := "$(BIN)/cmake" -S . -G Ninja --log-level=WARNING \
+	-DPUMICE_WERROR=$(if $(CI),ON,OFF) \
+	-DCMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) -DCMAKE_CUDA_COMPILER_LAUNCHER=$(CCACHE)
+CONFIGURE_DEV := $(CONFIGURE) -B build/dev -DPUMICE_PYTHON=ON -DPUMICE_SIMT=ON \
+	-DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DPython_EXECUTABLE="$(BIN)/python" \
+	$(if $(PUMICE_CUDA),-DPUMICE_CUDA=$(PUMICE_CUDA))
+BUILD := "$(BIN)/cmake" --build
+CTEST := "$(BIN)/ctest" --output-on-failure --no-tests=error --test-dir
+
+build: $(HAS)/pumice
+	$(CONFIGURE_DEV)
+	$(BUILD) build/dev --target _C
+
+configure-tests: $(HAS)/group-build
+	$(CONFIGURE_DEV) -DPUMICE_TESTS=ON
+
+build-tests: configure-tests
+	$(BUILD) build/dev
+
+clean:
+	rm -rf build python/pumice/_C.*.so
+
+# The product.
+
+run: build $(HAS)/extra-examples
+	"$(BIN)/python" examples/finetune_lm.py $(ARGS)
+
+bench: build $(HAS)/extra-bench $(HAS)/extra-examples
+	"$(BIN)/pumice" bench $(ARGS)
+
+# Tests.
+
+FOR_PYTEST := $(HAS)/pumice $(HAS)/extra-examples $(HAS)/group-test
+
+test-cpp: build-tests
+	$(CTEST) build/dev
+
+test: test-cpp $(FOR_PYTEST)
+	"$(BIN)/python" -m pytest -m "not slow" $(ARGS)
+
+test-slow: build $(FOR_PYTEST)
+	"$(BIN)/python" -m pytest -m slow $(ARGS)
+
+SUITES ?= $(foreach suite,$(patsubst %.py.txt,%,$(notdir $(wildcard $(CONFORMANCE)/upstream/*.py.txt))),\
+	$(if $(wildcard python/pumice/compat/_$(suite)/*.py),$(suite)))
+
+conformance: build $(FOR_PYTEST)
+	@test -f "$(CONFORMANCE)/run" || \
+		{ echo "$(CONFORMANCE) has no conformance runner: set CONFORMANCE=FOLDER"; exit 1; }
+	@test -n "$(strip $(SUITES))" || { echo "No suite in $(CONFORMANCE) has an adapter"; exit 1; }
+	for suite in $(SUITES); do "$(BIN)/python" "$(CONFORMANCE)/run" $$suite $(ARGS) || exit; done
+
+test-sanitize: $(HAS)/group-build
+	$(CONFIGURE) -B build/sanitize --toolchain cmake/sanitize.cmake -DCMAKE_BUILD_TYPE=Sanitize \
+		-DPUMICE_TESTS=ON -DPUMICE_SIMT=ON -DPUMICE_CUDA=OFF
+	$(BUILD) build/sanitize
+	UBSAN_OPTIONS=print_stacktrace=1 $(CTEST) build/sanitize
+
+# $(call emulate,BACK END,COMMAND) runs the C++ tests where that back end must be the fastest.
+emulate = PUMICE_TEST_FASTEST=$(1) PUMICE_BACKEND=$(1) $(2)/tests/cpp/pumice_tests --gtest_brief=1 $(ARGS)
+# qemu would warn of each system feature that it cannot emulate.
+HASWELL := Haswell-noTSX,-pcid,-x2apic,-tsc-deadline,-invpcid
+
+test-emulated: build-tests
+	$(call emulate,avx2,qemu-x86_64 -cpu $(HASWELL) build/dev)
+	$(call emulate,scalar,qemu-x86_64 -cpu Nehalem build/dev)
+	$(CONFIGURE) -B build/aarch64 --toolchain cmake/aarch64.cmake \
+		-DPUMICE_TESTS=ON -DPUMICE_SIMT=OFF -DPUMICE_CUDA=OFF
+	$(BUILD) build/aarch64
+	$(call emulate,neon,qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu build/aarch64)
+
+# Style. FILES= limits either target to the files and folders that it names.
+
+lint: configure-tests $(FOR_PYTEST) $(HAS)/group-lint
+	"$(BIN)/python" tools/lint.py $(FILES)
+
+format: $(HAS)/group-lint
+	"$(BIN)/python" tools/lint.py --format $(FILES)

@@ -1,0 +1,22 @@
+# Provides GTest::gtest and GTest::gtest_main: from the source tree that the user names, else from
+# an installation, else from Debian's source tree (which serves cross builds), else by download.
+set(PUMICE_GTEST_SOURCE "" CACHE PATH "A GoogleTest source tree, to build in place of any other")
+
+if(PUMICE_GTEST_SOURCE)
+  set(FETCHCONTENT_SOURCE_DIR_GOOGLETEST ${PUMICE_GTEST_SOURCE})
+else()
+  find_package(GTest QUIET)
+  if(GTest_FOUND)
+    return()
+  elseif(EXISTS /usr/src/googletest/CMakeLists.txt)
+    set(FETCHCONTENT_SOURCE_DIR_GOOGLETEST /usr/src/googletest)
+  endif()
+endif()
+
+include(FetchContent)
+set(BUILD_GMOCK OFF CACHE INTERNAL "")
+set(INSTALL_GTEST OFF CACHE INTERNAL "")
+FetchContent_Declare(googletest
+  URL https://github.com/google/googletest/releases/download/v1.17.0/googletest-1.17.0.tar.gz
+  URL_HASH SHA256=65fab701d9829d38cb77c14acdc431d2108bfdbf8979e40eb8ae567edf10b27c)
+FetchContent_MakeAvailable(googletest)

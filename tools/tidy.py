@@ -1,0 +1,118 @@
+"""Runs clang-tidy over each source once, with the flags of the development build.
+
+A CPU kernel is read as its widest copy. One that tests the SIMD layer, or that asks which target
+it is compiled for, is read as every copy, NEON included. A .cu file is read as the host compiles
+it for the SIMT executor. A header is read through a source that includes it.
+"""
+
+import functools
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+INCLUDE_FOLDERS = [ROOT / "include", ROOT / "src", ROOT / "tests/cpp"]
+CPU_TARGETS = ["scalar", "neon", "avx2", "avx512"]
+# Flags that only GCC knows must not be errors, and the compiler's warnings are the build's job.
+QUIET_FLAGS = ["-w", "-Qunused-arguments"]
+
+
+@dataclass
+class Job:
+    source: Path
+    target: str
+    flags: list[str]
+
+
+@functools.cache
+def included_by(file: Path) -> frozenset[Path]:
+    """The project's files that `file` includes, however indirectly and conditionally."""
+    reached = {file}
+    unread = [file]
+    while unread:
+        current = unread.pop()
+        for name in re.findall(r'^#\s*include "(.+?)"', current.read_text(), re.MULTILINE):
+            candidates = (folder / name for folder in (current.parent, *INCLUDE_FOLDERS))
+            found = next((path.resolve() for path in candidates if path.is_file()), None)
+            if found and found not in reached:
+                reached.add(found)
+                unread.append(found)
+    return frozenset(reached)
+
+
+def compiled_copies(build: Path) -> dict[Path, dict[str, Job]]:
+    copies: dict[Path, dict[str, Job]] = {}
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        compiler, *flags = shlex.split(entry["command"])
+        source = Path(entry["file"]).resolve()
+        if "nvcc" in Path(compiler).name or not source.is_relative_to(ROOT):
+            continue
+        named = re.search(r"-DPUMICE_TARGET=(\w+)", entry["command"])
+        target = named[1] if named else ""
+        flags = [flag for flag in flags[: flags.index("-o")] if flag != "-fopenmp"]
+        copies.setdefault(source, {})[target] = Job(source, target, flags)
+    return copies
+
+
+def as_neon(scalar: Job) -> Job:
+    swaps = {
+        "-DPUMICE_TARGET=scalar": "-DPUMICE_TARGET=neon",
+        "-DPUMICE_TARGET_SCALAR": "-DPUMICE_TARGET_NEON",
+        "-DPUMICE_WITH_X86": "-DPUMICE_WITH_NEON",
+    }
+    flags = [swaps.get(flag, flag) for flag in scalar.flags]
+    return Job(scalar.source, "neon", ["--target=aarch64-linux-gnu", *flags])
+
+
+def differs_by_target(source: Path) -> bool:
+    if source.is_relative_to(ROOT / "tests/cpp/simd"):
+        return True
+    own = (file for file in included_by(source) if not file.is_relative_to(ROOT / "src/simd"))
+    return any(re.search(r"PUMICE_TARGET_[A-Z]", file.read_text()) for file in own)
+
+
+def jobs_for(source: Path, copies: dict[str, Job]) -> list[Job]:
+    if "scalar" not in copies:
+        return list(copies.values())
+    jobs = [copies[target] for target in CPU_TARGETS if target in copies]
+    if not differs_by_target(source):
+        return jobs[-1:]
+    if "neon" not in copies:
+        if shutil.which("aarch64-linux-gnu-g++") or os.environ.get("CI"):
+            jobs.append(as_neon(copies["scalar"]))
+        else:
+            print(f"{source.name}: NEON is not checked without aarch64-linux-gnu-g++'s headers")
+    return jobs
+
+
+def run(job: Job) -> bool:
+    command = ["clang-tidy", "--quiet", str(job.source), "--", *job.flags, *QUIET_FLAGS]
+    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if result.returncode != 0:
+        print(f"{job.source.relative_to(ROOT)} {job.target}\n{result.stdout}", flush=True)
+    return result.returncode == 0
+
+
+def check(files: list[Path], build: Path) -> bool:
+    copies = compiled_copies(build)
+    sources = [file for file in files if file in copies]
+    readers = sorted(copies, key=lambda source: not source.is_relative_to(ROOT / "tests/cpp/simd"))
+    all_read = True
+    for file in files:
+        if any(file in included_by(source) for source in sources):
+            continue
+        reader = next((source for source in readers if file in included_by(source)), None)
+        if reader:
+            sources.append(reader)
+        else:
+            print(f"{file.relative_to(ROOT)}: the build neither compiles nor includes it")
+            all_read = False
+    jobs = [job for source in sources for job in jobs_for(source, copies[source])]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return all(list(pool.map(run, jobs))) and all_read
