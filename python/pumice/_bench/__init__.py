@@ -1,0 +1,9 @@
+"""The harness behind `pumice bench`.
+
+A family joins by adding a module here, named after it, with a function
+
+    def cases(settings: Settings) -> Iterator[Case]
+
+that allocates nothing itself. `_case.py` defines the types, and `optim.py` is an example. Modules
+whose names start with an underscore are the harness.
+"""

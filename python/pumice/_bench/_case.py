@@ -1,0 +1,71 @@
+"""What a family hands to the harness."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A family obeys `device` and `small`; the harness takes care of the rest."""
+
+    device: str = "cpu"
+    small: bool = False
+    skip_slow: bool = False
+    repeats: int = 21
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One implementation, ready to be timed.
+
+    Attributes:
+        run: The timed call.
+        check: Raises if the implementation's result is wrong. Called once, before any timing.
+        before: Untimed work that must precede every `run`, such as restoring an input.
+    """
+
+    run: Callable[[], object]
+    check: Callable[[], None]
+    before: Callable[[], object] | None = None
+
+
+@dataclass(frozen=True)
+class Contender:
+    """Pumice or one of its peers.
+
+    Attributes:
+        prepare: Imports the implementation and allocates its tensors.
+        requires: The optional package that `prepare` imports.
+        slow: Whether `--skip-slow` leaves it out.
+    """
+
+    name: str
+    prepare: Callable[[], Trial]
+    requires: str | None = None
+    slow: bool = False
+
+
+@dataclass(frozen=True)
+class Case:
+    """One workload.
+
+    Attributes:
+        bytes_moved: What Pumice's call must read plus what it must write.
+        build: Makes any shared inputs, and returns Pumice followed by its peers.
+    """
+
+    name: str
+    bytes_moved: int
+    build: Callable[[], Sequence[Contender]]
+
+
+def require_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
+    """Bounds the error's norm relative to the expected norm, so an all-zero result fails."""
+    if actual.shape != expected.shape:
+        raise ValueError(f"wrong result: shape {list(actual.shape)}, not {list(expected.shape)}")
+    expected = expected.detach().double()
+    error = float((actual.detach().to(expected) - expected).norm() / expected.norm())
+    if not error <= tolerance:
+        raise ValueError(f"wrong result: relative error {error:.3g} exceeds {tolerance:g}")

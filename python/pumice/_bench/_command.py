@@ -1,0 +1,85 @@
+"""Chooses the cases, runs them one at a time, and writes the report."""
+
+import gc
+import importlib
+import json
+import os
+import pkgutil
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from pumice import _bench, _info
+from pumice._bench import _report
+from pumice._bench._case import Case, Settings
+from pumice._bench._measure import copy_bandwidth, measure
+
+
+class UsageError(Exception):
+    """The request cannot be met, and nothing has run."""
+
+
+def run_benchmarks(
+    families: Sequence[str],
+    settings: Settings,
+    only: str = "",
+    threads: int | None = None,
+    json_path: Path | None = None,
+) -> bool:
+    """Prints the table as it grows, and returns whether all of Pumice's results were right."""
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise UsageError("--device cuda needs a GPU, and torch finds none")
+    if json_path is not None:
+        _require_writable(json_path)
+    cases = _select(families, settings, only)
+    if threads is not None:
+        torch.set_num_threads(threads)
+
+    bandwidth = copy_bandwidth(settings)
+    environment: _report.Record = {**_info.describe(), "copy_bandwidth": bandwidth}
+    if settings.device == "cuda":
+        environment["gpu"] = torch.cuda.get_device_name()
+    print(_report.format_header(environment), flush=True)
+
+    records = []
+    for family, case in cases:
+        torch.manual_seed(0)
+        records.append(_report.summarize(family, case, measure(case, settings), bandwidth))
+        print(f"\n{_report.format_case(records[-1])}", flush=True)
+        gc.collect()  # optimizers and graphs hold their tensors in reference cycles
+
+    if json_path is not None:
+        report = {"environment": environment, "settings": asdict(settings), "cases": records}
+        partial = json_path.with_name(f".{json_path.name}.{os.getpid()}")
+        try:
+            partial.write_text(json.dumps({"format": 1, **report}, indent=2) + "\n")
+            partial.replace(json_path)
+        finally:
+            partial.unlink(missing_ok=True)
+    return all(record["pumice"]["status"] == "ok" for record in records)
+
+
+def _require_writable(path: Path) -> None:
+    if path.exists() and not path.is_file():
+        raise UsageError(f"--json: {path} is not a regular file")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise UsageError(f"--json: {path.parent} is not a folder that can be written to")
+
+
+def _select(families: Sequence[str], settings: Settings, only: str) -> list[tuple[str, Case]]:
+    known = sorted(m.name for m in pkgutil.iter_modules(_bench.__path__) if m.name[0] != "_")
+    for family in families:
+        if family not in known:
+            raise UsageError(f"no family is called {family!r}; choose from: {', '.join(known)}")
+    cases = [
+        (family, case)
+        for family in dict.fromkeys(families or known)
+        for case in importlib.import_module(f"{_bench.__name__}.{family}").cases(settings)
+    ]
+    chosen = [(family, case) for family, case in cases if only.lower() in case.name.lower()]
+    if not chosen:
+        names = "".join(f"\n  {family}: {case.name}" for family, case in cases)
+        raise UsageError(f"no case's name contains {only!r}; the cases are:{names}")
+    return chosen

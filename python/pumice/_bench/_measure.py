@@ -1,0 +1,131 @@
+"""Checks and times the contenders of one case."""
+
+import gc
+import importlib.metadata
+import importlib.util
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from pumice._bench._case import Case, Contender, Settings, Trial
+
+# A shorter call is timed in a batch that lasts this long, to drown the clock's own cost.
+_BATCH_SECONDS = 2e-3
+# A slow contender gets as many repeats as fit in this time, but no fewer than _FEWEST_REPEATS.
+_CONTENDER_SECONDS = 3.0
+_FEWEST_REPEATS = 3
+
+
+@dataclass
+class Outcome:
+    """How one contender fared. `samples` holds seconds a call, each the mean of `calls` calls."""
+
+    name: str
+    status: Literal["ok", "not installed", "skipped", "failed"] = "ok"
+    error: str | None = None
+    version: str | None = None
+    calls: int = 1
+    samples: list[float] = field(default_factory=list)
+
+    @property
+    def median(self) -> float | None:
+        return statistics.median(self.samples) if self.status == "ok" else None
+
+
+def measure(case: Case, settings: Settings) -> list[Outcome]:
+    """Returns Pumice's outcome and then each peer's; only the former if its result is wrong."""
+    outcomes = []
+    entries = []
+    for contender in case.build():
+        outcome = _admit(contender, settings)
+        outcomes.append(outcome)
+        if outcome.status == "ok":
+            with _recording_failure(outcome):
+                trial = contender.prepare()
+                trial.check()
+                entries.append((trial, outcome, _calibrate(trial, outcome, settings)))
+        if outcomes[0].status != "ok":
+            return outcomes
+
+    for turn in range(settings.repeats):
+        # Reversing the order spreads the cost of following a contender that evicts the caches.
+        for trial, outcome, repeats in entries if turn % 2 else reversed(entries):
+            is_due = len(outcome.samples) * settings.repeats <= turn * repeats
+            if is_due and outcome.status == "ok":
+                with _recording_failure(outcome):
+                    outcome.samples.append(_sample(trial, outcome.calls, settings.device))
+    return outcomes
+
+
+def copy_bandwidth(settings: Settings) -> float:
+    """Bytes read plus bytes written a second, when torch copies a tensor larger than any cache."""
+    source = torch.ones(2**18 if settings.small else 2**26, device=settings.device)
+    target = torch.zeros_like(source)
+    times = [_seconds(lambda: target.copy_(source), 1, settings.device) for _ in range(9)]
+    return 2 * source.nbytes / statistics.median(times)
+
+
+def _admit(contender: Contender, settings: Settings) -> Outcome:
+    outcome = Outcome(contender.name)
+    if contender.requires is not None:
+        if importlib.util.find_spec(contender.requires) is None:
+            return Outcome(contender.name, "not installed")
+        try:
+            outcome.version = importlib.metadata.version(contender.requires)
+        except importlib.metadata.PackageNotFoundError:
+            outcome.version = "unknown"
+    if contender.slow and settings.skip_slow:
+        outcome.status = "skipped"
+    return outcome
+
+
+@contextmanager
+def _recording_failure(outcome: Outcome) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        outcome.status = "failed"
+        outcome.error = f"{type(error).__name__}: {error}"
+
+
+def _calibrate(trial: Trial, outcome: Outcome, settings: Settings) -> int:
+    """Warms the trial up, sets its batch size and returns its number of repeats."""
+    seconds = min(_sample(trial, 1, settings.device) for _ in range(2))
+    if trial.before is None:
+        outcome.calls = math.ceil(_BATCH_SECONDS / max(seconds, 1e-7))
+    affordable = int(_CONTENDER_SECONDS / max(seconds, _BATCH_SECONDS))
+    return min(settings.repeats, max(affordable, _FEWEST_REPEATS))
+
+
+def _sample(trial: Trial, calls: int, device: str) -> float:
+    if trial.before is not None:
+        trial.before()
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return _seconds(trial.run, calls, device) / calls
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _seconds(run: Callable[[], object], calls: int, device: str) -> float:
+    if device == "cuda":
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda.synchronize()
+        start.record()
+        for _ in range(calls):
+            run()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3
+    began = time.perf_counter()
+    for _ in range(calls):
+        run()
+    return time.perf_counter() - began

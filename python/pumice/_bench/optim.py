@@ -1,0 +1,154 @@
+"""AdamW steps, with and without gradient clipping."""
+
+import importlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pumice._bench._case import Case, Contender, Settings, Trial, require_close
+
+Shape = tuple[int, ...]
+
+_LR, _BETAS, _EPS, _WEIGHT_DECAY = 1e-3, (0.9, 0.999), 1e-8, 0.01
+# Gradients are standard normal, so even the smallest case's norm is far above this.
+_MAX_NORM = 1.0
+# Adam ignores a constant gradient scale. A changing one exposes lost state and missed clipping.
+_CHECK_SCALES = (1.0, -4.0, 2.0)
+
+
+def cases(settings: Settings) -> Iterator[Case]:
+    large: list[Shape] = [(128, 128)] if settings.small else [(4096, 4096)]
+    size = "16K" if settings.small else "16M"
+    gpt2 = _gpt2_shapes(*((32, 256, 16) if settings.small else (768, 50257, 1024)))
+    count = 20 if settings.small else 2000
+    tiny: list[Shape] = [(64 * (1 + i % 32),) for i in range(count)]
+    workload = partial(_Workload, settings.device)
+    for name, work in {
+        f"AdamW, {size} fp32 weights": workload(large, eight_bit_peers=True),
+        f"AdamW, {size} bf16 weights": workload(large, dtype=torch.bfloat16),
+        f"AdamW with 32-bit state, {size} weights": workload(large, state_bits=32),
+        "AdamW, distilgpt2's parameters": workload(gpt2),
+        f"AdamW, {count} small tensors": workload(tiny),
+        f"clipping and AdamW, {size} weights": workload(large, clip=True),
+    }.items():
+        yield Case(name, work.bytes_moved(), work.contenders)
+
+
+def _gpt2_shapes(width: int, vocabulary: int, positions: int) -> list[Shape]:
+    def linear(inputs: int, outputs: int) -> list[Shape]:
+        return [(inputs, outputs), (outputs,)]
+
+    norm: list[Shape] = [(width,), (width,)]
+    attention = linear(width, 3 * width) + linear(width, width)
+    mlp = linear(width, 4 * width) + linear(4 * width, width)
+    return [(vocabulary, width), (positions, width), *6 * (norm + attention + norm + mlp), *norm]
+
+
+@dataclass(frozen=True)
+class _Workload:
+    device: str
+    shapes: Sequence[Shape]
+    dtype: torch.dtype = torch.float32
+    state_bits: int = 8
+    clip: bool = False
+    eight_bit_peers: bool = False
+
+    def bytes_moved(self) -> int:
+        """Weights and both moments are read and written; gradients are read, twice to clip."""
+        total = 0
+        for count in map(math.prod, self.shapes):
+            moment_bytes = self.state_bits // 8 if count >= 4096 else 4
+            total += count * ((3 + self.clip) * self.dtype.itemsize + 4 * moment_bytes)
+        return total
+
+    def contenders(self) -> list[Contender]:
+        # Drawing every element afresh would take longer than the benchmark.
+        noise = torch.randn(2**18 + 3, device=self.device)
+        gradients = [self._tile(noise, shape) for shape in self.shapes]
+        weight_noise = 0.02 * torch.randn_like(noise)
+
+        def prepare(module: str, name: str, **options: Any) -> Callable[[], Trial]:
+            def make(weights: list[Tensor]) -> Any:
+                return getattr(importlib.import_module(module), name)(
+                    weights, lr=_LR, betas=_BETAS, eps=_EPS, weight_decay=_WEIGHT_DECAY, **options
+                )
+
+            clips_first = self.clip and "max_grad_norm" not in options
+            return partial(self._trial, make, clips_first, weight_noise, gradients)
+
+        clipping = {"max_grad_norm": _MAX_NORM} if self.clip else {}
+        own = prepare("pumice.optim", "AdamW", state_bits=self.state_bits, **clipping)
+        fused_name = "clip_grad_norm_ + torch fused" if self.clip else "torch fused"
+        fused = prepare("torch.optim", "AdamW", fused=True)
+        contenders = [Contender("pumice", own), Contender(fused_name, fused)]
+        if self.eight_bit_peers:
+            for package in ("bitsandbytes", "torchao"):
+                peer = prepare(f"{package}.optim", "AdamW8bit")
+                contenders.append(Contender(f"{package} AdamW8bit", peer, package, slow=True))
+        return contenders
+
+    def _tile(self, values: Tensor, shape: Shape) -> Tensor:
+        tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
+        for part in tensor.view(-1).split(len(values)):
+            part.copy_(values[: len(part)])
+        return tensor
+
+    def _trial(
+        self,
+        make_optimizer: Callable[[list[Tensor]], Any],
+        clips_first: bool,
+        weight_noise: Tensor,
+        gradients: list[Tensor],
+    ) -> Trial:
+        weights = [self._tile(weight_noise, shape).requires_grad_() for shape in self.shapes]
+        own_gradients = [gradient.clone() for gradient in gradients]
+        for weight, gradient in zip(weights, own_gradients, strict=True):
+            weight.grad = gradient
+        optimizer = make_optimizer(weights)
+
+        def set_gradients(scale: float = 1.0) -> None:
+            for gradient, own in zip(gradients, own_gradients, strict=True):
+                torch.mul(gradient, scale, out=own)
+
+        def step() -> None:
+            if clips_first:
+                torch.nn.utils.clip_grad_norm_(weights, _MAX_NORM)
+            optimizer.step()
+
+        def check() -> None:
+            start = _sample(weights)
+            for scale in _CHECK_SCALES:
+                set_gradients(scale)
+                step()
+            set_gradients()
+            change = _sample(weights) - start
+            require_close(change, self._reference_change(start, gradients), self._tolerance())
+
+        # clip_grad_norm_ shrinks the gradients, which would leave its next call nothing to clip.
+        return Trial(step, check, before=set_gradients if self.clip else None)
+
+    def _tolerance(self) -> float:
+        if self.dtype == torch.bfloat16:
+            return 0.2  # an update is only a few times the spacing of these weights
+        return 0.05 if self.state_bits == 8 else 1e-4
+
+    def _reference_change(self, start: Tensor, gradients: list[Tensor]) -> Tensor:
+        """What the check's steps add to the sampled weights, by torch's plain AdamW in float64."""
+        weight = start.clone()
+        optimizer = torch.optim.AdamW([weight], _LR, _BETAS, _EPS, _WEIGHT_DECAY)
+        sample = _sample(gradients)
+        norm = float(torch.nn.utils.get_total_norm(gradients)) if self.clip else 0.0
+        for scale in _CHECK_SCALES:
+            weight.grad = sample * scale / max(1.0, abs(scale) * norm / _MAX_NORM)
+            optimizer.step()
+        return weight - start
+
+
+def _sample(tensors: Sequence[Tensor]) -> Tensor:
+    """Every 61st element of each tensor: a stride that visits every lane and every block."""
+    return torch.cat([tensor.detach().view(-1)[::61] for tensor in tensors]).double()

@@ -1,0 +1,94 @@
+"""The `pumice` command. Each subcommand imports what it needs, so `run` loads little."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import pumice
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    script_arguments: list[str] = []
+    if arguments[:1] == ["run"]:
+        # argparse would drop a "--" that is meant for the script.
+        arguments, script_arguments = arguments[:2], arguments[2:]
+    options = _parser().parse_args(arguments, argparse.Namespace(script_arguments=script_arguments))
+    status: int = options.command(options)
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="pumice", description=pumice.__doc__)
+    parser.add_argument("--version", action="version", version=f"pumice {pumice.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    info = commands.add_parser("info", help="print the version, back ends, threads and CUDA status")
+    info.set_defaults(command=_info)
+
+    bench = commands.add_parser("bench", help="time Pumice beside its peers")
+    bench.set_defaults(command=_bench)
+    add = bench.add_argument
+    add("families", nargs="*", metavar="FAMILY", help="such as optim (default: all)")
+    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--json", type=Path, metavar="FILE", help="also write the report here")
+    add("--only", default="", metavar="TEXT", help="run the cases whose name contains this")
+    add("--threads", type=_positive, metavar="N", help="CPU threads (default: torch's choice)")
+    add("--repeats", type=_positive, default=21, metavar="N", help="timings each (default: 21)")
+    add("--skip-slow", action="store_true", help="leave out peers that are slow to start or run")
+    add("--small", action="store_true", help="tiny sizes: checks results, but times mean little")
+
+    run = commands.add_parser(
+        "run",
+        usage="pumice run SCRIPT [ARGS ...]",
+        help="run a Python script with Pumice's adapters in place of the libraries they replace",
+    )
+    run.set_defaults(command=_run)
+    run.add_argument("script", metavar="SCRIPT", help="all later arguments go to the script")
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+    return int(text)
+
+
+def _info(options: argparse.Namespace) -> int:
+    from pumice._info import describe
+
+    for key, value in describe().items():
+        print(f"{key:<10} {value}")
+    return 0
+
+
+def _bench(options: argparse.Namespace) -> int:
+    from pumice._bench._case import Settings
+    from pumice._bench._command import UsageError, run_benchmarks
+
+    settings = Settings(options.device, options.small, options.skip_slow, options.repeats)
+    try:
+        correct = run_benchmarks(
+            options.families, settings, options.only, options.threads, options.json
+        )
+    except UsageError as error:
+        return _refuse("bench", str(error))
+    except KeyboardInterrupt:
+        print("\npumice bench: interrupted", file=sys.stderr)
+        return 130
+    return 0 if correct else 1
+
+
+def _run(options: argparse.Namespace) -> int:
+    from pumice._run import run_script
+
+    if not os.path.exists(options.script):
+        return _refuse("run", f"cannot open {options.script!r}: no such file")
+    return run_script(options.script, options.script_arguments)
+
+
+def _refuse(command: str, reason: str) -> int:
+    print(f"pumice {command}: {reason}", file=sys.stderr)
+    return 2
