@@ -16,10 +16,13 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 include(cmake/Kernels.cmake)
+include(cmake/Cuda.cmake)
 
-# A file's name says how it is built: *_cpu.cpp once per instruction set, other *.cpp once.
+# A file's name says how it is built: *_cpu.cpp once per instruction set, *_cuda.cu for CUDA and
+# for the SIMT executor, other *.cpp once.
 file(GLOB library_sources CONFIGURE_DEPENDS src/*/*.cpp)
 file(GLOB cpu_kernels CONFIGURE_DEPENDS src/*/*_cpu.cpp)
+file(GLOB cuda_kernels CONFIGURE_DEPENDS src/*/*_cuda.cu)
 list(FILTER library_sources EXCLUDE REGEX "_cpu\\.cpp$")
 
 add_library(pumice STATIC ${library_sources})
@@ -30,6 +33,8 @@ target_link_libraries(pumice PRIVATE $<BUILD_INTERFACE:pumice_internal>)
 set_source_files_properties(src/core/backend.cpp PROPERTIES
   COMPILE_DEFINITIONS PUMICE_VERSION="${PROJECT_VERSION}")
 pumice_add_cpu_kernels(pumice ${cpu_kernels})
+pumice_add_cuda_kernels(pumice ${cuda_kernels})
+pumice_add_cuda_runtimes(pumice)
 
 if(PUMICE_PYTHON)
   add_subdirectory(bindings)

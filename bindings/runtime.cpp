@@ -6,6 +6,7 @@
 
 #include "core/huge_pages.h"
 #include "families.h"
+#include "simt/executor/executor.h"
 #include "torch_interop.h"
 
 namespace nb = nanobind;
@@ -22,6 +23,10 @@ void bind_runtime(nb::module_& module) {
     for (const Backend backend : cpu_backends()) names.push_back(to_string(backend));
     return names;
   });
+  module.def("cuda_status", &cuda_status);
+#ifdef PUMICE_WITH_SIMT
+  module.def("set_simt_order", &simt::executor::set_order);
+#endif
   module.def("advise_huge_pages", [](nb::handle tensor) {
     const Buffer buffer = buffer_of(tensor, "advise_huge_pages", "tensor");
     if (buffer.device.kind == Device::Kind::cpu) {

@@ -8,6 +8,10 @@ target_include_directories(pumice_internal INTERFACE
 target_compile_options(pumice_internal INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off -fno-math-errno
     -Wall -Wextra -Wshadow -Wno-missing-field-initializers $<$<BOOL:${PUMICE_WERROR}>:-Werror>>)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  # It finds an impossible overlap in "literal" + std::string.
+  target_compile_options(pumice_internal INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wno-restrict>)
+endif()
 
 set(pumice_cpu_targets scalar)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")

@@ -22,6 +22,9 @@ std::vector<Backend> cpu_backends();
 Backend cpu_backend();
 void set_cpu_backend(std::string_view name);
 
+// One line for people to read: whether CUDA kernels were built, and the devices that they can use.
+std::string cuda_status();
+
 // Calls `body(begin, end, context)` on disjoint ranges that cover [0, count), and waits for them.
 struct ThreadPool {
   using Body = void (*)(std::int64_t begin, std::int64_t end, void* context);

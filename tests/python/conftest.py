@@ -14,7 +14,12 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-BACKENDS = _C.cpu_backends() + (["cuda"] if torch.cuda.is_available() else [])
+BACKENDS = _C.cpu_backends()
+if "simt" in BACKENDS:
+    # A missing barrier shows in only one of the two orders.
+    BACKENDS.append("simt-backwards")
+if torch.cuda.is_available():
+    BACKENDS.append(pytest.param("cuda", marks=pytest.mark.cuda))
 
 
 @pytest.fixture(autouse=True)
@@ -25,13 +30,39 @@ def _fixed_draws():
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     """Runs the test once on each back end. Put its tensors on `device`."""
+    name, _, order = request.param.partition("-")
     previous = _C.cpu_backend()
-    if request.param != "cuda":
-        _C.set_cpu_backend(request.param)
-    yield request.param
+    if name != "cuda":
+        _C.set_cpu_backend(name)
+    if name == "simt":
+        _C.set_simt_order(order or "forwards")
+    yield name
+    if name == "simt":
+        _C.set_simt_order("alternating")
     _C.set_cpu_backend(previous)
 
 
 @pytest.fixture
 def device(backend):
     return torch.device("cuda" if backend == "cuda" else "cpu")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--side-stream", action="store_true", help="run CUDA tests off the default stream"
+    )
+
+
+@pytest.fixture(autouse=True)
+def _card(request):
+    if request.node.get_closest_marker("cuda") is None:
+        yield
+        return
+    if not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+    with torch.cuda.stream(
+        torch.cuda.Stream() if request.config.getoption("side_stream") else None
+    ):
+        yield
+    # A kernel's fault is otherwise reported to whichever test next waits for the card.
+    torch.cuda.synchronize()

@@ -1,0 +1,98 @@
+# Compiles each *_cuda.cu with nvcc into pumice::cuda, and with the host compiler into pumice::simt.
+
+set(PUMICE_CUDA "$ENV{PUMICE_CUDA}" CACHE STRING "ON, OFF, or empty to build CUDA if nvcc is found")
+option(PUMICE_SIMT "Build the executor that runs CUDA kernels on the CPU, for tests" OFF)
+
+# Kernel parameters of over 4 KiB need it.
+set(pumice_oldest_cuda 12.1)
+
+set(pumice_with_cuda OFF)
+if(PUMICE_CUDA OR (PUMICE_CUDA STREQUAL "" AND NOT CMAKE_CROSSCOMPILING))
+  find_program(pumice_nvcc NAMES ${CMAKE_CUDA_COMPILER} $ENV{CUDACXX} nvcc
+    HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin NO_CACHE)
+  set(nvcc_banner "")
+  if(pumice_nvcc)
+    execute_process(COMMAND ${pumice_nvcc} --version OUTPUT_VARIABLE nvcc_banner)
+  endif()
+  if(nvcc_banner MATCHES "release ([0-9.]+)" AND CMAKE_MATCH_1 VERSION_GREATER_EQUAL pumice_oldest_cuda)
+    set(pumice_with_cuda ON)
+  elseif(PUMICE_CUDA)
+    message(FATAL_ERROR "PUMICE_CUDA is ON, but no nvcc ${pumice_oldest_cuda} or later was found. "
+      "Put it on PATH, or set CUDA_HOME.")
+  endif()
+endif()
+message(STATUS "Pumice's CUDA kernels: ${pumice_with_cuda}")
+
+if(pumice_with_cuda)
+  set(CMAKE_CUDA_COMPILER ${pumice_nvcc})
+  if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    # Machine code for both, and PTX from which later cards compile theirs.
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  endif()
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  # The library links the static runtime itself, for users who do not enable the language.
+  set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+  target_compile_definitions(pumice_internal INTERFACE PUMICE_WITH_CUDA)
+
+  # Exact rounding and no contraction, as on the CPU.
+  set(pumice_nvcc_flags --fmad=false --prec-div=true --prec-sqrt=true --ftz=false
+    --expt-relaxed-constexpr -Xptxas=--warn-on-spills
+    -Xcompiler=-ffp-contract=off,-Wall,-Wextra,-Wno-missing-field-initializers,-Wno-unknown-pragmas)
+  if(PUMICE_WERROR)
+    list(APPEND pumice_nvcc_flags --Werror=all-warnings -Xptxas=--warning-as-error)
+  endif()
+  target_compile_options(pumice_internal INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:${pumice_nvcc_flags}>")
+endif()
+
+if(PUMICE_SIMT)
+  target_compile_definitions(pumice_internal INTERFACE PUMICE_WITH_SIMT)
+endif()
+
+function(pumice_add_kernel_objects owner target)
+  if(TARGET ${owner}_${target})
+    target_sources(${owner}_${target} PRIVATE ${ARGN})
+    return()
+  endif()
+  add_library(${owner}_${target} OBJECT ${ARGN})
+  target_link_libraries(${owner}_${target} PRIVATE pumice_internal)
+  target_include_directories(${owner}_${target} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  target_compile_definitions(${owner}_${target} PRIVATE PUMICE_TARGET=${target})
+  target_sources(${owner} PRIVATE $<TARGET_OBJECTS:${owner}_${target}>)
+endfunction()
+
+function(pumice_add_cuda_kernels owner)
+  if(ARGN AND PUMICE_SIMT)
+    set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX)
+    pumice_add_kernel_objects(${owner} simt ${ARGN})
+    # Kernels view shared memory as several types.
+    target_compile_options(${owner}_simt PRIVATE -fno-strict-aliasing -Wno-unknown-pragmas)
+  endif()
+  if(ARGN AND pumice_with_cuda)
+    # CMake gives a file one language, so nvcc reaches each through a file that includes it.
+    set(stubs "")
+    foreach(source IN LISTS ARGN)
+      file(RELATIVE_PATH relative ${CMAKE_CURRENT_SOURCE_DIR} ${source})
+      set(stub ${CMAKE_CURRENT_BINARY_DIR}/nvcc/${relative})
+      # With angle brackets, or it would include itself.
+      file(CONFIGURE OUTPUT ${stub} CONTENT "#include <${relative}>\n")
+      list(APPEND stubs ${stub})
+    endforeach()
+    pumice_add_kernel_objects(${owner} cuda ${stubs})
+  endif()
+endfunction()
+
+# Adds what stands behind src/simt/device.h on each target.
+function(pumice_add_cuda_runtimes owner)
+  if(PUMICE_SIMT)
+    file(GLOB executor_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/simt/executor/*.cpp)
+    target_sources(${owner} PRIVATE ${executor_sources})
+  endif()
+  if(pumice_with_cuda)
+    pumice_add_kernel_objects(${owner} cuda ${PROJECT_SOURCE_DIR}/src/simt/device.cu)
+    target_link_libraries(${owner} PRIVATE CUDA::cudart_static)
+  endif()
+endfunction()

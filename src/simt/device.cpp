@@ -1,0 +1,31 @@
+#include "simt/device.h"
+
+#include "pumice/error.h"
+
+namespace pumice {
+
+void check_launch(const char* name, const LaunchShape& shape, std::int64_t parameter_bytes) {
+  const auto check = [name](const char* what, std::int64_t value, std::int64_t least,
+                            std::int64_t most) {
+    if (value >= least && value <= most) return;
+    throw BackendError(std::string(name) + ": a CUDA launch allows " + std::to_string(least) +
+                       " to " + std::to_string(most) + " " + what + ", but this one has " +
+                       std::to_string(value));
+  };
+  check("blocks", shape.blocks, 0, max_blocks);
+  check("blocks along y", shape.blocks_y, 0, max_blocks_y_or_z);
+  check("blocks along z", shape.blocks_z, 0, max_blocks_y_or_z);
+  check("threads in a block", shape.threads, 1, max_block_threads);
+  check("bytes of shared memory", shape.shared_bytes, 0, max_shared_bytes);
+  check("bytes of parameters", parameter_bytes, 0, max_parameter_bytes);
+}
+
+std::string cuda_status() {
+#ifdef PUMICE_WITH_CUDA
+  return cuda::describe_build_and_devices();
+#else
+  return "not built";
+#endif
+}
+
+}  // namespace pumice

@@ -1,0 +1,116 @@
+// Every call that the library makes to the CUDA runtime.
+#include <cuda_runtime.h>
+
+#include "pumice/error.h"
+#include "simt/device.h"
+
+namespace pumice::cuda {
+namespace {
+
+constexpr std::int64_t shared_bytes_without_opting_in = 48 * 1024;
+
+void check(cudaError_t status, const char* op, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Or the runtime would keep it for the next caller who asks.
+  throw BackendError(std::string(op) + ": CUDA could not " + action + ": " +
+                     cudaGetErrorString(status) + " (" + cudaGetErrorName(status) + ")");
+}
+
+int index_of(Device device, const char* op) {
+  if (device.kind == Device::Kind::cuda) return device.index;
+  throw BackendError(std::string(op) + ": expected a CUDA device, but got " + to_string(device));
+}
+
+class DeviceGuard {
+ public:
+  DeviceGuard(Device device, const char* op) : wanted_(index_of(device, op)) {
+    check(cudaGetDevice(&previous_), op, "find the current device");
+    if (previous_ != wanted_) check(cudaSetDevice(wanted_), op, "select the device");
+  }
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+  // A destructor cannot throw. What makes this fail is sticky, so the next call reports it.
+  ~DeviceGuard() {
+    if (previous_ != wanted_) cudaSetDevice(previous_);
+  }
+
+ private:
+  int wanted_;
+  int previous_ = 0;
+};
+
+std::string describe_build() {
+  std::string text = "built with CUDA " + std::to_string(CUDART_VERSION / 1000) + "." +
+                     std::to_string(CUDART_VERSION % 1000 / 10);
+  const char* separator = " for sm_";
+  for (const int architecture : {__CUDA_ARCH_LIST__}) {
+    text += separator + std::to_string(architecture / 10);
+    separator = ", sm_";
+  }
+  return text;
+}
+
+std::string describe_devices() {
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) return "no driver";
+  int count = 0;
+  cudaError_t status = cudaGetDeviceCount(&count);
+  std::string text;
+  for (int index = 0; index < count && status == cudaSuccess; ++index) {
+    cudaDeviceProp device{};
+    status = cudaGetDeviceProperties(&device, index);
+    text += (index == 0 ? "cuda:" : ", cuda:") + std::to_string(index) + " " + device.name +
+            " (sm_" + std::to_string((device.major * 10) + device.minor) + ")";
+  }
+  if (status == cudaSuccess) return text;
+  cudaGetLastError();
+  return std::string("no usable device: ") + cudaGetErrorString(status);
+}
+
+}  // namespace
+
+void launch_kernel(const char* name, const void* kernel, const LaunchShape& shape, Stream stream,
+                   void** arguments) {
+  const DeviceGuard guard(stream.device, name);
+  if (shape.shared_bytes > shared_bytes_without_opting_in) {
+    // Always the same limit, so that no other thread lowers it between here and the launch.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(max_shared_bytes)),
+          name, "reserve shared memory");
+  }
+  const dim3 grid(static_cast<unsigned>(shape.blocks), static_cast<unsigned>(shape.blocks_y),
+                  static_cast<unsigned>(shape.blocks_z));
+  check(cudaLaunchKernel(kernel, grid, dim3(static_cast<unsigned>(shape.threads)), arguments,
+                         static_cast<std::size_t>(shape.shared_bytes),
+                         static_cast<cudaStream_t>(stream.handle)),
+        name, "launch the kernel");
+}
+
+void fill_zero_async(void* data, std::int64_t bytes, Stream stream) {
+  if (bytes == 0) return;
+  const DeviceGuard guard(stream.device, "fill_zero_async");
+  check(cudaMemsetAsync(data, 0, static_cast<std::size_t>(bytes),
+                        static_cast<cudaStream_t>(stream.handle)),
+        "fill_zero_async", "clear memory");
+}
+
+int multiprocessor_count(Device device) {
+  constexpr const char* op = "multiprocessor_count";
+  int count = 0;
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, index_of(device, op)), op,
+        "query the device");
+  return count;
+}
+
+void* device_pointer_for(void* host) {
+  cudaPointerAttributes attributes{};
+  check(cudaPointerGetAttributes(&attributes, host), "device_pointer_for", "look up an address");
+  if (attributes.type != cudaMemoryTypeHost || attributes.devicePointer == nullptr) {
+    throw BackendError("pumice: a CUDA kernel was given host memory that is not pinned");
+  }
+  return attributes.devicePointer;
+}
+
+std::string describe_build_and_devices() { return describe_build() + "; " + describe_devices(); }
+
+}  // namespace pumice::cuda

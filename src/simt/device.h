@@ -1,0 +1,48 @@
+// The host's side of CUDA, implemented by device.cu and, for the executor, by executor/device.cpp.
+// Every function leaves the current device as it was, and throws a BackendError on failure.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "core/dispatch.h"
+
+namespace pumice {
+
+constexpr int warp_size = 32;
+
+// What every card from sm_80 on allows. Data-centre cards have more shared memory.
+constexpr int max_block_threads = 1024;
+constexpr std::int64_t max_shared_bytes = std::int64_t{99} * 1024;
+constexpr std::int64_t max_parameter_bytes = 32764;
+constexpr std::int64_t max_blocks = 0x7FFFFFFF;
+constexpr std::int64_t max_blocks_y_or_z = 65535;
+
+// Blocks have one dimension. A grid with no blocks launches nothing.
+struct LaunchShape {
+  std::int64_t blocks = 1;
+  int threads = warp_size;
+  std::int64_t shared_bytes = 0;
+  std::int64_t blocks_y = 1;
+  std::int64_t blocks_z = 1;
+
+  [[nodiscard]] bool empty() const { return blocks == 0 || blocks_y == 0 || blocks_z == 0; }
+};
+
+void check_launch(const char* name, const LaunchShape& shape, std::int64_t parameter_bytes);
+
+PUMICE_DECLARE_KERNEL(void fill_zero_async(void* data, std::int64_t bytes, Stream stream))
+PUMICE_DECLARE_KERNEL(int multiprocessor_count(Device device))
+// The address at which kernels see pinned host memory. Legal while a graph is being captured.
+PUMICE_DECLARE_KERNEL(void* device_pointer_for(void* host))
+
+namespace cuda {
+
+void launch_kernel(const char* name, const void* kernel, const LaunchShape& shape, Stream stream,
+                   void** arguments);
+
+// Reports a missing driver or device in its result, and does not throw.
+std::string describe_build_and_devices();
+
+}  // namespace cuda
+}  // namespace pumice

@@ -1,0 +1,47 @@
+// CUDA's extensions to C++, or the executor's stand-ins for them. There is none for __shared__:
+// kernels call shared_memory().
+#pragma once
+
+#include "core/portable.h"
+#include "simt/device.h"
+
+#ifdef __CUDACC__
+#define PUMICE_DEVICE_INLINE __device__ __forceinline__
+#else
+#include "simt/executor/executor.h"
+
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
+#define __global__
+#define __device__
+#define __host__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __forceinline__ PUMICE_INLINE
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
+#define PUMICE_DEVICE_INLINE PUMICE_INLINE
+#endif
+
+namespace pumice::PUMICE_TARGET {
+
+// Declare a large parameter as `__grid_constant__ GridConstant<T> name`. On the executor that
+// saves a copy for each thread.
+//
+// A CallSite lets the executor tell one barrier or shuffle from another. It costs a card nothing.
+#ifdef __CUDACC__
+template <class T>
+using GridConstant = const T;
+
+struct CallSite {
+  static PUMICE_DEVICE_INLINE CallSite here() { return {}; }
+};
+#else
+template <class T>
+using GridConstant = const T&;
+
+using executor::CallSite;
+#endif
+
+PUMICE_DEVICE_INLINE int lane_index() { return static_cast<int>(threadIdx.x % warp_size); }
+PUMICE_DEVICE_INLINE int warp_index() { return static_cast<int>(threadIdx.x / warp_size); }
+
+}  // namespace pumice::PUMICE_TARGET

@@ -1,0 +1,87 @@
+// Shared memory, vector accesses and atomics.
+#pragma once
+
+#include <cstring>
+#include <type_traits>
+
+#include "simt/language.h"
+
+namespace pumice::PUMICE_TARGET {
+
+// The launch's `shared_bytes`, at a multiple of 16 bytes. They start undefined.
+template <class T>
+PUMICE_DEVICE_INLINE T* shared_memory() {
+#ifdef __CUDACC__
+  extern __shared__ __align__(128) unsigned char dynamic_shared_memory[];
+  return reinterpret_cast<T*>(dynamic_shared_memory);
+#else
+  return static_cast<T*>(executor::shared_memory());
+#endif
+}
+
+template <class T, int N>
+struct alignas(sizeof(T) * N) Pack {
+  T values[N];
+};
+
+#ifdef __CUDACC__
+// Copying a Pack as such lets nvcc split the access by element.
+template <int bytes>
+using Word = std::conditional_t<
+    bytes == 16, uint4,
+    std::conditional_t<
+        bytes == 8, uint2,
+        std::conditional_t<bytes == 4, std::uint32_t,
+                           std::conditional_t<bytes == 2, std::uint16_t, std::uint8_t>>>>;
+#endif
+
+// One instruction for up to 16 bytes. The address must be a multiple of the pack's size.
+template <int N, class T>
+PUMICE_DEVICE_INLINE Pack<T, N> load_pack(const T* from,
+                                          [[maybe_unused]] CallSite site = CallSite::here()) {
+  Pack<T, N> pack;
+  static_assert(sizeof pack <= 16);
+#ifdef __CUDACC__
+  const auto word = *reinterpret_cast<const Word<sizeof pack>*>(from);
+  memcpy(&pack, &word, sizeof pack);
+#else
+  executor::check_access(from, sizeof pack, site);
+  memcpy(&pack, from, sizeof pack);
+#endif
+  return pack;
+}
+
+template <class T, int N>
+PUMICE_DEVICE_INLINE void store_pack(T* to, const Pack<T, N>& pack,
+                                     [[maybe_unused]] CallSite site = CallSite::here()) {
+  static_assert(sizeof pack <= 16);
+#ifdef __CUDACC__
+  Word<sizeof pack> word;
+  memcpy(&word, &pack, sizeof pack);
+  *reinterpret_cast<Word<sizeof pack>*>(to) = word;
+#else
+  executor::check_access(to, sizeof pack, site);
+  memcpy(to, &pack, sizeof pack);
+#endif
+}
+
+// Both return the old value. There are none for floats, whose sums would depend on the order.
+PUMICE_DEVICE_INLINE std::int32_t atomic_max(std::int32_t* target, std::int32_t value) {
+#ifdef __CUDACC__
+  return atomicMax(target, value);
+#else
+  const std::int32_t old = *target;
+  if (value > old) *target = value;
+  return old;
+#endif
+}
+
+PUMICE_DEVICE_INLINE std::int32_t atomic_add(std::int32_t* target, std::int32_t value) {
+#ifdef __CUDACC__
+  return atomicAdd(target, value);
+#else
+  return __atomic_fetch_add(target, value, __ATOMIC_RELAXED);
+#endif
+}
+
+}  // namespace pumice::PUMICE_TARGET
