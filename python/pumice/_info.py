@@ -18,6 +18,7 @@ def describe() -> dict[str, str | int]:
         "backend": _C.cpu_backend(),
         "backends": ", ".join(_C.cpu_backends()),
         "threads": _C.thread_count(),
+        "cuda": _C.cuda_status(),
     }
 
 
