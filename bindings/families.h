@@ -5,6 +5,7 @@
 
 namespace pumice::bindings {
 
+void bind_optim(nanobind::module_& module);
 void bind_runtime(nanobind::module_& module);
 
 }  // namespace pumice::bindings

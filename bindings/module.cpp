@@ -5,4 +5,5 @@ NB_MODULE(_C, module) {
   using namespace pumice::bindings;
   connect_to_torch();
   bind_runtime(module);
+  bind_optim(module);
 }

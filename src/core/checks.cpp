@@ -3,6 +3,7 @@
 #include <array>
 #include <charconv>
 
+#include "core/strides.h"
 #include "pumice/error.h"
 
 namespace pumice {
@@ -30,6 +31,14 @@ void check_buffer(std::string_view op, std::string_view argument, const Buffer& 
                         std::to_string(buffer.count));
   }
   check_device(op, argument, buffer.device, device);
+}
+
+void check_distinct_elements(std::string_view op, std::string_view argument,
+                             const TensorView& view) {
+  if (may_overlap_itself(view)) {
+    throw ArgumentError(op, argument, "a tensor whose elements each have their own memory",
+                        "an expanded or overlapping view of shape " + to_string(view.shape()));
+  }
 }
 
 void check_workspace(std::string_view op, const Buffer& workspace, std::int64_t bytes,

@@ -15,6 +15,10 @@ void check_device(std::string_view op, std::string_view argument, Device device,
 void check_buffer(std::string_view op, std::string_view argument, const Buffer& buffer, DType dtype,
                   std::int64_t count, Device device);
 
+// For a tensor that is written in place.
+void check_distinct_elements(std::string_view op, std::string_view argument,
+                             const TensorView& view);
+
 // At least `bytes` of uint8 at a multiple of 16 bytes.
 void check_workspace(std::string_view op, const Buffer& workspace, std::int64_t bytes,
                      Device device);

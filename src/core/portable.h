@@ -8,9 +8,11 @@
 #ifdef __CUDACC__
 #define PUMICE_INLINE __host__ __device__ __forceinline__
 #define PUMICE_UNROLL _Pragma("unroll")
+#define PUMICE_NO_UNROLL _Pragma("unroll 1")
 #else
 #define PUMICE_INLINE inline __attribute__((always_inline))
 #define PUMICE_UNROLL _Pragma("GCC unroll 16")
+#define PUMICE_NO_UNROLL
 #endif
 
 namespace pumice {

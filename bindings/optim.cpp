@@ -1,0 +1,201 @@
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include "families.h"
+#include "optim/gradients.h"
+#include "optim/step.h"
+#include "optim/table_code.h"
+#include "pumice/error.h"
+#include "torch_interop.h"
+
+namespace nb = nanobind;
+
+namespace pumice::bindings {
+namespace {
+
+using optim::Codec;
+using optim::Options;
+using optim::Rule;
+using optim::TableTask;
+using optim::Trust;
+
+// A checked call, with the Python objects whose memory it borrows.
+template <class Work>
+struct Prepared {
+  Work work;
+  Device device;
+  nb::object borrowed;
+
+  // Calls `launch(workspace, stream)` without the GIL.
+  template <class Launch>
+  void run(nb::handle workspace, Launch launch) const {
+    const Buffer space = buffer_of(workspace, "pumice.optim", "workspace");
+    const Stream stream = current_stream(device);
+    const nb::gil_scoped_release released;
+    launch(space, stream.handle);
+  }
+};
+
+// The tuples are laid out as pumice/optim/_engine.py describes.
+optim::Moment moment_from(nb::handle item, const char* op) {
+  const auto fields = nb::cast<nb::tuple>(item);
+  optim::Moment moment{.codec = static_cast<Codec>(nb::cast<std::uint8_t>(fields[0])),
+                       .values = buffer_of(fields[1], op, "a parameter's state"),
+                       .scales = buffer_of(fields[2], op, "the scales of a parameter's state")};
+  if (fields.size() > 3) {
+    moment.table = buffer_of(fields[3], op, "the code table");
+    moment.block_size = nb::cast<std::int64_t>(fields[4]);
+    moment.paged = nb::cast<bool>(fields[5]);
+  }
+  return moment;
+}
+
+optim::Parameter parameter_from(nb::handle item, const char* op) {
+  const auto fields = nb::cast<nb::tuple>(item);
+  optim::Parameter parameter{.weight = view_of(fields[0], op, "a parameter"),
+                             .gradient = view_of(fields[1], op, "a gradient"),
+                             .identity = nb::cast<std::uint64_t>(fields[2])};
+  if (nb::isinstance<nb::int_>(fields[3])) {
+    parameter.step = nb::cast<std::int64_t>(fields[3]);
+  } else {
+    parameter.step_counter = buffer_of(fields[3], op, "step");
+  }
+  for (const nb::handle moment : nb::cast<nb::list>(fields[4])) {
+    parameter.moments.at(parameter.moment_count++) = moment_from(moment, op);
+  }
+  parameter.squared_update_norm = buffer_of(fields[5], op, "the update norm");
+  return parameter;
+}
+
+// `clip_factors` holds one value for all entries, or one for each.
+Prepared<optim::Step> prepare_step(const char* op, const Options& options, const nb::list& entries,
+                                   nb::handle lr, nb::handle loss_scale, nb::handle skip,
+                                   nb::handle clip_factors) {
+  const Device device = view_of(entries[0][0], op, "a parameter").device;
+  const optim::Controls controls{.lr = buffer_of(lr, op, "lr"),
+                                 .loss_scale = buffer_of(loss_scale, op, "the loss scale"),
+                                 .skip = buffer_of(skip, op, "the skip flag")};
+  Buffer clip_factor = buffer_of(clip_factors, op, "the clip factors");
+  const bool one_each = std::cmp_equal(clip_factor.count, entries.size());
+  if (one_each) clip_factor.count = 1;
+
+  optim::Step step(op, options, controls, device);
+  for (const nb::handle entry : entries) {
+    optim::Parameter parameter = parameter_from(entry, op);
+    parameter.clip_factor = clip_factor;
+    step.add(parameter);
+    if (one_each) clip_factor.data = static_cast<float*>(clip_factor.data) + 1;
+  }
+  return {.work = std::move(step),
+          .device = device,
+          .borrowed = nb::make_tuple(entries, lr, loss_scale, skip, clip_factors)};
+}
+
+Prepared<optim::Gradients> prepare_gradients(const char* op, const nb::list& tensors,
+                                             bool writable) {
+  const Device device = view_of(tensors[0], op, "a gradient").device;
+  optim::Gradients gradients(op, device, writable);
+  for (const nb::handle tensor : tensors) gradients.add(view_of(tensor, op, "a gradient"));
+  return {.work = std::move(gradients), .device = device, .borrowed = tensors};
+}
+
+void run_table_task(const char* op, TableTask task, nb::handle values, nb::handle codes,
+                    nb::handle scales, nb::handle table, std::int64_t block_size) {
+  const optim::TableCoded tensor{.values = buffer_of(values, op, "the values"),
+                                 .codes = buffer_of(codes, op, "the codes"),
+                                 .scales = buffer_of(scales, op, "the scales"),
+                                 .table = buffer_of(table, op, "the code table"),
+                                 .block_size = block_size};
+  const Stream stream = current_stream(tensor.values.device);
+  const nb::gil_scoped_release released;
+  optim::run_table_task(op, task, tensor, stream.handle);
+}
+
+void bind_options(nb::module_& module) {
+  nb::enum_<Rule>(module, "Rule")
+      .value("sgd", Rule::sgd)
+      .value("adam", Rule::adam)
+      .value("rmsprop", Rule::rmsprop)
+      .value("adagrad", Rule::adagrad)
+      .value("lion", Rule::lion)
+      .value("ademamix", Rule::ademamix)
+      .value("assign", Rule::assign);
+  nb::enum_<Trust>(module, "Trust")
+      .value("none", Trust::none)
+      .value("lamb", Trust::lamb)
+      .value("lars", Trust::lars)
+      .value("clip", Trust::clip);
+  nb::enum_<Codec>(module, "Codec", nb::is_arithmetic())
+      .value("float32", Codec::float32)
+      .value("tapered_signed", Codec::tapered_signed)
+      .value("tapered_unsigned", Codec::tapered_unsigned)
+      .value("dynamic_signed", Codec::dynamic_signed)
+      .value("dynamic_unsigned", Codec::dynamic_unsigned)
+      .value("dynamic_positive", Codec::dynamic_positive);
+  nb::class_<Options>(module, "StepOptions")
+      .def(nb::init<>())
+      .def_rw("rule", &Options::rule)
+      .def_rw("trust", &Options::trust)
+      .def_rw("lr", &Options::lr)
+      .def_rw("weight_decay", &Options::weight_decay)
+      .def_rw("eps", &Options::eps)
+      .def_rw("beta1", &Options::beta1)
+      .def_rw("beta2", &Options::beta2)
+      .def_rw("beta3", &Options::beta3)
+      .def_rw("momentum", &Options::momentum)
+      .def_rw("dampening", &Options::dampening)
+      .def_rw("alpha", &Options::alpha)
+      .def_rw("lr_decay", &Options::lr_decay)
+      .def_rw("t_alpha", &Options::t_alpha)
+      .def_rw("t_beta3", &Options::t_beta3)
+      .def_rw("trust_coefficient", &Options::trust_coefficient)
+      .def_rw("decoupled_weight_decay", &Options::decoupled_weight_decay)
+      .def_rw("bias_correction", &Options::bias_correction)
+      .def_rw("nesterov", &Options::nesterov)
+      .def_rw("amsgrad", &Options::amsgrad)
+      .def_rw("centered", &Options::centered)
+      .def_rw("maximize", &Options::maximize)
+      .def_rw("skip_zeros", &Options::skip_zeros);
+  module.def("check_step_options", &optim::check_options);
+}
+
+}  // namespace
+
+void bind_optim(nb::module_& module) {
+  bind_options(module);
+
+  using Step = Prepared<optim::Step>;
+  nb::class_<Step>(module, "PreparedStep")
+      .def("workspace_bytes", [](const Step& step) { return step.work.workspace_bytes(); })
+      .def("run", [](const Step& step, nb::handle workspace) {
+        step.run(workspace,
+                 [&](const Buffer& space, void* stream) { step.work.run(space, stream); });
+      });
+  module.def("prepare_step", &prepare_step, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+             nb::arg().none(), nb::arg().none(), nb::arg().none());
+
+  using Gradients = Prepared<optim::Gradients>;
+  const auto with_values = [](auto method) {
+    return [method](const Gradients& gradients, nb::handle values, nb::handle workspace) {
+      const Buffer buffer = buffer_of(values, "pumice.optim", "values");
+      gradients.run(workspace, [&](const Buffer& space, void* stream) {
+        (gradients.work.*method)(buffer, space, stream);
+      });
+    };
+  };
+  nb::class_<Gradients>(module, "PreparedGradients")
+      .def("workspace_bytes", [](const Gradients& list) { return list.work.workspace_bytes(); })
+      .def("sum_squares", with_values(&optim::Gradients::sum_squares))
+      .def("scale", with_values(&optim::Gradients::scale));
+  module.def("prepare_gradients", &prepare_gradients);
+
+  nb::enum_<TableTask>(module, "TableTask")
+      .value("decode", TableTask::decode)
+      .value("encode", TableTask::encode)
+      .value("measure_and_encode", TableTask::measure_and_encode);
+  module.def("run_table_task", &run_table_task);
+  module.def("tapered_levels", &optim::tapered_levels);
+}
+
+}  // namespace pumice::bindings

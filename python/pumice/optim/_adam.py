@@ -1,0 +1,155 @@
+"""Adam and the rules that build on it."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from pumice import _C
+from pumice.optim._base import Group, NativeOptimizer, betas_of, settings
+from pumice.optim._moments import Moment
+
+_MEAN = Moment("exp_avg", signed=True)
+_SQUARE = Moment("exp_avg_sq", signed=False)
+
+
+class Adam(NativeOptimizer):
+    """`torch.optim.Adam` with 8-bit state and fused clipping."""
+
+    _MOMENTS = (_MEAN, _SQUARE, Moment("max_exp_avg_sq", signed=False))
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        state_bits: int = 8,
+        max_grad_norm: float | None = None,
+        percentile_clipping: int = 100,
+    ) -> None:
+        super().__init__(params, settings(locals()))
+
+    def _rule_options(self, group: Group) -> dict[str, Any]:
+        return {
+            "rule": _C.Rule.adam,
+            "eps": group["eps"],
+            "amsgrad": bool(group["amsgrad"]),
+            "decoupled_weight_decay": bool(group["decoupled_weight_decay"]),
+            **betas_of(group, 2),
+        }
+
+    def _active_moments(self, group: Group) -> tuple[Moment, ...]:
+        return self._MOMENTS if group["amsgrad"] else self._MOMENTS[:2]
+
+
+class AdamW(Adam):
+    """`torch.optim.AdamW` with 8-bit state and fused clipping."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        state_bits: int = 8,
+        max_grad_norm: float | None = None,
+        percentile_clipping: int = 100,
+    ) -> None:
+        super().__init__(params, **settings(locals()), decoupled_weight_decay=True)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # As in torch, an Adam checkpoint does not turn AdamW into Adam.
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = True
+
+
+class LAMB(NativeOptimizer):
+    """You et al., "Large Batch Optimization for Deep Learning" (2020), Algorithm 2.
+
+    Each tensor moves by lr times its own norm, along Adam's direction plus weight_decay * weight.
+    """
+
+    _MOMENTS = (_MEAN, _SQUARE)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 1e-2,
+        *,
+        bias_correction: bool = True,
+        maximize: bool = False,
+        state_bits: int = 8,
+        max_grad_norm: float | None = None,
+        percentile_clipping: int = 100,
+    ) -> None:
+        super().__init__(params, settings(locals()))
+
+    def _rule_options(self, group: Group) -> dict[str, Any]:
+        return {
+            "rule": _C.Rule.adam,
+            "trust": _C.Trust.lamb,
+            "eps": group["eps"],
+            "bias_correction": bool(group["bias_correction"]),
+            "decoupled_weight_decay": True,
+            **betas_of(group, 2),
+        }
+
+
+class AdEMAMix(NativeOptimizer):
+    """Pagliardini et al., "The AdEMAMix Optimizer" (2024): AdamW plus alpha times a slow mean.
+
+    `t_alpha` and `t_beta3` warm alpha and the slow mean's beta up over that many steps.
+    """
+
+    _MOMENTS = (_MEAN, Moment("exp_avg_slow", signed=True), _SQUARE)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
+        alpha: float = 5.0,
+        t_alpha: int | None = None,
+        t_beta3: int | None = None,
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        *,
+        maximize: bool = False,
+        state_bits: int = 8,
+        max_grad_norm: float | None = None,
+        percentile_clipping: int = 100,
+    ) -> None:
+        super().__init__(params, settings(locals()))
+
+    def _rule_options(self, group: Group) -> dict[str, Any]:
+        return {
+            "rule": _C.Rule.ademamix,
+            "eps": group["eps"],
+            "alpha": group["alpha"],
+            "t_alpha": group["t_alpha"] or 0,
+            "t_beta3": group["t_beta3"] or 0,
+            "decoupled_weight_decay": True,
+            **betas_of(group, 3),
+        }

@@ -1,0 +1,187 @@
+"""Reads and writes the native optimizers' checkpoints. docs/checkpoints.md gives the format."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import StateDict
+
+from pumice.optim._clipping import HISTORY_LENGTH
+from pumice.optim._moments import Moment, block_count, is_coded
+
+if TYPE_CHECKING:
+    from pumice.optim._base import Group, NativeOptimizer, State
+
+FORMAT_VERSION = 1
+# It sits in each parameter group: wrappers that rebuild a state dict drop other top-level keys.
+VERSION_KEY = "pumice_format"
+HISTORY = "grad_norm_history"
+_OWN_SETTINGS = ("state_bits", "max_grad_norm", "clip_group", "percentile_clipping", VERSION_KEY)
+
+Converted = tuple[list[dict[str, Any]], dict[Tensor, dict[str, Any]]]
+
+
+def mark_version(optimizer: Optimizer, state_dict: StateDict) -> None:
+    for group in state_dict["param_groups"]:
+        group[VERSION_KEY] = FORMAT_VERSION
+
+
+def load_with(
+    optimizer: Optimizer, state_dict: StateDict, read: Callable[[StateDict], Converted]
+) -> None:
+    """torch's load_state_dict with its hooks, but not its cast of state to the weights' dtype.
+
+    `read` checks the checkpoint and returns its groups and each parameter's state.
+    """
+    states: dict[Tensor, dict[str, Any]] = {}
+
+    def take_state(_: Optimizer, saved: StateDict) -> StateDict:
+        with torch.no_grad():
+            groups, converted = read(saved)
+        states.update(converted)
+        return {"state": {}, "param_groups": groups}
+
+    with (
+        optimizer.register_load_state_dict_pre_hook(take_state),
+        optimizer.register_load_state_dict_post_hook(
+            lambda _: optimizer.state.update(states), prepend=True
+        ),
+    ):
+        Optimizer.load_state_dict(optimizer, state_dict)
+
+
+def check_outline(op: str, optimizer: Optimizer, saved: StateDict) -> None:
+    """Checks the version, and that the checkpoint has the optimizer's groups and parameters."""
+    if not isinstance(saved.get("state"), Mapping) or "param_groups" not in saved:
+        raise ValueError(
+            f"{op}: expected a checkpoint with 'state' and 'param_groups', got keys {list(saved)}"
+        )
+    for group in saved["param_groups"]:
+        if group.get(VERSION_KEY, FORMAT_VERSION) != FORMAT_VERSION:
+            raise ValueError(
+                f"{op}: the checkpoint has format version {group[VERSION_KEY]!r}, but this Pumice "
+                f"reads version {FORMAT_VERSION}; upgrade Pumice"
+            )
+    ours = [len(group["params"]) for group in optimizer.param_groups]
+    theirs = [len(group.get("params", ())) for group in saved["param_groups"]]
+    if ours != theirs:
+        raise ValueError(
+            f"{op}: expected a checkpoint whose groups have {ours} parameters, got {theirs}"
+        )
+    known = {key for group in saved["param_groups"] for key in group["params"]}
+    if strays := [key for key in saved["state"] if key not in known]:
+        raise ValueError(f"{op}: the checkpoint has state for unlisted parameters {strays}")
+
+
+def saved_states(
+    optimizer: Optimizer, saved: StateDict
+) -> Iterator[tuple[int, Tensor, Any, dict[str, Any]]]:
+    """(group index, parameter, its key in the checkpoint, its saved state) for each with state."""
+    pairs = zip(optimizer.param_groups, saved["param_groups"], strict=True)
+    for index, (group, saved_group) in enumerate(pairs):
+        for parameter, key in zip(group["params"], saved_group["params"], strict=True):
+            state = {k: v for k, v in saved["state"].get(key, {}).items() if v is not None}
+            if state:
+                yield index, parameter, key, state
+
+
+def check_tensor(
+    where: str, name: str, value: Any, shape: tuple[int, ...], dtype: torch.dtype | None = None
+) -> None:
+    """Without a `dtype`, any floating one will do."""
+    if not isinstance(value, Tensor):
+        raise ValueError(f"{where}: expected {name} to be a tensor, got {type(value).__name__}")
+    if value.shape != shape:
+        raise ValueError(
+            f"{where}: expected {name} to have shape {list(shape)}, got {list(value.shape)}"
+        )
+    if not (value.dtype == dtype if dtype else value.is_floating_point()):
+        raise ValueError(f"{where}: expected {name} to be {dtype or 'floating'}, got {value.dtype}")
+
+
+def step_count(where: str, value: Any) -> int:
+    step = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+    if not isinstance(step, int | float) or not 0 <= step < 2**62 or step != int(step):
+        raise ValueError(f"{where}: expected step to be a count, got {value!r}")
+    return int(step)
+
+
+def convert(optimizer: "NativeOptimizer", saved: StateDict) -> Converted:
+    op = optimizer._name
+    check_outline(op, optimizer, saved)
+    groups = []
+    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        # As in torch, the checkpoint's settings win. Those that it lacks stay as they are.
+        merged = {key: group[key] for key in optimizer.defaults if key in group} | saved_group
+        merged.pop(VERSION_KEY, None)
+        optimizer._check_group(merged)
+        groups.append(merged)
+    optimizer._check_clip_groups(groups)
+    return groups, {
+        parameter: _convert_state(optimizer, groups[index], parameter, key, state)
+        for index, parameter, key, state in saved_states(optimizer, saved)
+    }
+
+
+def _convert_state(
+    optimizer: "NativeOptimizer", group: "Group", parameter: Tensor, key: Any, saved: dict[str, Any]
+) -> "State":
+    where = f"{optimizer._name}: parameter {key} of the checkpoint"
+    known = {"step", HISTORY}.union(*(moment.keys for moment in optimizer._MOMENTS))
+    if unknown := [name for name in saved if name not in known]:
+        raise ValueError(f"{where} has {unknown}, which belong to another optimizer")
+    for moment in optimizer._MOMENTS:
+        _check_moment(where, moment, parameter, saved)
+    saved = optimizer._from_torch(group, saved)
+
+    step = step_count(where, saved.get("step", None if optimizer._NEEDS_STEP else 1))
+    state = {"step": torch.full((), step, dtype=torch.int64, device=parameter.device)}
+    coded = is_coded(parameter, group["state_bits"])
+    for moment in optimizer._MOMENTS:
+        if moment.is_in(saved):
+            state |= moment.stored(where, parameter, saved, coded)
+    # A moment that a setting switches on is made at the next step. The others must be there.
+    switched = ("momentum_buffer", "max_exp_avg_sq")
+    for moment in optimizer._active_moments(group):
+        if not moment.is_in(state) and moment.name not in switched:
+            raise ValueError(f"{where} lacks {moment.name}")
+    if HISTORY in saved:
+        check_tensor(where, HISTORY, saved[HISTORY], (HISTORY_LENGTH,))
+        state[HISTORY] = saved[HISTORY].to(parameter.device, torch.float32, copy=True)
+    return state
+
+
+def _check_moment(where: str, moment: Moment, parameter: Tensor, saved: dict[str, Any]) -> None:
+    if moment.name in saved:
+        values = saved[moment.name]
+        check_tensor(where, moment.name, values, parameter.shape)
+        if not moment.signed and (values < 0).any():
+            raise ValueError(f"{where}: {moment.name} holds negative values")
+    if moment.codes_key in saved or moment.scales_key in saved:
+        codes, scales = saved.get(moment.codes_key), saved.get(moment.scales_key)
+        check_tensor(where, moment.codes_key, codes, parameter.shape, moment.code_dtype)
+        blocks = (block_count(parameter.numel()),)
+        check_tensor(where, moment.scales_key, scales, blocks, torch.float32)
+        assert scales is not None
+        if not (scales.isfinite() & (scales >= 0)).all():
+            raise ValueError(f"{where}: {moment.scales_key} holds negative or non-finite values")
+
+
+@torch.no_grad()
+def export(optimizer: "NativeOptimizer") -> StateDict:
+    own = optimizer.state_dict()
+    groups = [
+        {key: value for key, value in group.items() if key not in _OWN_SETTINGS}
+        for group in own["param_groups"]
+    ]
+    states = {}
+    for index, _, key, state in saved_states(optimizer, own):
+        plain = {"step": state["step"].to("cpu", torch.float32)}
+        for moment in optimizer._MOMENTS:
+            if moment.is_in(state):
+                values = moment.values(optimizer._name, state)
+                plain[moment.name] = values.clone() if moment.name in state else values
+        states[key] = optimizer._to_torch(groups[index], plain)
+    return {"state": states, "param_groups": groups}

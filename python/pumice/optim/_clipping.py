@@ -1,0 +1,99 @@
+"""Gradient norms, and the factors that clipping derives from them."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from pumice import _C
+
+HISTORY_LENGTH = 100
+
+
+def workspace(work: _C.PreparedStep | _C.PreparedGradients, device: torch.device) -> Tensor:
+    return torch.empty(work.workspace_bytes(), dtype=torch.uint8, device=device)
+
+
+def sum_squares(op: str, gradients: list[Tensor]) -> Tensor:
+    """One float64 for each tensor. All are on one device."""
+    device = gradients[0].device
+    work = _C.prepare_gradients(op, gradients, False)
+    sums = torch.empty(len(gradients), dtype=torch.float64, device=device)
+    work.sum_squares(sums, workspace(work, device))
+    return sums
+
+
+def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
+    """torch's factor, its 1e-6 included."""
+    return (max_norm / (norm + 1e-6)).clamp(max=1)
+
+
+def percentile_factors(
+    squares: Tensor, histories: Sequence[Tensor], steps: Tensor, percentile: int, skipped: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Records each tensor's squared norm, unless `skipped`; returns thresholds and factors.
+
+    A history is filled by its first norm that is not zero. Filled with zeros, as by a LoRA
+    matrix's first gradient, it would hold the tensor still for most of a hundred steps.
+    """
+    old = torch.stack(list(histories))
+    squares = squares.float()
+    slots = torch.arange(HISTORY_LENGTH, device=old.device)
+    replaced = (slots == steps[:, None] % HISTORY_LENGTH) | (old == 0).all(dim=1, keepdim=True)
+    new = torch.where(replaced & ~skipped, squares[:, None], old)
+    torch._foreach_copy_(list(histories), list(new.unbind()))
+    thresholds = new.sort(dim=1).values[:, percentile].sqrt()
+    norms = squares.sqrt()
+    return thresholds, torch.where(norms > thresholds, thresholds / norms, 1.0)
+
+
+@torch._disable_dynamo
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scales gradients in place so that their joint norm is at most `max_norm`; returns the norm.
+
+    As `torch.nn.utils.clip_grad_norm_`, except that the norm is always float32, and that gradients
+    are left alone if it is not finite. `foreach` only chooses among torch's implementations.
+    """
+    op = "clip_grad_norm_"
+    max_norm, norm_type = float(max_norm), float(norm_type)
+    if not max_norm >= 0:
+        raise ValueError(f"{op}: expected max_norm not to be negative, got {max_norm}")
+    if not norm_type > 0:
+        raise ValueError(f"{op}: expected norm_type to be positive, got {norm_type}")
+    by_device: dict[torch.device, list[Tensor]] = {}
+    # A parameter that is listed twice counts, and is scaled, once.
+    for parameter in dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters):
+        if parameter.grad is not None:
+            by_device.setdefault(parameter.grad.device, []).append(parameter.grad)
+    if not by_device:
+        return torch.zeros((), dtype=torch.float32)
+
+    lists = {device: _C.prepare_gradients(op, each, True) for device, each in by_device.items()}
+    home = next(iter(by_device))
+    norms = torch.cat([_norms(op, each, norm_type).to(home) for each in by_device.values()])
+    norm: Tensor = torch.linalg.vector_norm(norms, norm_type).float()
+    if error_if_nonfinite and not math.isfinite(norm):
+        raise RuntimeError(f"{op}: the gradients' norm is non-finite ({float(norm)})")
+
+    factor = torch.where(norm.isfinite(), clip_factor(norm, max_norm), 1.0)
+    for device, work in lists.items():
+        work.scale(factor.to(device), workspace(work, device))
+        torch.autograd.graph.increment_version(by_device[device])
+    return norm
+
+
+def _norms(op: str, gradients: list[Tensor], norm_type: float) -> Tensor:
+    if norm_type == 2:
+        return sum_squares(op, gradients).sqrt()
+    filled = [each if each.numel() else each.new_zeros(1) for each in gradients]
+    return torch.stack(
+        [torch.linalg.vector_norm(each, norm_type, dtype=torch.float32) for each in filled]
+    )

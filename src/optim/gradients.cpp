@@ -1,0 +1,61 @@
+#include "optim/gradients.h"
+
+#include <utility>
+
+#include "core/checks.h"
+#include "pumice/error.h"
+
+namespace pumice::optim {
+namespace {
+
+std::int64_t chunk_sum_bytes(const TensorList<GradientEntry>& list) {
+  return round_up(list.chunk_count * std::int64_t{sizeof(float)}, 16);
+}
+
+}  // namespace
+
+Gradients::Gradients(std::string op, Device device, bool writable)
+    : op_(std::move(op)),
+      device_(device),
+      backend_(backend_for(device)),
+      writable_(writable),
+      tensors_(backend_) {}
+
+void Gradients::add(const TensorView& gradient) {
+  check_floating(op_, "a gradient", gradient.dtype);
+  check_device(op_, "a gradient", gradient.device, device_);
+  if (writable_) check_distinct_elements(op_, "a gradient", gradient);
+  tensors_.add({.gradient = tensors_.operand(gradient), .count = gradient.count()});
+}
+
+std::int64_t Gradients::workspace_bytes() const {
+  const TensorList<GradientEntry> list = tensors_.list();
+  return chunk_sum_bytes(list) + (runs_cuda_kernels(backend_) ? list.bytes() : 0);
+}
+
+GradientJob Gradients::job(const Buffer& workspace) const {
+  check_workspace(op_, workspace, workspace_bytes(), device_);
+  const TensorList<GradientEntry> list = tensors_.list();
+  return {.list = list,
+          .chunk_sums = static_cast<float*>(workspace.data),
+          .list_copy = static_cast<char*>(workspace.data) + chunk_sum_bytes(list)};
+}
+
+void Gradients::sum_squares(const Buffer& sums, const Buffer& workspace, void* stream) const {
+  const GradientJob work = job(workspace);
+  check_buffer(op_, "sums", sums, DType::float64, work.list.entry_count, device_);
+  if (work.list.entry_count == 0) return;
+  PUMICE_KERNEL(backend_, sum_squares)
+  (work, static_cast<double*>(sums.data), {.device = device_, .handle = stream});
+}
+
+void Gradients::scale(const Buffer& factor, const Buffer& workspace, void* stream) const {
+  if (!writable_) throw ArgumentError(op_, "the gradients", "writable", "read-only ones");
+  const GradientJob work = job(workspace);
+  check_buffer(op_, "factor", factor, DType::float32, 1, device_);
+  if (work.list.chunk_count == 0) return;
+  PUMICE_KERNEL(backend_, scale_gradients)
+  (work, static_cast<const float*>(factor.data), {.device = device_, .handle = stream});
+}
+
+}  // namespace pumice::optim

@@ -1,0 +1,56 @@
+// The two halves of gradient clipping, each one pass over many tensors of one device.
+#pragma once
+
+#include <string>
+
+#include "optim/tensor_list.h"
+#include "pumice/tensor.h"
+
+namespace pumice::optim {
+
+struct GradientEntry {
+  Operand gradient;
+  std::int64_t count;
+  std::int64_t first_chunk;
+};
+
+struct GradientJob {
+  TensorList<GradientEntry> list;
+  // Workspace.
+  float* chunk_sums;
+  void* list_copy;
+};
+
+class Gradients {
+ public:
+  // `op` names the caller in errors. With `writable`, each element must have its own memory.
+  Gradients(std::string op, Device device, bool writable);
+
+  void add(const TensorView& gradient);
+
+  [[nodiscard]] std::int64_t workspace_bytes() const;
+
+  // One float64 a tensor, summed in a fixed order: in float32 within a chunk, in float64 across
+  // them. It is finite only if every element is.
+  void sum_squares(const Buffer& sums, const Buffer& workspace, void* stream) const;
+
+  // Multiplies in place by one float32 of the device. A factor of 1 touches no memory.
+  void scale(const Buffer& factor, const Buffer& workspace, void* stream) const;
+
+ private:
+  [[nodiscard]] GradientJob job(const Buffer& workspace) const;
+
+  std::string op_;
+  Device device_;
+  Backend backend_;
+  bool writable_;
+  TensorListBuilder<GradientEntry> tensors_;
+};
+
+}  // namespace pumice::optim
+
+namespace pumice {
+PUMICE_DECLARE_KERNEL(void sum_squares(const optim::GradientJob& job, double* sums, Stream stream))
+PUMICE_DECLARE_KERNEL(void scale_gradients(const optim::GradientJob& job, const float* factor,
+                                           Stream stream))
+}  // namespace pumice

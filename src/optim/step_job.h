@@ -1,0 +1,100 @@
+// A checked optimizer step, as the plain data that kernels take. A kernel runs these phases:
+//
+//   begin    each tensor: count the step and work out its factors
+//   probe    each chunk, only for a trust ratio or a scale wider than a tile: measure the update
+//            without writing it; then each tensor: fold the measurements in
+//   update   each chunk: one pass over weight, gradient and moments
+#pragma once
+
+#include "core/dispatch.h"
+#include "optim/options.h"
+#include "optim/tensor_list.h"
+
+namespace pumice::optim {
+
+constexpr int max_moments = 3;
+
+// Shifts any position to zero, for a scale that covers a whole tensor.
+constexpr int whole_tensor_shift = 62;
+
+// How a moment is stored. Codes are defined in formats/tapered.h and formats/dynamic.h.
+enum class Codec : std::uint8_t {
+  float32,
+  tapered_signed,
+  tapered_unsigned,
+  dynamic_signed,
+  dynamic_unsigned,
+  dynamic_positive,  // a divisor, in the upper half of the signed table
+};
+
+struct MomentEntry {
+  void* values;
+  float* scales;
+  const float* table;
+  // A scale that spans several tiles must be known before any of them is written. The probe finds
+  // it in the job's spare scales from this index on, and then trades it for the old one.
+  std::int64_t first_spare;
+  std::int64_t scale_count;
+  int scale_shift;  // tile >> scale_shift indexes the scales
+  Codec codec;
+
+  [[nodiscard]] PUMICE_INLINE bool has_wide_scales() const { return scale_shift > 0; }
+};
+
+struct ParameterEntry {
+  Operand weight;
+  Operand gradient;
+  MomentEntry moments[max_moments];
+  std::int64_t count;
+  std::int64_t first_chunk;
+  std::int64_t* step_counter;  // if null, `step` is the number of this step
+  std::int64_t step;
+  std::uint64_t identity;
+  const float* clip_factor;
+  float* squared_update_norm;
+};
+
+// What `begin` works out for one tensor.
+struct Factors {
+  std::uint64_t noise_key;
+  float gradient_gain;
+  float coupled_decay;
+  float step_size;
+  float shrink;
+  float rule[9];  // the bytes of the rule's own coefficients
+  bool skipped;
+};
+
+// Sums of squares over finite elements: of the weights, and of what the trust ratio divides by.
+template <class T>
+struct TrustSums {
+  T weight;
+  T divisor;
+};
+
+struct StepJob {
+  Options options;
+  TensorList<ParameterEntry> list;
+  int moment_count;
+  bool probes;
+  // Single values in the device's memory, each optional.
+  const float* lr;
+  const float* loss_scale;
+  const float* skip;
+  // Workspace.
+  Factors* factors;
+  TrustSums<float>* chunk_sums;
+  float* spare_scales;
+  std::int64_t spare_count;
+  void* list_copy;
+};
+
+}  // namespace pumice::optim
+
+namespace pumice {
+PUMICE_DECLARE_KERNEL(void optimizer_step(const optim::StepJob& job, Stream stream))
+
+namespace scalar {
+int moment_count(const optim::Options& options);
+}
+}  // namespace pumice

@@ -1,0 +1,111 @@
+// Presents any tile of a floating tensor as `tile_size` consecutive floats.
+#pragma once
+
+#include "formats/floating.h"
+#include "optim/tensor_list.h"
+
+namespace pumice::PUMICE_TARGET {
+
+struct TileSpan {
+  std::int64_t first;
+  int count;
+
+  [[nodiscard]] PUMICE_INLINE std::int64_t index() const { return first / optim::tile_size; }
+  [[nodiscard]] PUMICE_INLINE bool full() const { return count == optim::tile_size; }
+};
+
+// Calls `visit(TileSpan)` for each tile of one of the entry's chunks.
+template <class Entry, class Visit>
+PUMICE_INLINE void for_each_tile(const Entry& entry, std::int64_t chunk, Visit&& visit) {
+  const std::int64_t begin = (chunk - entry.first_chunk) * optim::cpu_chunk_size;
+  const std::int64_t end = smaller(begin + optim::cpu_chunk_size, entry.count);
+  for (std::int64_t first = begin; first < end; first += optim::tile_size) {
+    visit(TileSpan{.first = first,
+                   .count = static_cast<int>(smaller(optim::tile_size, end - first))});
+  }
+}
+
+// Whole contiguous tiles are used in place. Others pass through `buffer`, padded with zeros.
+template <class T>
+class TileAccess {
+ public:
+  PUMICE_INLINE TileAccess(void* data, const Strides* strides, TileSpan span, T* buffer)
+      : data_(static_cast<T*>(data)),
+        strides_(strides),
+        span_(span),
+        in_place_(strides == nullptr && span.full()),
+        elements_(in_place_ ? data_ + span.first : buffer) {}
+
+  [[nodiscard]] PUMICE_INLINE T* elements() const { return elements_; }
+
+  [[nodiscard]] PUMICE_INLINE T* read() const {
+    if (in_place_) return elements_;
+    if (strides_ == nullptr) {
+      memcpy(elements_, data_ + span_.first, span_.count * sizeof(T));
+    } else {
+      gather_strided(elements_, data_, *strides_, sizeof(T), span_.first, span_.count);
+    }
+    memset(elements_ + span_.count, 0, (optim::tile_size - span_.count) * sizeof(T));
+    return elements_;
+  }
+
+  PUMICE_INLINE void write_back() const {
+    if (in_place_) return;
+    if (strides_ == nullptr) {
+      memcpy(data_ + span_.first, elements_, span_.count * sizeof(T));
+    } else {
+      scatter_strided(data_, elements_, *strides_, sizeof(T), span_.first, span_.count);
+    }
+  }
+
+ private:
+  T* data_;
+  const Strides* strides_;
+  TileSpan span_;
+  bool in_place_;
+  T* elements_;
+};
+
+struct alignas(64) TileBuffer {
+  float floats[optim::tile_size];
+  std::uint16_t halves[optim::tile_size];
+
+  template <class Format>
+  PUMICE_INLINE TileAccess<typename Format::Storage> access(const optim::Operand& operand,
+                                                            const Strides* layouts, TileSpan span) {
+    const Strides* strides = operand.strides(layouts);
+    if constexpr (sizeof(typename Format::Storage) == sizeof(float)) {
+      return {operand.data, strides, span, floats};
+    } else {
+      return {operand.data, strides, span, halves};
+    }
+  }
+
+  // The tile as floats: the tensor's own memory where that is possible.
+  PUMICE_INLINE float* read(const optim::Operand& operand, const Strides* layouts, TileSpan span) {
+    return with_format(operand.dtype, [&]<class Format>(Format) -> float* {
+      auto* stored = access<Format>(operand, layouts, span).read();
+      if constexpr (sizeof *stored == sizeof(float)) {
+        return stored;
+      } else {
+        PUMICE_UNROLL
+        for (int i = 0; i < optim::tile_size; i += lanes)
+          store(floats + i, Format::load(stored + i));
+        return floats;
+      }
+    });
+  }
+};
+
+// An atomic maximum, of a magnitude given by its bits.
+PUMICE_INLINE void raise_to(float& shared, std::int32_t magnitude) {
+  float seen = 0;
+  float wanted = from_bits(as_unsigned(magnitude));
+  __atomic_load(&shared, &seen, __ATOMIC_RELAXED);
+  while (magnitude_bits(seen) < magnitude &&
+         !__atomic_compare_exchange(&shared, &seen, &wanted, true, __ATOMIC_RELAXED,
+                                    __ATOMIC_RELAXED)) {
+  }
+}
+
+}  // namespace pumice::PUMICE_TARGET

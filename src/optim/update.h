@@ -1,0 +1,189 @@
+// The parts of a step that the CPU and CUDA kernels share: all of its arithmetic.
+#pragma once
+
+#include "formats/dynamic.h"
+#include "formats/noise.h"
+#include "formats/tapered.h"
+#include "optim/rules.h"
+#include "optim/step_job.h"
+
+namespace pumice::PUMICE_TARGET {
+
+enum class Pass : std::uint8_t { probe, update };
+
+// Calls `visit` with the codec of an 8-bit moment.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class Visit>
+PUMICE_INLINE auto with_codec(const optim::MomentEntry& moment, Visit&& visit) {
+  using optim::Codec;
+  if (moment.codec == Codec::tapered_signed) return visit(Tapered<std::int8_t>{});
+  if (moment.codec == Codec::tapered_unsigned) return visit(Tapered<std::uint8_t>{});
+  return visit(Dynamic{.table = moment.table,
+                       .is_signed = moment.codec != Codec::dynamic_unsigned,
+                       .keeps_positive = moment.codec != Codec::dynamic_signed});
+}
+
+// Each moment of a tile has its own noise, and the weight comes after them.
+constexpr int weight_stream = optim::max_moments;
+PUMICE_INLINE TileNoise noise_for(const optim::Factors& factors, std::int64_t tile, int stream) {
+  return {factors.noise_key, static_cast<std::uint64_t>((tile * (weight_stream + 1)) + stream)};
+}
+
+PUMICE_INLINE float learning_rate(const optim::StepJob& job) {
+  return job.lr != nullptr ? *job.lr : static_cast<float>(job.options.lr);
+}
+
+PUMICE_INLINE void begin_step(const optim::StepJob& job, int index) {
+  const optim::ParameterEntry& entry = job.list.entries[index];
+  const optim::Options& options = job.options;
+  optim::Factors& factors = job.factors[index];
+  factors.skipped = job.skip != nullptr && *job.skip != 0;
+  if (factors.skipped) return;
+
+  const std::int64_t step = entry.step_counter != nullptr ? ++*entry.step_counter : entry.step;
+  factors.noise_key = derive_key(derive_key(0, entry.identity), step);
+
+  double gain = options.maximize ? -1 : 1;
+  if (job.loss_scale != nullptr) gain /= *job.loss_scale;
+  if (entry.clip_factor != nullptr) gain *= *entry.clip_factor;
+  factors.gradient_gain = static_cast<float>(gain);
+
+  const auto decay = static_cast<float>(options.weight_decay);
+  factors.step_size = learning_rate(job);
+  factors.coupled_decay = options.decoupled_weight_decay ? 0 : decay;
+  factors.shrink = options.decoupled_weight_decay ? factors.step_size * decay : 0;
+  with_rule(options, [&](auto kind) {
+    const auto rule = decltype(kind)::at_step(options, step);
+    static_assert(sizeof rule <= sizeof factors.rule);
+    memcpy(factors.rule, &rule, sizeof rule);
+  });
+}
+
+PUMICE_INLINE void apply_trust(const optim::StepJob& job, int index,
+                               optim::TrustSums<double> sums) {
+  const optim::Options& options = job.options;
+  optim::Factors& factors = job.factors[index];
+  if (float* report = job.list.entries[index].squared_update_norm; report != nullptr) {
+    *report = static_cast<float>(sums.divisor);
+  }
+  const double weight = ::sqrt(sums.weight);
+  const double divisor = ::sqrt(sums.divisor);
+  const bool defined = weight > 0 && divisor > 0;
+  if (options.trust == optim::Trust::lars) {
+    const double ratio =
+        defined ? options.trust_coefficient * weight / (divisor + (factors.coupled_decay * weight))
+                : 1;
+    const auto gain = static_cast<float>(factors.step_size * ratio);
+    factors.gradient_gain *= gain;
+    factors.coupled_decay *= gain;
+    factors.step_size = 1;
+  } else if (defined && options.trust == optim::Trust::lamb) {
+    const auto ratio = static_cast<float>(weight / divisor);
+    factors.step_size *= ratio;
+    factors.shrink *= ratio;
+  } else if (defined && options.trust == optim::Trust::clip) {
+    factors.step_size *=
+        static_cast<float>(::fmin(1.0, options.trust_coefficient * weight / divisor));
+  }
+}
+
+// Afterwards the state holds the new scale, and the spare one the old.
+PUMICE_INLINE void trade_wide_scale(const optim::StepJob& job, const optim::MomentEntry& moment,
+                                    std::int64_t index) {
+  float& spare = job.spare_scales[moment.first_spare + index];
+  const float largest = spare;
+  spare = moment.scales[index];
+  moment.scales[index] = Dynamic::scale_for(largest);
+}
+
+PUMICE_INLINE float& spare_scale(const optim::StepJob& job, const optim::MomentEntry& moment,
+                                 std::int64_t tile) {
+  return job.spare_scales[moment.first_spare + (tile >> moment.scale_shift)];
+}
+
+template <Pass pass>
+PUMICE_INLINE float old_scale(const optim::StepJob& job, const optim::MomentEntry& moment,
+                              std::int64_t tile) {
+  const bool traded = pass == Pass::update && moment.has_wide_scales();
+  return traded ? spare_scale(job, moment, tile) : moment.scales[tile >> moment.scale_shift];
+}
+
+// A code cannot hold infinity or NaN, and as a block's scale either would ruin the neighbours. So
+// such an element starts afresh, in all its moments: a mean without its divisor would explode.
+template <class F>
+PUMICE_INLINE void reset_if_not_finite(F* moments, int count) {
+  Int<F> largest{};
+  for (int m = 0; m < count; ++m) largest = max(largest, magnitude_bits(moments[m]));
+  for (int m = 0; m < count; ++m) moments[m] = select(largest < infinity_bits, moments[m], F{});
+}
+
+// One tensor's step, for one lane or a vector of elements.
+template <class Rule>
+class ElementStep {
+ public:
+  PUMICE_INLINE ElementStep(const optim::Options& options, const optim::Factors& factors)
+      : gradient_gain_(factors.gradient_gain),
+        coupled_decay_(factors.coupled_decay),
+        step_size_(factors.step_size),
+        shrink_(factors.shrink),
+        decay_in_norm_(options.trust == optim::Trust::lamb && options.decoupled_weight_decay
+                           ? static_cast<float>(options.weight_decay)
+                           : 0.0F),
+        measures_gradient_(options.trust == optim::Trust::lars),
+        skips_zeros_(options.skip_zeros) {
+    memcpy(&rule_, factors.rule, sizeof rule_);
+  }
+
+  // Advances the moments and returns the new weight.
+  template <class F>
+  PUMICE_INLINE F update(F weight, F gradient, F* moments) const {
+    F change = direction(weight, gradient, moments) * step_size_;
+    // Summed first, a decay too small to move the weight alone is not lost. The tests for zero
+    // keep an infinite weight, as in a mask, from turning into NaN.
+    if (shrink_ != 0) change = fma(broadcast<F>(shrink_), weight, change);
+    return skips_zeros_ ? select(gradient == 0.0F, weight, weight - change) : weight - change;
+  }
+
+  // Advances the moments and adds to the sums.
+  template <class F>
+  PUMICE_INLINE void probe(F weight, F gradient, F* moments, optim::TrustSums<F>& sums) const {
+    const F update =
+        fma(broadcast<F>(decay_in_norm_), weight, direction(weight, gradient, moments));
+    add_square(sums.weight, weight);
+    add_square(sums.divisor, measures_gradient_ ? gradient * gradient_gain_ : update);
+  }
+
+ private:
+  template <class F>
+  static PUMICE_INLINE void add_square(F& sum, F x) {
+    sum = select(magnitude_bits(x) < infinity_bits, fma(x, x, sum), sum);
+  }
+
+  template <class F>
+  PUMICE_INLINE F direction(F weight, F gradient, F* moments) const {
+    F input = gradient * gradient_gain_;
+    if (coupled_decay_ != 0) input = fma(broadcast<F>(coupled_decay_), weight, input);
+    if (!skips_zeros_) return rule_.direction(input, moments);
+
+    F advanced[optim::max_moments]{};
+    for (int m = 0; m < Rule::moment_count; ++m) advanced[m] = moments[m];
+    const F result = rule_.direction(input, advanced);
+    for (int m = 0; m < Rule::moment_count; ++m) {
+      moments[m] = select(gradient == 0.0F, moments[m], advanced[m]);
+    }
+    return select(gradient == 0.0F, F{}, result);
+  }
+
+  Rule rule_{};
+  float gradient_gain_;
+  float coupled_decay_;
+  float step_size_;
+  float shrink_;
+  float decay_in_norm_;
+  bool measures_gradient_;
+  bool skips_zeros_;
+};
+
+}  // namespace pumice::PUMICE_TARGET
