@@ -9,7 +9,7 @@ export PATH := $(BIN):$(PATH)
 
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
-.PHONY: build run bench test test-cpp test-slow conformance test-sanitize test-emulated \
+.PHONY: build run bench gpu-check test test-cpp test-slow conformance test-sanitize test-emulated \
 	lint format clean configure-tests build-tests
 
 # The environment. A file in .venv/has/ records that one set of packages is up to date.
@@ -110,6 +110,10 @@ test-emulated: build-tests
 		-DPUMICE_TESTS=ON -DPUMICE_SIMT=OFF -DPUMICE_CUDA=OFF
 	$(BUILD) build/aarch64
 	$(call emulate,neon,qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu build/aarch64)
+
+# For a GPU machine, which may have no network: it uses the packages that $(PYTHON) already has.
+gpu-check:
+	$(PYTHON) tools/gpu_check.py $(ARGS)
 
 # Style. FILES= limits either target to the files and folders that it names.
 

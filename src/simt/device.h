@@ -1,4 +1,4 @@
-// The host's side of CUDA, implemented by device.cu and, for the executor, by executor/device.cpp.
+// The host's side of CUDA, implemented by cuda_runtime.cpp and by executor/device.cpp.
 // Every function leaves the current device as it was, and throws a BackendError on failure.
 #pragma once
 

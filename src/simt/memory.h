@@ -19,6 +19,13 @@ PUMICE_DEVICE_INLINE T* shared_memory() {
 #endif
 }
 
+#ifdef __CUDACC__
+// As PTX's instructions on shared memory take it.
+PUMICE_DEVICE_INLINE std::uint32_t shared_address(const void* pointer) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
+}
+#endif
+
 template <class T, int N>
 struct alignas(sizeof(T) * N) Pack {
   T values[N];
@@ -80,7 +87,9 @@ PUMICE_DEVICE_INLINE std::int32_t atomic_add(std::int32_t* target, std::int32_t 
 #ifdef __CUDACC__
   return atomicAdd(target, value);
 #else
-  return __atomic_fetch_add(target, value, __ATOMIC_RELAXED);
+  const std::int32_t old = *target;
+  *target = static_cast<std::int32_t>(std::int64_t{old} + value);
+  return old;
 #endif
 }
 

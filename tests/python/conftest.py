@@ -14,10 +14,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-BACKENDS = _C.cpu_backends()
-if "simt" in BACKENDS:
+BACKENDS = [name for name in _C.cpu_backends() if name != "simt"]
+if "simt" in _C.cpu_backends():
     # A missing barrier shows in only one of the two orders.
-    BACKENDS.append("simt-backwards")
+    BACKENDS += [pytest.param(name, marks=pytest.mark.simt) for name in ("simt", "simt-backwards")]
 if torch.cuda.is_available():
     BACKENDS.append(pytest.param("cuda", marks=pytest.mark.cuda))
 
@@ -60,9 +60,12 @@ def _card(request):
         return
     if not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
-    with torch.cuda.stream(
-        torch.cuda.Stream() if request.config.getoption("side_stream") else None
-    ):
+    stream = None
+    if request.config.getoption("side_stream"):
+        stream = torch.cuda.Stream()
+        # Work that strays onto the default stream then comes some 25 ms too late.
+        torch.cuda._sleep(50_000_000)
+    with torch.cuda.stream(stream):
         yield
     # A kernel's fault is otherwise reported to whichever test next waits for the card.
     torch.cuda.synchronize()

@@ -1,4 +1,4 @@
-// The executor's counterpart of device.cu. Work is done at once, so streams mean nothing.
+// The executor's counterpart of cuda_runtime.cpp. Work is done at once, so streams mean nothing.
 #include <map>
 #include <mutex>
 

@@ -7,7 +7,7 @@ from pumice import _C
 
 
 def test_status_is_one_line_that_names_the_build():
-    built = r"built with CUDA \d+\.\d+ for sm_\d+(, sm_\d+)*"
+    built = r"built with CUDA \d+\.\d+ for [\w, -]+"
     devices = r"no driver|no usable device: .+|cuda:0 .+"
     assert re.fullmatch(f"not built|{built}; ({devices})", _C.cuda_status())
 

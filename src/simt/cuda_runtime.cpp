@@ -1,5 +1,6 @@
 // Every call that the library makes to the CUDA runtime.
-#include <cuda_runtime.h>
+#ifdef PUMICE_WITH_CUDA
+#include <cuda_runtime_api.h>
 
 #include "pumice/error.h"
 #include "simt/device.h"
@@ -7,7 +8,7 @@
 namespace pumice::cuda {
 namespace {
 
-constexpr std::int64_t shared_bytes_without_opting_in = 48 * 1024;
+constexpr std::int64_t shared_bytes_without_opting_in = std::int64_t{48} * 1024;
 
 void check(cudaError_t status, const char* op, const char* action) {
   if (status == cudaSuccess) return;
@@ -38,17 +39,6 @@ class DeviceGuard {
   int wanted_;
   int previous_ = 0;
 };
-
-std::string describe_build() {
-  std::string text = "built with CUDA " + std::to_string(CUDART_VERSION / 1000) + "." +
-                     std::to_string(CUDART_VERSION % 1000 / 10);
-  const char* separator = " for sm_";
-  for (const int architecture : {__CUDA_ARCH_LIST__}) {
-    text += separator + std::to_string(architecture / 10);
-    separator = ", sm_";
-  }
-  return text;
-}
 
 std::string describe_devices() {
   int driver = 0;
@@ -111,6 +101,7 @@ void* device_pointer_for(void* host) {
   return attributes.devicePointer;
 }
 
-std::string describe_build_and_devices() { return describe_build() + "; " + describe_devices(); }
+std::string describe_build_and_devices() { return PUMICE_CUDA_BUILD "; " + describe_devices(); }
 
 }  // namespace pumice::cuda
+#endif

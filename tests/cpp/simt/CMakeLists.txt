@@ -1,0 +1,8 @@
+# Kernels that exercise src/simt, and a program that compares a card's results with the executor's.
+file(GLOB probe_kernels CONFIGURE_DEPENDS *_cuda.cu)
+add_library(pumice_probes STATIC EXCLUDE_FROM_ALL inputs.cpp)
+target_link_libraries(pumice_probes PUBLIC pumice pumice_internal)
+pumice_add_cuda_kernels(pumice_probes ${probe_kernels})
+
+add_executable(pumice_card_check card_check.cpp)
+target_link_libraries(pumice_card_check PRIVATE pumice_probes)

@@ -1,0 +1,229 @@
+"""Builds Pumice, tests and times it on a GPU, and writes one report. It needs no network.
+
+Each part is stopped before eight minutes. Parts can be run in separate calls, once `build` has.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from xml.etree import ElementTree
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = ROOT / "build/gpu-check"
+CARD_CHECK = BUILD / "tests/cpp/simt/pumice_card_check"
+PART_SECONDS = 470
+REPORTED_LINES = 80
+FIND_CARD = """
+import torch
+from pumice import _C
+print(f"torch {torch.__version__}; Pumice's CUDA: {_C.cuda_status()}")
+if not torch.cuda.is_available() or "; cuda:0 " not in _C.cuda_status():
+    raise SystemExit("torch and Pumice must both see a card")
+"""
+
+
+class PartFailedError(Exception):
+    pass
+
+
+@dataclass
+class Part:
+    """One part as it runs: its log, and the time that it has left."""
+
+    name: str
+    folder: Path
+    rehearsal: bool
+    deadline: float = field(default_factory=lambda: time.monotonic() + PART_SECONDS)
+
+    def file(self, suffix: str) -> Path:
+        return self.folder / f"{self.name}.{suffix}"
+
+    def attempt(self, *command: str | Path, **variables: str) -> tuple[int, str]:
+        """The command's exit status and output, which is logged as it comes."""
+        paths = filter(None, [str(ROOT / "python"), os.environ.get("PYTHONPATH")])
+        variables |= {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
+        with self.file("log").open("a+", errors="replace") as log:
+            shown = ("..." if word == FIND_CARD else str(word) for word in command)
+            print("$", shlex.join(shown), file=log, flush=True)
+            start = log.tell()
+            process = subprocess.Popen(
+                command,
+                cwd=ROOT,
+                env=os.environ | variables,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+            try:
+                status = process.wait(self.deadline - time.monotonic())
+            except subprocess.TimeoutExpired:
+                raise PartFailedError(f"stopped after {PART_SECONDS} s") from None
+            finally:
+                if process.returncode is None:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)
+                    process.wait()
+            log.seek(start)
+            return status, log.read()
+
+    def run(self, *command: str | Path, **variables: str) -> None:
+        status, _ = self.attempt(*command, **variables)
+        if status != 0:
+            raise PartFailedError(f"{Path(command[0]).name} ended with status {status}")
+
+    def require_card(self) -> None:
+        if not CARD_CHECK.exists():
+            raise PartFailedError("run the part `build` first")
+        if not self.rehearsal and self.attempt(sys.executable, "-c", FIND_CARD)[0] != 0:
+            raise PartFailedError("no card was found")
+
+
+def build(part: Part) -> None:
+    generator = ["-GNinja"] if shutil.which("ninja") and not BUILD.exists() else []
+    options = ["-DPUMICE_CUDA=ON", "-DPUMICE_SIMT=ON", "-DPUMICE_PYTHON=ON"]
+    part.run(
+        "cmake", "-S.", "-B", BUILD, *generator, *options, f"-DPython_EXECUTABLE={sys.executable}"
+    )
+    part.run("cmake", "--build", BUILD, "--parallel", str(len(os.sched_getaffinity(0))))
+    part.run(sys.executable, "-m", "pumice", "info")
+
+
+def primitives(part: Part, prefix: tuple[str, ...] = ()) -> None:
+    part.require_card()
+    part.run(*prefix, CARD_CHECK, *(["--rehearse"] if part.rehearsal else []))
+
+
+def pytest(part: Part, *options: str, prefix: tuple[str, ...] = (), **variables: str) -> None:
+    part.require_card()
+    results = part.file("xml")
+    results.unlink(missing_ok=True)
+    marker = "simt" if part.rehearsal else "cuda"
+    command = [sys.executable, "-m", "pytest", "-q", "-rfEs", "--tb=short", f"--junitxml={results}"]
+    part.run(*prefix, *command, "-m", f"{marker} and not slow", *options, **variables)
+    cases = ElementTree.parse(results).iter("testcase")
+    if all(case.find("skipped") is not None for case in cases):
+        raise PartFailedError("every test was skipped")
+
+
+def sanitizer(part: Part, tool: str) -> tuple[str, ...]:
+    """The words that put a command under compute-sanitizer, once it has found a planted fault."""
+    if part.rehearsal:
+        return ()
+    part.require_card()
+    command = ["compute-sanitizer", "--error-exitcode", "99", "--report-api-errors", "no"]
+    command += ["--kernel-name", "kns=pumice", "--print-limit", "20"]
+    _, output = part.attempt(*command, CARD_CHECK, "--plant-overrun")
+    if "Invalid __global__ write" not in output:
+        raise PartFailedError("compute-sanitizer missed a planted overrun; it cannot work here")
+    return (*command, "--tool", tool)
+
+
+def sanitize(part: Part, tool: str, family: str) -> None:
+    prefix = sanitizer(part, tool)
+    if family == "primitives":
+        primitives(part, prefix)
+        return
+    # Torch's cache would hide overruns inside its own large blocks, but graphs cannot do without.
+    options = [f"tests/python/{family}", "-k", "not graph and not captur and not compile"]
+    pytest(part, *options, prefix=prefix, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+
+
+def bench(part: Part, family: str) -> None:
+    part.require_card()
+    where = ["--small", "--skip-slow"] if part.rehearsal else ["--device", "cuda"]
+    part.run(sys.executable, "-m", "pumice", "bench", family, *where, "--json", part.file("json"))
+
+
+def all_parts() -> dict[str, Callable[[Part], None]]:
+    families = sorted({kernel.parent.name for kernel in ROOT.glob("src/*/*_cuda.cu")})
+    parts: dict[str, Callable[[Part], None]] = {
+        "build": build,
+        "primitives": primitives,
+        "tests": pytest,
+        "side-stream": lambda part: pytest(part, "--side-stream"),
+    }
+    for tool in ("memcheck", "racecheck"):
+        for family in ("primitives", *families):
+            parts[f"{tool}-{family}"] = partial(sanitize, tool=tool, family=family)
+    return parts | {f"bench-{family}": partial(bench, family=family) for family in families}
+
+
+def run_part(part: Part, body: Callable[[Part], None]) -> bool:
+    print(f"{part.name}: ", end="", flush=True)
+    part.file("log").write_text("")
+    part.file("result").write_text(json.dumps({"verdict": "FAILED: interrupted", "seconds": ""}))
+    start = time.monotonic()
+    try:
+        body(part)
+        verdict = "rehearsed without a card" if part.rehearsal else "passed"
+    except (PartFailedError, OSError) as error:
+        verdict = f"FAILED: {error}"
+    seconds = round(time.monotonic() - start)
+    part.file("result").write_text(json.dumps({"verdict": verdict, "seconds": seconds}))
+    print(f"{verdict} ({seconds} s)", flush=True)
+    return not verdict.startswith("FAILED")
+
+
+def write_report(folder: Path, names: list[str]) -> None:
+    table = ["# GPU check", "", "| Part | Result | Seconds |", "|---|---|---|"]
+    logs = []
+    for name in names:
+        if not (folder / f"{name}.result").exists():
+            table.append(f"| {name} | not run | |")
+            continue
+        result = json.loads((folder / f"{name}.result").read_text())
+        table.append(f"| {name} | {result['verdict']} | {result['seconds']} |")
+        lines = (folder / f"{name}.log").read_text(errors="replace").splitlines()
+        if len(lines) > 2 * REPORTED_LINES and not name.startswith("bench"):
+            lines[REPORTED_LINES:-REPORTED_LINES] = [f"[{name}.log has the rest]"]
+        logs += ["", f"## {name}", "", "```", *lines, "```"]
+    draft = folder / "report.md.partial"
+    draft.write_text("\n".join(table + logs) + "\n")
+    draft.replace(folder / "report.md")
+
+
+def main() -> int:
+    parts = all_parts()
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"parts: {', '.join(parts)}")
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="PART", help="a part, or its first word (default: all)")
+    add("--out", type=Path, default=ROOT / "build/gpu-report", help="for report.md and the logs")
+    add("--rehearse", action="store_true", help="let the executor and the CPU stand in for a card")
+    options = parser.parse_args()
+    matches = {word: [n for n in parts if word in (n, n.split("-")[0])] for word in options.parts}
+    for word, names in matches.items():
+        if not names:
+            parser.error(f"no part is called {word!r}; choose from: {', '.join(parts)}")
+    chosen = [name for name in parts if not matches or any(name in m for m in matches.values())]
+
+    folder = options.out.resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    if "build" in chosen:  # Earlier results were of another build.
+        for name in parts:
+            (folder / f"{name}.result").unlink(missing_ok=True)
+    all_passed = True
+    for name in chosen:
+        passed = run_part(Part(name, folder, options.rehearse), parts[name])
+        write_report(folder, list(parts))
+        all_passed &= passed
+        if name == "build" and not passed:
+            break
+    print(f"The report is {folder / 'report.md'}")
+    return 0 if all_passed else 1
+
+
+if __name__ == "__main__":
+    # A part's commands are in a session of their own, and are stopped as this unwinds.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    sys.exit(main())
