@@ -15,6 +15,9 @@ TensorView TensorView::contiguous(void* data, DType dtype,
   TensorView view{
       .data = data, .dtype = dtype, .device = device, .rank = static_cast<int>(sizes.size())};
   std::ranges::copy(sizes, view.sizes.begin());
+  if (std::ranges::any_of(sizes, [](std::int64_t size) { return size < 0; })) {
+    throw ArgumentError("TensorView", "sizes", "zero or more", to_string(view.shape()));
+  }
   std::int64_t stride = 1;
   for (int d = view.rank - 1; d >= 0; --d) {
     view.strides[d] = stride;

@@ -2,7 +2,7 @@
 // written as a template over F serves `float` and `Floats` alike.
 //
 // Each operation is exactly rounded and the build forbids contraction, so an element-wise formula
-// gives the same bits on every target.
+// gives the same bits on every target, but for the sign and payload of a NaN.
 #pragma once
 
 #include <cmath>
@@ -34,8 +34,12 @@ PUMICE_INLINE float fma(float a, float b, float c) {
 #if defined(__CUDA_ARCH__) || defined(FP_FAST_FMAF)
   return fmaf(a, b, c);
 #else
-  // The product is exact in double, and libm's emulation is some fifty times slower.
-  return static_cast<float>((static_cast<double>(a) * b) + c);
+  // The product is exact in double, and libm's emulation is some fifty times slower. Rounding
+  // twice goes wrong only when the double lands on a tie between floats, so libm gets just those.
+  const double sum = (static_cast<double>(a) * b) + c;
+  const bool tie = (bit_cast<std::uint64_t>(sum) & 0x1FFFFFFFU) == 0x10000000U;
+  const bool subnormal = fabs(sum) < 0x1p-126 && sum != 0;
+  return tie || subnormal ? fmaf(a, b, c) : static_cast<float>(sum);
 #endif
 }
 PUMICE_INLINE float sqrt(float x) { return sqrtf(x); }

@@ -17,7 +17,8 @@
 
 namespace pumice::PUMICE_TARGET {
 
-constexpr int lanes = sizeof(Floats) / sizeof(float);  // NOLINT(misc-redundant-expression)
+// NOLINTNEXTLINE(bugprone-sizeof-expression,misc-redundant-expression)
+constexpr int lanes = sizeof(Floats) / sizeof(float);
 
 // No load or store needs alignment.
 PUMICE_INLINE Floats load(const float* from) {
