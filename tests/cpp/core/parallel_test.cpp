@@ -3,7 +3,10 @@
 #include <gtest/gtest.h>
 
 #include <atomic>
+#include <cstdlib>
+#include <iostream>
 #include <stdexcept>
+#include <thread>
 #include <vector>
 
 #include "pumice/error.h"
@@ -28,6 +31,44 @@ TEST(Parallel, RethrowsWhatATaskThrew) {
 }
 
 TEST(Parallel, RefusesAnIncompletePool) { EXPECT_THROW(set_thread_pool({}), ArgumentError); }
+
+TEST(Parallel, TasksMayRunTasks) {
+  std::atomic<int> runs = 0;
+  parallel_tasks(5, [&](std::int64_t) { parallel_tasks(7, [&](std::int64_t) { ++runs; }); });
+  EXPECT_EQ(runs.load(), 35);
+}
+
+// Logs each call, and gives each worker a thread of its own.
+constexpr ThreadPool three_threads{
+    .parallel_for =
+        [](std::int64_t count, ThreadPool::Body body, void* context) {
+          std::cerr << count << " workers, ";
+          std::vector<std::jthread> threads;
+          threads.reserve(count);
+          for (int i = 0; i < count; ++i) threads.emplace_back(body, i, i + 1, context);
+        },
+    .thread_count = [] { return 3; }};
+
+[[noreturn]] void log_tasks_on_three_threads() {
+  set_thread_pool(three_threads);
+  for (const int count : {1, 2, 100}) {
+    std::atomic<std::int64_t> sum = 0;
+    parallel_tasks(count, [&](std::int64_t task) { sum += task + 1; });
+    std::cerr << "sum " << sum << "; ";
+  }
+  try {
+    parallel_tasks(100, [](std::int64_t) { throw std::range_error("planted"); });
+  } catch (const std::range_error& error) {
+    std::cerr << error.what();
+  }
+  std::_Exit(thread_count());
+}
+
+// In a child process, since the default pool cannot be put back.
+TEST(ParallelDeathTest, TheCallersPoolRunsTheTasks) {
+  EXPECT_EXIT(log_tasks_on_three_threads(), testing::ExitedWithCode(3),
+              "sum 1; 2 workers, sum 3; 3 workers, sum 5050; 3 workers, planted");
+}
 
 }  // namespace
 }  // namespace pumice
