@@ -10,7 +10,7 @@ export PATH := $(BIN):$(PATH)
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
 .PHONY: build run bench gpu-check test test-cpp test-slow conformance test-sanitize test-emulated \
-	lint format clean configure-tests build-tests
+	test-avx512 test-package lint format clean configure-tests build-tests
 
 # The environment. A file in .venv/has/ records that one set of packages is up to date.
 
@@ -37,12 +37,22 @@ $(HAS)/pumice: $(HAS)/group-build
 	$(INSTALL) --no-build-isolation -C wheel.cmake=false -C editable.mode=inplace --editable .
 	@touch $@
 
+# NVIDIA's wheels as a toolkit, for CUDA_HOME=build/cuda. They are kept apart from torch's, which
+# are of another version, and given the names that nvcc and CMake look for.
+build/cuda/bin/nvcc: pyproject.toml $(HAS)/uv
+	rm -rf build/cuda build/cuda-wheels
+	$(INSTALL) --target build/cuda-wheels --group nvcc
+	ln -s cuda-wheels/nvidia/cu13 build/cuda
+	ln -s lib build/cuda/lib64
+	ln -s libcudart.so.13 build/cuda/lib/libcudart.so
+	@touch $@
+
 # Builds.
 
 CCACHE := $(shell command -v ccache)
-CONFIGURE := "$(BIN)/cmake" -S . -G Ninja --log-level=WARNING \
-	-DPUMICE_WERROR=$(if $(CI),ON,OFF) \
+COMPILER_OPTIONS := -DPUMICE_WERROR=$(if $(CI),ON,OFF) \
 	-DCMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) -DCMAKE_CUDA_COMPILER_LAUNCHER=$(CCACHE)
+CONFIGURE := "$(BIN)/cmake" -S . -G Ninja --log-level=WARNING $(COMPILER_OPTIONS)
 CONFIGURE_DEV := $(CONFIGURE) -B build/dev -DPUMICE_PYTHON=ON -DPUMICE_SIMT=ON \
 	-DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DPython_EXECUTABLE="$(BIN)/python" \
 	$(if $(PUMICE_CUDA),-DPUMICE_CUDA=$(PUMICE_CUDA))
@@ -98,18 +108,33 @@ test-sanitize: $(HAS)/group-build
 	$(BUILD) build/sanitize
 	UBSAN_OPTIONS=print_stacktrace=1 $(CTEST) build/sanitize
 
-# $(call emulate,BACK END,COMMAND) runs the C++ tests where that back end must be the fastest.
-emulate = PUMICE_TEST_FASTEST=$(1) PUMICE_BACKEND=$(1) $(2)/tests/cpp/pumice_tests --gtest_brief=1 $(ARGS)
+# $(call on,BACK END) has the C++ tests use that back end, and fail unless it is the fastest there.
+on = PUMICE_TEST_FASTEST=$(1) PUMICE_BACKEND=$(1)
+CPP_TESTS = tests/cpp/pumice_tests --gtest_brief=1 $(ARGS)
 # qemu would warn of each system feature that it cannot emulate.
 HASWELL := Haswell-noTSX,-pcid,-x2apic,-tsc-deadline,-invpcid
 
 test-emulated: build-tests
-	$(call emulate,avx2,qemu-x86_64 -cpu $(HASWELL) build/dev)
-	$(call emulate,scalar,qemu-x86_64 -cpu Nehalem build/dev)
+	$(call on,avx2) qemu-x86_64 -cpu $(HASWELL) build/dev/$(CPP_TESTS)
+	$(call on,scalar) qemu-x86_64 -cpu Nehalem build/dev/$(CPP_TESTS)
 	$(CONFIGURE) -B build/aarch64 --toolchain cmake/aarch64.cmake \
-		-DPUMICE_TESTS=ON -DPUMICE_SIMT=OFF -DPUMICE_CUDA=OFF
+		-DPUMICE_TESTS=ON -DPUMICE_SIMT=ON -DPUMICE_CUDA=OFF
 	$(BUILD) build/aarch64
-	$(call emulate,neon,qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu build/aarch64)
+	$(call on,neon) qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu build/aarch64/$(CPP_TESTS)
+
+test-avx512: build-tests
+	$(call on,avx512) "$(BIN)/python" tools/run_on_avx512.py build/dev/$(CPP_TESTS)
+
+# Installs as a user would, with CUDA and without, and trains from outside the checkout.
+test-package: $(HAS)/uv
+	rm -rf build/package build/wheel-*
+	"$(BIN)/uv" venv --quiet --python "$(BIN)/python" build/package
+	"$(BIN)/uv" pip install --quiet --python build/package --requirements pyproject.toml pip
+	for cuda in ON OFF; do \
+		PUMICE_CUDA=$$cuda SKBUILD_BUILD_DIR=build/wheel-$$cuda CMAKE_ARGS="$(COMPILER_OPTIONS)" \
+			build/package/bin/pip install --quiet --force-reinstall --no-deps . && \
+		build/package/bin/python -I tools/check_package.py $$cuda || exit; \
+	done
 
 # For a GPU machine, which may have no network: it uses the packages that $(PYTHON) already has.
 gpu-check:

@@ -2,7 +2,7 @@
 
 A CPU kernel is read as its widest copy. One that tests the SIMD layer, or that asks which target
 it is compiled for, is read as every copy, NEON included. A .cu file is read as the host compiles
-it for the SIMT executor. A header is read through a source that includes it.
+it: a kernel, for the SIMT executor. A header is read through a source that includes it.
 """
 
 import functools
@@ -46,16 +46,27 @@ def included_by(file: Path) -> frozenset[Path]:
     return frozenset(reached)
 
 
+def as_host_flags(nvcc: Path, flags: list[str]) -> list[str]:
+    """For a .cu file that has no copy for the executor: it only calls the CUDA runtime."""
+    kept = [flag for flag in flags if flag.startswith(("-D", "-I", "-std"))]
+    toolkit = nvcc.resolve().parent.parent
+    return ["-xc++", f"-isystem{toolkit}/include", "-D__CUDA_ARCH_LIST__=800", *kept]
+
+
 def compiled_copies(build: Path) -> dict[Path, dict[str, Job]]:
     copies: dict[Path, dict[str, Job]] = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         compiler, *flags = shlex.split(entry["command"])
         source = Path(entry["file"]).resolve()
-        if "nvcc" in Path(compiler).name or not source.is_relative_to(ROOT):
+        if not source.is_relative_to(ROOT) or source.is_relative_to(build.resolve()):
             continue
         named = re.search(r"-DPUMICE_TARGET=(\w+)", entry["command"])
         target = named[1] if named else ""
-        flags = [flag for flag in flags[: flags.index("-o")] if flag != "-fopenmp"]
+        if Path(compiler).name == "nvcc":
+            flags = as_host_flags(Path(compiler), flags)
+        else:
+            # The PyPI build of clang-tidy has no omp.h.
+            flags = [flag for flag in flags[: flags.index("-o")] if flag != "-fopenmp"]
         copies.setdefault(source, {})[target] = Job(source, target, flags)
     return copies
 
@@ -110,6 +121,8 @@ def check(files: list[Path], build: Path) -> bool:
         reader = next((source for source in readers if file in included_by(source)), None)
         if reader:
             sources.append(reader)
+        elif file.suffix == ".cu" and not os.environ.get("CI"):
+            print(f"{file.relative_to(ROOT)} is not checked in a build without CUDA")
         else:
             print(f"{file.relative_to(ROOT)}: the build neither compiles nor includes it")
             all_read = False
