@@ -18,7 +18,7 @@ _LR, _BETAS, _EPS, _WEIGHT_DECAY = 1e-3, (0.9, 0.999), 1e-8, 0.01
 # Gradients are standard normal, so even the smallest case's norm is far above this.
 _MAX_NORM = 1.0
 # Adam ignores a constant gradient scale. A changing one exposes lost state and missed clipping.
-_CHECK_SCALES = (1.0, -4.0, 2.0)
+_CHECK_SCALES = (1.0, 8.0, 0.25)
 
 
 def cases(settings: Settings) -> Iterator[Case]:
@@ -121,32 +121,34 @@ class _Workload:
             optimizer.step()
 
         def check() -> None:
-            start = _sample(weights)
+            path = [_sample(weights)]
             for scale in _CHECK_SCALES:
                 set_gradients(scale)
                 step()
+                path.append(_sample(weights))
             set_gradients()
-            change = _sample(weights) - start
-            require_close(change, self._reference_change(start, gradients), self._tolerance())
+            expected = self._reference_path(path[0], gradients)
+            require_close(torch.stack(path).diff(dim=0), expected.diff(dim=0), self._tolerance())
 
         # clip_grad_norm_ shrinks the gradients, which would leave its next call nothing to clip.
         return Trial(step, check, before=set_gradients if self.clip else None)
 
     def _tolerance(self) -> float:
         if self.dtype == torch.bfloat16:
-            return 0.2  # an update is only a few times the spacing of these weights
+            return 0.1  # an update is only a few times the spacing of these weights
         return 0.05 if self.state_bits == 8 else 1e-4
 
-    def _reference_change(self, start: Tensor, gradients: list[Tensor]) -> Tensor:
-        """What the check's steps add to the sampled weights, by torch's plain AdamW in float64."""
-        weight = start.clone()
+    def _reference_path(self, start: Tensor, gradients: list[Tensor]) -> Tensor:
+        """The sampled weights before and after each checked step, by torch's AdamW in float64."""
+        weight, path = start.clone(), [start]
         optimizer = torch.optim.AdamW([weight], _LR, _BETAS, _EPS, _WEIGHT_DECAY)
         sample = _sample(gradients)
         norm = float(torch.nn.utils.get_total_norm(gradients)) if self.clip else 0.0
         for scale in _CHECK_SCALES:
             weight.grad = sample * scale / max(1.0, abs(scale) * norm / _MAX_NORM)
             optimizer.step()
-        return weight - start
+            path.append(weight.clone())
+        return torch.stack(path)
 
 
 def _sample(tensors: Sequence[Tensor]) -> Tensor:
