@@ -40,7 +40,8 @@ __global__ void sum_tensors(GradientJob job, double* sums) {
   if (threadIdx.x == 0) sums[index] = sum;
 }
 
-__global__ void __launch_bounds__(block_threads)
+// Without the second bound, ptxas spills registers to fit one more block.
+__global__ void __launch_bounds__(block_threads, 4)
     scale_chunks(GradientJob job, const float* factor) {
   const float gain = *factor;
   if (gain == 1) return;
