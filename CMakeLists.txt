@@ -32,6 +32,10 @@ target_compile_features(pumice PUBLIC cxx_std_20)
 target_link_libraries(pumice PRIVATE $<BUILD_INTERFACE:pumice_internal>)
 set_source_files_properties(src/core/backend.cpp PROPERTIES
   COMPILE_DEFINITIONS PUMICE_VERSION="${PROJECT_VERSION}")
+# On x86, GCC orders instructions only after assigning registers. Doing so earlier too is worth
+# up to a tenth in the optimizer's long loop bodies.
+set_source_files_properties(src/optim/step_cpu.cpp PROPERTIES
+  COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 pumice_add_cpu_kernels(pumice ${cpu_kernels})
 pumice_add_cuda_kernels(pumice ${cuda_kernels})
 pumice_add_cuda_runtimes(pumice)

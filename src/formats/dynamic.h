@@ -39,7 +39,7 @@ struct Dynamic {
     const I below = min(max(truncate(position), I{}), broadcast<I>(254));
     const F low = gather(table, below);
     const F high = gather(table + 1, below);
-    const F threshold = to_float(as_signed(noise >> 10)) * 0x1p-22F * (high - low);
+    const F threshold = to_float(as_signed(noise & 0x3FFFFFU)) * 0x1p-22F * (high - low);
     const I code = select(scaled - low > threshold, below + 1, below);
     if (!keeps_positive) return code;
     const I first_positive = broadcast<I>(is_signed ? static_cast<int>(signed_zero) + 1 : 1);

@@ -27,10 +27,10 @@ struct Tapered {
 
   template <class F>
   static PUMICE_INLINE F decode(Int<F> code, float scale) {
-    // This exponent becomes that of 2 when shifted; the sign drops out, and zero stays zero.
+    // This exponent becomes that of 2 when multiplied by the power, and zero stays zero.
     const F small = to_float(code) * (is_signed ? 0x1p-63F : 0x1p-95F);
-    const F doubled = from_bits(to_bits(small) << log_power);
-    return (is_signed ? with_sign_bit_of(doubled, small) : doubled) * (0.5F * scale);
+    const UInt<F> bits = to_bits(small);
+    return from_bits(is_signed ? bits + (bits & ~sign_bit) : bits << log_power) * (0.5F * scale);
   }
 
   // What `encode` multiplies by.

@@ -13,7 +13,7 @@ void for_each_stored_tile(const optim::GradientJob& job, std::int64_t chunk, Vis
   const optim::GradientEntry& entry = job.list.entries[job.list.owner_of(chunk)];
   TileBuffer buffer;
   with_format(entry.gradient.dtype, [&]<class Format>(Format format) {
-    for_each_tile(entry, chunk, [&](TileSpan span) {
+    for_each_tile(range_of(entry, chunk), [&](TileSpan span) {
       visit(format, buffer.access<Format>(entry.gradient, job.list.layouts, span));
     });
   });

@@ -95,11 +95,19 @@ struct Adam {
                                      corrects ? bias_correction(options.beta2, step) : 1)};
   }
   template <class F>
-  PUMICE_INLINE F direction(F gradient, F* moments) const {
+  PUMICE_INLINE void advance(F gradient, F* moments) const {
     moments[0] = first.of(moments[0], gradient);
     moments[1] = second.of_square(moments[1], gradient);
     if constexpr (amsgrad) moments[2] = max(moments[2], moments[1]);
+  }
+  template <class F>
+  PUMICE_INLINE F direction_of(const F* moments) const {
     return moments[0] / divisor.of(moments[moment_count - 1]);
+  }
+  template <class F>
+  PUMICE_INLINE F direction(F gradient, F* moments) const {
+    advance(gradient, moments);
+    return direction_of(moments);
   }
 };
 

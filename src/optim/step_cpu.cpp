@@ -4,6 +4,7 @@
 // passed over once, while rules, codecs and dtypes combine freely and their instantiations add up
 // instead of multiplying.
 #include "core/parallel.h"
+#include "optim/fused_adam_cpu.h"
 #include "optim/tile_cpu.h"
 #include "optim/update.h"
 
@@ -14,22 +15,6 @@ using optim::Codec;
 using optim::max_moments;
 using optim::MomentEntry;
 using optim::tile_size;
-
-class NoiseStream {
- public:
-  PUMICE_INLINE explicit NoiseStream(TileNoise noise)
-      : bits_(noise.at(lane_indices())), step_(broadcast<UInts>(noise.stride() * lanes)) {}
-
-  PUMICE_INLINE UInts next() {
-    const UInts bits = bits_;
-    bits_ += step_;
-    return bits;
-  }
-
- private:
-  UInts bits_;
-  UInts step_;
-};
 
 template <class Format>
 void decode_tile(const Format codec, const typename Format::Code* codes, float scale, float* out) {
@@ -111,7 +96,11 @@ class ChunkStep {
     if (factors_.skipped) return;
     const auto rule =
         with_rule(job_.options, []<class Rule>(Rule) { return &apply_rule<Rule, pass>; });
-    for_each_tile(entry_, chunk, [&](TileSpan span) {
+    ElementRange range = range_of(entry_, chunk);
+    if constexpr (pass == Pass::update) {
+      range.begin = try_fused_adam(job_.options, entry_, factors_, range.begin, range.end);
+    }
+    for_each_tile(range, [&](TileSpan span) {
       read(span);
       rule(job_.options, factors_, tile_);
       if (has_uncodable_moment()) reset_non_finite_elements(tile_, job_.moment_count);
@@ -187,8 +176,7 @@ class ChunkStep {
           scale = codec.scale_for(from_bits(as_unsigned(tile_.largest[m])));
         }
         const auto codes = codes_of<Format>(m, span);
-        encode_tile(codec, moments_[m], scale, noise_for(factors_, span.index(), m),
-                    codes.elements());
+        encode_tile(codec, moments_[m], scale, noise_for(factors_, span.index()), codes.elements());
         codes.write_back();
       });
     }
@@ -198,7 +186,7 @@ class ChunkStep {
     with_format(entry_.weight.dtype, [&]<class Format>(Format) {
       const auto stored = weight_.access<Format>(entry_.weight, job_.list.layouts, span);
       if constexpr (sizeof(typename Format::Storage) < sizeof(float)) {
-        NoiseStream noise(noise_for(factors_, span.index(), weight_stream));
+        NoiseStream noise(noise_for(factors_, span.index()));
 #pragma GCC unroll 4
         for (int i = 0; i < tile_size; i += lanes) {
           Format::store_exact(stored.elements() + i,

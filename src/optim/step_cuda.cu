@@ -124,7 +124,7 @@ class TileStep {
   }
 
   PUMICE_DEVICE_INLINE void write_weight() {
-    const TileNoise noise = noise_for(factors_, span_.index(), weight_stream);
+    const TileNoise noise = noise_for(factors_, span_.index());
     store_operand(entry_.weight, job_.list.layouts, span_, [&](auto format, int e) {
       return format.stochastic(weight_[e], noise_of(noise, e));
     });
@@ -139,7 +139,7 @@ class TileStep {
       stored.store<4>(moment.values, nullptr, span_);
       return;
     }
-    const TileNoise noise = noise_for(factors_, span_.index(), m);
+    const TileNoise noise = noise_for(factors_, span_.index());
     with_codec(moment, [&](auto codec) {
       // Every lane has used the old scale by now, since largest_ depends on all of them.
       float& kept = moment.scales[span_.index() >> moment.scale_shift];

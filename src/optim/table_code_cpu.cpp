@@ -60,7 +60,7 @@ void encode(const TableJob& job, TileSpan span) {
 
 void run_pass(const TableJob& job, void (*work)(const TableJob&, TileSpan)) {
   parallel_tasks(ceil_div(job.count, optim::cpu_chunk_size), [&](std::int64_t chunk) {
-    for_each_tile(job, chunk, [&](TileSpan span) { work(job, span); });
+    for_each_tile(range_of(job, chunk), [&](TileSpan span) { work(job, span); });
   });
 }
 

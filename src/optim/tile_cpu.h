@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formats/floating.h"
+#include "formats/noise.h"
 #include "optim/tensor_list.h"
 
 namespace pumice::PUMICE_TARGET {
@@ -14,11 +15,20 @@ struct TileSpan {
   [[nodiscard]] PUMICE_INLINE bool full() const { return count == optim::tile_size; }
 };
 
-// Calls `visit(TileSpan)` for each tile of one of the entry's chunks.
-template <class Entry, class Visit>
-PUMICE_INLINE void for_each_tile(const Entry& entry, std::int64_t chunk, Visit&& visit) {
+struct ElementRange {
+  std::int64_t begin;
+  std::int64_t end;
+};
+
+template <class Entry>
+PUMICE_INLINE ElementRange range_of(const Entry& entry, std::int64_t chunk) {
   const std::int64_t begin = (chunk - entry.first_chunk) * optim::cpu_chunk_size;
-  const std::int64_t end = smaller(begin + optim::cpu_chunk_size, entry.count);
+  return {.begin = begin, .end = smaller(begin + optim::cpu_chunk_size, entry.count)};
+}
+
+template <class Visit>
+PUMICE_INLINE void for_each_tile(ElementRange range, Visit&& visit) {
+  const auto [begin, end] = range;
   for (std::int64_t first = begin; first < end; first += optim::tile_size) {
     visit(TileSpan{.first = first,
                    .count = static_cast<int>(smaller(optim::tile_size, end - first))});
@@ -95,6 +105,35 @@ struct alignas(64) TileBuffer {
       }
     });
   }
+};
+
+// Asks for the `count` elements that lie a few tiles after `at`, perhaps past the tensor's end.
+template <int count, class T>
+PUMICE_INLINE void prefetch(const T* at) {
+  constexpr std::size_t ahead = std::size_t{4} * optim::tile_size;
+  const auto address = reinterpret_cast<std::uintptr_t>(at) + (ahead * sizeof(T));
+  PUMICE_UNROLL
+  for (std::size_t byte = 0; byte < count * sizeof(T); byte += 64) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    __builtin_prefetch(reinterpret_cast<const void*>(address + byte));
+  }
+}
+
+// A tile's noise, vector by vector.
+class NoiseStream {
+ public:
+  PUMICE_INLINE explicit NoiseStream(TileNoise noise)
+      : bits_(noise.at(lane_indices())), step_(broadcast<UInts>(noise.stride() * lanes)) {}
+
+  PUMICE_INLINE UInts next() {
+    const UInts bits = bits_;
+    bits_ += step_;
+    return bits;
+  }
+
+ private:
+  UInts bits_;
+  UInts step_;
 };
 
 // An atomic maximum, of a magnitude given by its bits.

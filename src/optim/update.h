@@ -25,10 +25,10 @@ PUMICE_INLINE auto with_codec(const optim::MomentEntry& moment, Visit&& visit) {
                        .keeps_positive = moment.codec != Codec::dynamic_signed});
 }
 
-// Each moment of a tile has its own noise, and the weight comes after them.
-constexpr int weight_stream = optim::max_moments;
-PUMICE_INLINE TileNoise noise_for(const optim::Factors& factors, std::int64_t tile, int stream) {
-  return {factors.noise_key, static_cast<std::uint64_t>((tile * (weight_stream + 1)) + stream)};
+// An element's weight takes the high bits of its noise, and its moments share the low ones. They
+// then tend to round the same way, which if anything steadies their ratio.
+PUMICE_INLINE TileNoise noise_for(const optim::Factors& factors, std::int64_t tile) {
+  return {factors.noise_key, static_cast<std::uint64_t>(tile)};
 }
 
 PUMICE_INLINE float learning_rate(const optim::StepJob& job) {
@@ -131,19 +131,35 @@ class ElementStep {
         decay_in_norm_(options.trust == optim::Trust::lamb && options.decoupled_weight_decay
                            ? static_cast<float>(options.weight_decay)
                            : 0.0F),
+        couples_decay_(to_bits(factors.coupled_decay) << 1 != 0),
+        shrinks_(to_bits(factors.shrink) << 1 != 0),
         measures_gradient_(options.trust == optim::Trust::lars),
         skips_zeros_(options.skip_zeros) {
     memcpy(&rule_, factors.rule, sizeof rule_);
   }
 
+  [[nodiscard]] PUMICE_INLINE const Rule& rule() const { return rule_; }
+
+  // What the rule takes for the gradient. The tests for no decay, here and in `moved`, keep an
+  // infinite weight, as in a mask, from turning into NaN.
+  template <class F>
+  [[nodiscard]] PUMICE_INLINE F input(F weight, F gradient) const {
+    const F scaled = gradient * gradient_gain_;
+    return couples_decay_ ? fma(broadcast<F>(coupled_decay_), weight, scaled) : scaled;
+  }
+
+  // Summed with the step first, a decay too small to move the weight alone is not lost.
+  template <class F>
+  [[nodiscard]] PUMICE_INLINE F moved(F weight, F direction) const {
+    const F change = direction * step_size_;
+    return weight - (shrinks_ ? fma(broadcast<F>(shrink_), weight, change) : change);
+  }
+
   // Advances the moments and returns the new weight.
   template <class F>
   PUMICE_INLINE F update(F weight, F gradient, F* moments) const {
-    F change = direction(weight, gradient, moments) * step_size_;
-    // Summed first, a decay too small to move the weight alone is not lost. The tests for zero
-    // keep an infinite weight, as in a mask, from turning into NaN.
-    if (shrink_ != 0) change = fma(broadcast<F>(shrink_), weight, change);
-    return skips_zeros_ ? select(gradient == 0.0F, weight, weight - change) : weight - change;
+    const F result = moved(weight, direction(weight, gradient, moments));
+    return skips_zeros_ ? select(gradient == 0.0F, weight, result) : result;
   }
 
   // Advances the moments and adds to the sums.
@@ -163,13 +179,11 @@ class ElementStep {
 
   template <class F>
   PUMICE_INLINE F direction(F weight, F gradient, F* moments) const {
-    F input = gradient * gradient_gain_;
-    if (coupled_decay_ != 0) input = fma(broadcast<F>(coupled_decay_), weight, input);
-    if (!skips_zeros_) return rule_.direction(input, moments);
+    if (!skips_zeros_) return rule_.direction(input(weight, gradient), moments);
 
     F advanced[optim::max_moments]{};
     for (int m = 0; m < Rule::moment_count; ++m) advanced[m] = moments[m];
-    const F result = rule_.direction(input, advanced);
+    const F result = rule_.direction(input(weight, gradient), advanced);
     for (int m = 0; m < Rule::moment_count; ++m) {
       moments[m] = select(gradient == 0.0F, moments[m], advanced[m]);
     }
@@ -182,6 +196,9 @@ class ElementStep {
   float step_size_;
   float shrink_;
   float decay_in_norm_;
+  // Tested as integers: a float comparison would be repeated in the loop, on the vector units.
+  bool couples_decay_;
+  bool shrinks_;
   bool measures_gradient_;
   bool skips_zeros_;
 };
