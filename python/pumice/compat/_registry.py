@@ -22,4 +22,6 @@ class Adapter:
     overlays: tuple[str, ...] = ()
 
 
-ADAPTERS: dict[str, Adapter] = {}
+ADAPTERS: dict[str, Adapter] = {
+    "bitsandbytes": Adapter("pumice.compat._bitsandbytes", "0.50.2", overlays=("optim",)),
+}

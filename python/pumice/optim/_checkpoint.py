@@ -109,10 +109,13 @@ def step_count(where: str, value: Any) -> int:
 
 
 def convert(optimizer: "NativeOptimizer", saved: StateDict) -> Converted:
+    from pumice.optim import _bitsandbytes_import  # It builds on this module.
+
     op = optimizer._name
     check_outline(op, optimizer, saved)
+    saved_groups, states = _bitsandbytes_import.translated(optimizer, saved)
     groups = []
-    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+    for group, saved_group in zip(optimizer.param_groups, saved_groups, strict=True):
         # As in torch, the checkpoint's settings win. Those that it lacks stay as they are.
         merged = {key: group[key] for key in optimizer.defaults if key in group} | saved_group
         merged.pop(VERSION_KEY, None)
@@ -121,7 +124,7 @@ def convert(optimizer: "NativeOptimizer", saved: StateDict) -> Converted:
     optimizer._check_clip_groups(groups)
     return groups, {
         parameter: _convert_state(optimizer, groups[index], parameter, key, state)
-        for index, parameter, key, state in saved_states(optimizer, saved)
+        for index, parameter, key, state in states
     }
 
 

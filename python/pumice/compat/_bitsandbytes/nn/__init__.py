@@ -1,0 +1,3 @@
+from pumice.compat._bitsandbytes.nn.modules import Embedding, StableEmbedding
+
+__all__ = ["Embedding", "StableEmbedding"]

@@ -1,0 +1,288 @@
+"""The base classes. All of a step's parameters go to the engine together."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, overload
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT, StateDict
+
+from pumice.compat._bitsandbytes.optim import _plan, _settings
+from pumice.compat._bitsandbytes.optim._arguments import in_either_order
+from pumice.compat._bitsandbytes.optim._manager import Config, GlobalOptimManager, Position
+from pumice.optim import _bitsandbytes_layout as layout
+from pumice.optim import _bitsandbytes_state as reader
+from pumice.optim import _checkpoint, _engine
+
+__all__ = ["GlobalOptimManager", "MockArgs", "Optimizer1State", "Optimizer2State", "Optimizer8bit"]
+
+Group = dict[str, Any]
+Place = tuple[Group, Tensor, int, int]
+
+
+class MockArgs:
+    def __init__(self, initial_data: Mapping[str, Any]) -> None:
+        vars(self).update(initial_data)
+
+
+class Optimizer8bit(torch.optim.Optimizer):
+    # What the 8bit, 32bit and Paged forms of a class fix.
+    _BITS: ClassVar[int | None] = None
+    _PAGED: ClassVar[bool] = False
+
+    initialized = False
+
+    def _set_up(self, optimizer_name: str, arguments: Mapping[str, Any], **implied: Any) -> None:
+        """A constructor's body. `arguments` is its `locals()`."""
+        given = {**arguments, **implied}
+        if optimizer_name not in _settings.FAMILIES:
+            raise ValueError(
+                f"{self._name}: expected optimizer_name to be one of {list(_settings.FAMILIES)}, "
+                f"got {optimizer_name!r}"
+            )
+        storage = {key: given.get(key, value) for key, value in _settings.STORAGE_DEFAULTS.items()}
+        if self._BITS is not None:
+            # Some 8bit classes have a dummy argument, whose default is 32.
+            if given.get("optim_bits", self._BITS) not in (self._BITS, 32):
+                raise ValueError(
+                    f"{self._name}: expected optim_bits to be {self._BITS}, "
+                    f"got {given['optim_bits']!r}"
+                )
+            storage["optim_bits"] = self._BITS
+        self.optimizer_name = optimizer_name
+        self.is_paged = self._PAGED or bool(given.get("is_paged"))
+        self.args: Any = MockArgs(storage) if given.get("args") is None else given["args"]
+        self._storage = storage
+        # The overrides of the optimizer that this one is a copy of.
+        self._inherited: dict[Position, Config] = {}
+
+        if isinstance(given["betas"], str):
+            given["betas"] = [float(beta) for beta in given["betas"].strip("()[] ").split(",")]
+        defaults = {key: given[key] for key in ("lr", "betas", "eps", "weight_decay")}
+        defaults |= {key: given.get(key, value) for key, value in self._family.settings.items()}
+        self._check_group(defaults)
+        torch.optim.Optimizer.__init__(self, given["params"], defaults)
+
+    @property
+    def mng(self) -> GlobalOptimManager:
+        return GlobalOptimManager.get_instance()
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            self._check_group(self.defaults | param_group)
+        super().add_param_group(param_group)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+    @torch._disable_dynamo
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        places = [place for place in self._places() if place[1].grad is not None]
+        kind = type(self)
+        if (kind.init_state, kind.update_step) == _OWN_HOOKS:
+            self._update(places)
+        else:
+            with torch.no_grad():
+                for place in places:
+                    if not self.state[place[1]]:
+                        self.init_state(*place)
+                    self.update_step(*place)
+        self.initialized = True
+        return loss
+
+    def state_dict(self) -> StateDict:
+        with self.register_state_dict_post_hook(lambda _, saved: self._pack(saved), prepend=True):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: StateDict, move_to_device: bool = True) -> None:
+        """Loads a checkpoint of any release of bitsandbytes or of Pumice, or changes nothing."""
+        _checkpoint.load_with(self, state_dict, lambda saved: self._unpack(saved, move_to_device))
+
+    def __getstate__(self) -> dict[str, Any]:
+        lookup = self.mng._lookup()
+        inherited = {
+            (gindex, pindex): overrides
+            for _, parameter, gindex, pindex in self._places()
+            if (overrides := self._overrides(lookup, parameter, gindex, pindex))
+        }
+        own = {key: vars(self)[key] for key in ("optimizer_name", "is_paged", "args", "_storage")}
+        return super().__getstate__() | own | {"_inherited": inherited}
+
+    # Subclasses that write their own step, such as GaLore's, call or replace these.
+
+    def get_config(self, gindex: int, pindex: int, group: Group) -> Config:
+        parameter = group["params"][pindex]
+        return self._config(group, self._overrides(self.mng._lookup(), parameter, gindex, pindex))
+
+    @torch.no_grad()
+    def init_state(self, group: Group, p: Tensor, gindex: int, pindex: int) -> None:
+        overrides = self._overrides(self.mng._lookup(), p, gindex, pindex)
+        self.state[p].update(self._new_plan(group, overrides, p.device).completed(p, {}))
+
+    def update_step(self, group: Group, p: Tensor, gindex: int, pindex: int) -> None:
+        self._update([(group, p, gindex, pindex)])
+
+    def check_overrides(self) -> None:
+        """Nothing to do: each update looks its overrides up."""
+
+    def to_gpu(self) -> None:
+        """Nothing to do: each update moves state to its parameter's device."""
+
+    def prefetch_state(self, p: Tensor) -> None:
+        """Nothing to do: the kernel reads paged state where it lies."""
+
+    @property
+    def _name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def _family(self) -> layout.Family:
+        return _settings.FAMILIES[self.optimizer_name]
+
+    def _places(self) -> Iterable[Place]:
+        for gindex, group in enumerate(self.param_groups):
+            for pindex, parameter in enumerate(group["params"]):
+                yield group, parameter, gindex, pindex
+
+    def _overrides(
+        self, lookup: Callable[[Tensor, Position], Config], p: Tensor, gindex: int, pindex: int
+    ) -> Config:
+        return self._inherited.get((gindex, pindex), {}) | lookup(p, (gindex, pindex))
+
+    def _config(self, group: Group, overrides: Config) -> Config:
+        storage = {key: getattr(self.args, key, value) for key, value in self._storage.items()}
+        hidden = ("params", *self._family.betas) if "betas" in overrides else ("params",)
+        settings = {key: value for key, value in group.items() if key not in hidden}
+        return {**self._family.settings, **storage, **settings, **overrides}
+
+    def _check_group(self, group: Group) -> None:
+        config = self._config(group, {})
+        _settings.check_storage(self._name, config)
+        _settings.step_options(self._name, self._family, config, config["lr"])
+
+    def _new_plan(self, group: Group, overrides: Config, device: torch.device) -> _plan.Plan:
+        config = self._config(group, overrides)
+        return _plan.Plan(self._name, self._family, config, overrides, device, self.is_paged)
+
+    @torch.no_grad()
+    def _update(self, places: list[Place]) -> None:
+        op, lookup = self._name, self.mng._lookup()
+        plans: dict[tuple[Any, ...], _plan.Plan] = {}
+        # New state joins the optimizer, and steps are counted, only once the step is taken.
+        states: dict[Tensor, layout.State] = {}
+        for group, parameter, gindex, pindex in places:
+            gradient = _engine.dense_gradient(op, parameter)
+            if gradient is None:
+                raise ValueError(f"{op}: expected a parameter with a gradient")
+            overrides = self._overrides(lookup, parameter, gindex, pindex)
+            key = (gindex, parameter.device, *overrides, *map(id, overrides.values()))
+            if key not in plans:
+                plans[key] = self._new_plan(group, overrides, parameter.device)
+            state = states.get(parameter) or self.state.get(parameter, {})
+            state = states[parameter] = plans[key].completed(parameter, state)
+            plans[key].add(parameter, gradient, (gindex << 32) + pindex, state)
+
+        report = _engine.run_step(op, [plan.batch for plan in plans.values()])
+        for device in {plan.batch.device for plan in plans.values() if plan.uses_host_memory}:
+            # Nothing else would keep the host from reading or freeing paged state too early.
+            torch.cuda.current_stream(device).synchronize()
+        if report.skipped is not None and report.skipped:
+            return
+        for parameter, state in states.items():
+            live = self.state[parameter]
+            if live is not state:
+                live.clear()
+                live.update(state)
+            live["step"] += 1
+
+    def _pack(self, saved: StateDict) -> None:
+        _checkpoint.mark_version(self, saved)
+        for group in saved["param_groups"]:
+            group[reader.RULE_KEY] = self._family.name
+        for key, state in saved["state"].items():
+            packed = {k: v for k, v in state.items() if k not in layout.TENSOR_KEYS}
+            if tensors := {k: v for k, v in state.items() if k in layout.TENSOR_KEYS}:
+                packed[reader.NESTED] = tensors
+            saved["state"][key] = packed
+
+    def _unpack(self, saved: StateDict, move_to_device: bool) -> _checkpoint.Converted:
+        op, family = self._name, self._family
+        _checkpoint.check_outline(op, self, saved)
+        own = [group | family.named_betas(group) for group in self.param_groups]
+        reader.check_rule(op, family, own, saved)
+        groups = []
+        for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True):
+            merged = {key: group[key] for key in self.defaults if key in group} | saved_group
+            for mark in (_checkpoint.VERSION_KEY, reader.RULE_KEY):
+                merged.pop(mark, None)
+            self._check_group(merged)
+            groups.append(merged)
+
+        states = {}
+        for _, parameter, _, state in reader.read_states(op, family, self, saved):
+            paged = move_to_device and _plan.pages(self.is_paged, parameter)
+            for key in layout.TENSOR_KEYS.intersection(state):
+                device = parameter.device if move_to_device else state[key].device
+                # Tables are never written, and so stay shared.
+                state[key] = _plan.placed(key, state[key], device, paged, "qmap" not in key)
+            states[parameter] = state
+        return groups, states
+
+
+_OWN_HOOKS = (Optimizer8bit.init_state, Optimizer8bit.update_step)
+
+
+class Optimizer2State(Optimizer8bit):
+    """The base of Adam, LAMB and AdEMAMix."""
+
+    @in_either_order
+    def __init__(
+        self,
+        optimizer_name: str,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, ...] | str = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        optim_bits: int = 32,
+        args: Any = None,
+        min_8bit_size: int = 4096,
+        percentile_clipping: int = 100,
+        block_wise: bool | None = None,
+        max_unorm: float = 0.0,
+        skip_zeros: bool = False,
+        is_paged: bool = False,
+        alpha: float = 0.0,
+        t_alpha: int | None = None,
+        t_beta3: int | None = None,
+    ) -> None:
+        self._set_up(optimizer_name, locals())
+
+
+class Optimizer1State(Optimizer8bit):
+    """The base of SGD, LARS, RMSprop, Adagrad and Lion."""
+
+    @in_either_order
+    def __init__(
+        self,
+        optimizer_name: str,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.0),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        optim_bits: int = 32,
+        args: Any = None,
+        min_8bit_size: int = 4096,
+        percentile_clipping: int = 100,
+        block_wise: bool | None = None,
+        max_unorm: float = 0.0,
+        skip_zeros: bool = False,
+        is_paged: bool = False,
+    ) -> None:
+        self._set_up(optimizer_name, locals())

@@ -1,0 +1,182 @@
+"""How bitsandbytes lays out a parameter's state, and what each rule keeps there.
+
+Moment N is `stateN`, in float32 or as uint8 indices into the table `qmapN`. Indices come with
+`absmaxN`, a scale for each block of 256 or 2,048, or with `maxN`, one scale for the tensor.
+"""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pumice import _C
+from pumice.optim import _moments
+
+State = dict[str, Any]
+
+BLOCK_SIZE, OLD_BLOCK_SIZE, WHOLE_TENSOR = 256, 2048, 0
+NORM_HISTORY, UPDATE_NORM = "gnorm_vec", "unorm_vec"
+
+
+@functools.cache
+def dynamic_table(signed: bool, device: torch.device) -> Tensor:
+    """The 256 levels that src/formats/dynamic.h describes. Shared, so never to be written."""
+    with torch.inference_mode(False):
+        parts = [torch.tensor([0, 1], dtype=torch.float32, device="cpu")]
+        for decade in range(7):
+            count = 2 ** (decade if signed else decade + 1)
+            edges = torch.linspace(0.1, 1, count + 1, dtype=torch.float32, device="cpu")
+            centres = edges.unfold(0, 2, 1).mean(dim=1) * 10.0 ** (decade - 6)
+            parts += [centres, -centres] if signed else [centres]
+        return torch.cat(parts).sort().values.to(device)
+
+
+class Slot:
+    """The keys of one moment, or of several stacked along a new first dimension.
+
+    `names` are the native optimizers' names for them.
+    """
+
+    def __init__(self, number: int, codec: _C.Codec, *names: str) -> None:
+        self.codec = int(codec)
+        self.signed = codec != _C.Codec.dynamic_unsigned
+        self.is_divisor = codec != _C.Codec.dynamic_signed
+        self.names = names
+        self.stack = (len(names),) if len(names) > 1 else ()
+        self.keys = tuple(f"{key}{number}" for key in ("state", "qmap", "absmax", "max", "new_max"))
+        self.values, self.table, self.block_scales, self.tensor_scale, self.scratch = self.keys
+
+    def rows(self, tensor: Tensor) -> tuple[Tensor, ...]:
+        return tensor.unbind() if self.stack else (tensor,)
+
+    def scales_key(self, state: Mapping[str, Any]) -> str:
+        return self.tensor_scale if self.tensor_scale in state else self.block_scales
+
+    def block_size(self, state: Mapping[str, Any]) -> int | None:
+        """None for float32 state."""
+        values = state[self.values]
+        if values.dtype is not torch.uint8:
+            return None
+        if self.tensor_scale in state:
+            return WHOLE_TENSOR
+        rows = len(self.names)
+        blocks = rows * _moments.block_count(values.numel() // rows, BLOCK_SIZE)
+        return BLOCK_SIZE if state[self.block_scales].numel() == blocks else OLD_BLOCK_SIZE
+
+    def engine_moments(self, state: Mapping[str, Any], paged: bool) -> list[tuple[Any, ...]]:
+        rows = self.rows(state[self.values])
+        size = self.block_size(state)
+        if size is None:
+            return [(_moments.FLOAT32, row, None, None, BLOCK_SIZE, paged) for row in rows]
+        pairs = zip(rows, self.rows(state[self.scales_key(state)]), strict=True)
+        return [(self.codec, row, scales, state[self.table], size, paged) for row, scales in pairs]
+
+    def zeros(self, shape: tuple[int, ...], block_size: int | None, device: torch.device) -> State:
+        stacked = (*self.stack, *shape)
+        if block_size is None:
+            return {self.values: _moments.zeros(stacked, torch.float32, device)}
+        state = {
+            self.values: _moments.zeros(stacked, torch.uint8, device),
+            self.table: dynamic_table(self.signed, device),
+        }
+        if block_size == WHOLE_TENSOR:
+            keys, count = [self.tensor_scale, self.scratch], 1
+        else:
+            keys = [self.block_scales]
+            count = _moments.block_count(torch.Size(shape).numel(), block_size)
+        shape = (*self.stack, count)
+        return state | {key: torch.zeros(shape, dtype=torch.float32, device=device) for key in keys}
+
+    def decoded(self, op: str, state: Mapping[str, Any], device: torch.device) -> Tensor:
+        """In float32, which may be the state's own tensor."""
+        values: Tensor = state[self.values].to(device)
+        size = self.block_size(state)
+        if size is None:
+            return values.float()
+        table, scales = state[self.table].to(device), state[self.scales_key(state)].to(device)
+        rows = [
+            _moments.decode(op, codes, row_scales, table, size)
+            for codes, row_scales in zip(self.rows(values), self.rows(scales), strict=True)
+        ]
+        return torch.stack(rows) if self.stack else rows[0]
+
+    def encoded(self, op: str, values: Tensor, block_size: int | None) -> State:
+        state = self.zeros(values.shape[len(self.stack) :], block_size, values.device)
+        if block_size is None:
+            state[self.values].copy_(values)
+        else:
+            for row, moment in zip(
+                self.rows(values), self.engine_moments(state, False), strict=True
+            ):
+                _moments.encode(op, row, moment)
+        return state
+
+
+@dataclass(frozen=True)
+class Family:
+    """The optimizers that share a rule, and so the meaning of their state.
+
+    Attributes:
+        betas: The fields of `_C.StepOptions` that a group's `betas` stand for.
+        slots: The moments, in the engine's order.
+        extra: The moment of an option that bitsandbytes ignores, and so has no key for.
+        settings: A group's other keys, with their defaults.
+    """
+
+    name: str
+    rule: _C.Rule
+    betas: tuple[str, ...]
+    slots: tuple[Slot, ...]
+    extra: tuple[Slot, ...] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+    def named_betas(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        """torch's own name for a beta, as in {"params": ..., "momentum": 0.5}, comes first."""
+        pairs = zip(self.betas, group["betas"], strict=False)
+        return {name: group.get(name, beta) for name, beta in pairs}
+
+
+_SIGNED, _UNSIGNED = _C.Codec.dynamic_signed, _C.Codec.dynamic_unsigned
+_MEAN = Slot(1, _SIGNED, "exp_avg")
+_SQUARE = Slot(2, _UNSIGNED, "exp_avg_sq")
+_WARM_UPS = {"alpha": 0.0, "t_alpha": None, "t_beta3": None}
+
+ADAM = Family(
+    "Adam",
+    _C.Rule.adam,
+    ("beta1", "beta2"),
+    (_MEAN, _SQUARE),
+    extra=(Slot(3, _UNSIGNED, "max_exp_avg_sq"),),
+    settings=_WARM_UPS | {"amsgrad": False, "bias_correction": True, "adam_w_mode": True},
+)
+ADEMAMIX = Family(
+    "AdEMAMix",
+    _C.Rule.ademamix,
+    ("beta1", "beta2", "beta3"),
+    (Slot(1, _SIGNED, "exp_avg", "exp_avg_slow"), _SQUARE),
+    settings=_WARM_UPS,
+)
+SGD = Family(
+    "SGD",
+    _C.Rule.sgd,
+    ("momentum", "dampening"),
+    (Slot(1, _SIGNED, "momentum_buffer"),),
+    settings={"nesterov": False},
+)
+RMSPROP = Family(
+    "RMSprop",
+    _C.Rule.rmsprop,
+    ("alpha", "momentum"),
+    (Slot(1, _C.Codec.dynamic_positive, "square_avg"),),
+    extra=(Slot(3, _SIGNED, "momentum_buffer"),),
+)
+ADAGRAD = Family("Adagrad", _C.Rule.adagrad, (), (Slot(1, _C.Codec.dynamic_positive, "sum"),))
+LION = Family("Lion", _C.Rule.lion, ("beta1", "beta2"), (_MEAN,))
+
+FAMILIES = (ADAM, ADEMAMIX, SGD, RMSPROP, ADAGRAD, LION)
+TENSOR_KEYS = frozenset(
+    [NORM_HISTORY, UPDATE_NORM, *(key for slot in ADAM.slots + ADAM.extra for key in slot.keys)]
+)

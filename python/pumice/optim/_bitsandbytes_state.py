@@ -1,0 +1,209 @@
+"""Reads the optimizer checkpoints of every bitsandbytes release, and those of its adapter.
+
+They record no version, rule or block size, so all three are inferred from what they hold.
+"""
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import StateDict
+
+from pumice.optim import _bitsandbytes_layout as layout
+from pumice.optim._bitsandbytes_layout import Family, Slot, State
+from pumice.optim._checkpoint import check_tensor, saved_states, step_count
+from pumice.optim._clipping import HISTORY_LENGTH
+from pumice.optim._moments import block_count
+
+# From 0.49.2 on, a parameter's tensors sit under this key, where FSDP does not try to gather them.
+NESTED = "__bnb_optimizer_quant_state__"
+# In each group of the adapter's checkpoints: the name of the Family.
+RULE_KEY = "pumice_rule"
+
+_SIGNED_ZERO = 127
+
+
+def flattened(state: Mapping[str, Any]) -> State:
+    return {key: value for key, value in state.items() if key != NESTED} | state.get(NESTED, {})
+
+
+def check_rule(op: str, family: Family, own: list[dict[str, Any]], saved: StateDict) -> None:
+    """`own` has the loading optimizer's settings for each group, under torch's names."""
+    for settings, group in zip(own, saved["param_groups"], strict=True):
+        betas = group.get("betas")
+        if not isinstance(betas, tuple | list) or len(betas) < 2 or "eps" not in group:
+            raise ValueError(
+                f"{op}: expected a bitsandbytes checkpoint, whose groups have betas and eps, "
+                f"got a group with {sorted(group)}"
+            )
+        states = [flattened(saved["state"].get(key, {})) for key in group["params"]]
+        if states and any(states) and not any("state1" in state for state in states):
+            keys = sorted(set().union(*states))
+            raise ValueError(f"{op}: expected a bitsandbytes checkpoint, got state with {keys}")
+        possible = _possible_rules(group, states, settings)
+        if family.name not in possible:
+            raise ValueError(
+                f"{op}: expected a checkpoint of {family.name}, got one of {possible[0]} "
+                f"(betas {tuple(betas)}, eps {group['eps']})"
+            )
+
+
+def _possible_rules(group: dict[str, Any], states: list[State], own: dict[str, Any]) -> list[str]:
+    """The likeliest first. Unlikely ones count if the loading optimizer is as unusual."""
+    if RULE_KEY in group:
+        return [group[RULE_KEY]]
+    betas = group["betas"]
+    if len(betas) == 3:
+        return [layout.ADEMAMIX.name]
+    if "t_alpha" in group or any("state2" in state for state in states):
+        return [layout.ADAM.name]
+    # Before 0.44, only its state tells Adam from the rest.
+    possible = [] if any(states) else [layout.ADAM]
+    if group["eps"] == 0:
+        if betas[1] != 0:
+            possible.append(layout.LION)
+        if betas[1] == 0 or own.get("dampening"):
+            possible.append(layout.SGD)
+    if group["eps"] != 0 or own.get("eps") == 0:
+        if betas[0] != 0:
+            possible.append(layout.RMSPROP)
+        # A scheduler that cycles momentum writes betas[0] for any rule.
+        if betas[0] == 0 or "max_momentum" in group:
+            possible.append(layout.ADAGRAD)
+    return [family.name for family in possible]
+
+
+def read_states(
+    op: str, family: Family, optimizer: Optimizer, saved: StateDict
+) -> Iterator[tuple[int, Tensor, Any, State]]:
+    """As `saved_states`, but checked, flat, row-major and with the standard tables.
+
+    The tensors may be the checkpoint's own. Keys that a subclass added are passed on.
+    """
+    for index, parameter, key, stored in saved_states(optimizer, saved):
+        where = f"{op}: parameter {key} of the checkpoint"
+        state = flattened(stored)
+        state["step"] = step_count(where, state.get("step"))
+        slots = [*family.slots, *(slot for slot in family.extra if slot.values in state)]
+        expected = {layout.NORM_HISTORY, layout.UPDATE_NORM}.union(*(slot.keys for slot in slots))
+        if unknown := sorted(layout.TENSOR_KEYS.intersection(state) - expected):
+            raise ValueError(f"{where} has {unknown}, which belong to another optimizer")
+        for name, length in ((layout.NORM_HISTORY, HISTORY_LENGTH), (layout.UPDATE_NORM, 1)):
+            if name in state:
+                check_tensor(where, name, state[name], (length,))
+                state[name] = state[name].float()
+        for slot in slots:
+            _check_slot(where, slot, state, _moment_shape(parameter, slot, state))
+            if not state[slot.values].is_contiguous():
+                order = _element_order(saved, stored, parameter)
+                state |= _in_row_major_order(where, slot, state, order)
+            state |= _with_standard_table(where, slot, state)
+        yield index, parameter, key, state
+
+
+def _moment_shape(parameter: Tensor, slot: Slot, state: State) -> tuple[int, ...]:
+    # GaLore's subclass keeps moments for a projection of the gradient.
+    if "projector" in state and isinstance(state.get(slot.values), Tensor):
+        return tuple(state[slot.values].shape[len(slot.stack) :])
+    return tuple(parameter.shape)
+
+
+def _check_slot(where: str, slot: Slot, state: State, shape: tuple[int, ...]) -> None:
+    """Also widens the slot's floating tensors to float32."""
+    if slot.values not in state:
+        raise ValueError(f"{where} lacks {slot.values}")
+    values = state[slot.values]
+    coded = any(key in state for key in slot.keys[1:])
+    check_tensor(where, slot.values, values, (*slot.stack, *shape), torch.uint8 if coded else None)
+    if not coded:
+        if slot.is_divisor and (values < 0).any():
+            raise ValueError(f"{where}: {slot.values} holds negative values")
+        state[slot.values] = values.float()
+        return
+
+    table = state.get(slot.table)
+    if not isinstance(table, Tensor) or table.dim() != 1 or len(table) < 256:
+        raise ValueError(f"{where}: expected {slot.table} to be a table of 256 levels")
+    if not table.isfinite().all():
+        raise ValueError(f"{where}: {slot.table} holds non-finite values")
+    # Releases 0.36 to 0.41.0 made one of 524 levels, of which a byte reaches the first 256.
+    state[slot.table] = (table if len(table) == 256 else table[:256]).float().contiguous()
+
+    key = slot.scales_key(state)
+    scales = state.get(key)
+    if key == slot.tensor_scale:
+        check_tensor(where, key, scales, (*slot.stack, 1))
+    else:
+        sizes = (layout.BLOCK_SIZE, layout.OLD_BLOCK_SIZE)
+        shapes = [[*slot.stack, block_count(math.prod(shape), size)] for size in sizes]
+        found = list(scales.shape) if isinstance(scales, Tensor) else scales
+        if found not in shapes:
+            raise ValueError(
+                f"{where}: expected {key} to have shape {shapes[0]} for blocks of {sizes[0]} or "
+                f"{shapes[1]} for blocks of {sizes[1]}, got {found}"
+            )
+        check_tensor(where, key, scales, tuple(state[key].shape))
+    if not (state[key].isfinite() & (state[key] >= 0)).all():
+        raise ValueError(f"{where}: {key} holds negative or non-finite values")
+    state[key] = state[key].float().contiguous()
+
+
+def _with_standard_table(where: str, slot: Slot, state: State) -> State:
+    """The engine's encoder computes positions in the standard table, and knows no other."""
+    size = slot.block_size(state)
+    if size is None:
+        return {}
+    codes, table = state[slot.values], state[slot.table]
+    standard = layout.dynamic_table(slot.signed, table.device)
+    if not torch.allclose(table, standard, rtol=1e-6, atol=0):
+        values = slot.decoded(where, state, codes.device)
+        return slot.encoded(where, values.clamp_(min=0) if slot.is_divisor else values, size)
+    if slot.is_divisor and slot.signed:
+        # bitsandbytes' CPU encoder can round a zero to below zero, which has no square root.
+        return {slot.values: codes.clamp(min=_SIGNED_ZERO)}
+    return {}
+
+
+_CPU = "0.50 on a CPU"
+_RECENT_CUDA = "0.43.2 or later on a GPU"
+_OLD_CUDA = "0.43.1 or earlier"
+
+
+def _element_order(saved: StateDict, stored: State, parameter: Tensor) -> str:
+    """Which release wrote state that is not contiguous. Only a guess is possible."""
+    state = flattened(stored)
+    if NESTED in stored:
+        return _RECENT_CUDA if parameter.is_cuda or state["state1"].is_cuda else _CPU
+    if "state2" in state:
+        return _RECENT_CUDA if "t_alpha" in saved["param_groups"][0] else _OLD_CUDA
+    has_old_blocks = any(
+        layout.SGD.slots[0].block_size(each) == layout.OLD_BLOCK_SIZE
+        for each in saved["state"].values()
+        if "state1" in each and "absmax1" in each
+    )
+    return _OLD_CUDA if has_old_blocks else _RECENT_CUDA
+
+
+def _in_row_major_order(where: str, slot: Slot, state: State, order: str) -> State:
+    """bitsandbytes gives state its parameter's strides, which its CUDA kernels then ignore."""
+    warnings.warn(
+        "A bitsandbytes checkpoint has state that is not contiguous, and does not record the "
+        f"order of its elements. It is read as bitsandbytes {order} would have written it.",
+        stacklevel=2,
+    )
+    values = state[slot.values]
+    if order == _CPU or slot.stack:
+        return {slot.values: values.contiguous()}
+    axes = sorted(range(values.dim()), key=values.stride, reverse=True)
+    as_stored = values.permute(axes).contiguous()
+    if order == _RECENT_CUDA:
+        # The parameter was made contiguous just after its state was allocated.
+        return {slot.values: as_stored.view(values.shape)}
+    # Each element is in its place, but blocks follow the order in memory.
+    floats = slot.decoded(where, state | {slot.values: as_stored}, values.device)
+    restored = floats.permute([axes.index(axis) for axis in range(values.dim())])
+    return slot.encoded(where, restored, slot.block_size(state))
