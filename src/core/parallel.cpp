@@ -37,6 +37,7 @@ ThreadPool& current_pool() {
 
 struct TaskQueue {
   std::int64_t count;
+  std::int64_t workers;
   TaskBody body;
   const void* context;
   std::atomic<std::int64_t> next{0};
@@ -47,8 +48,11 @@ struct TaskQueue {
 void drain(std::int64_t /*begin*/, std::int64_t /*end*/, void* context) {
   auto& queue = *static_cast<TaskQueue*>(context);
   try {
-    for (std::int64_t task = queue.next++; task < queue.count; task = queue.next++) {
-      queue.body(task, queue.context);
+    for (std::int64_t first = queue.next; first < queue.count;) {
+      const std::int64_t end = first + 1 + ((queue.count - first - 1) / (4 * queue.workers));
+      if (!queue.next.compare_exchange_weak(first, end)) continue;
+      for (std::int64_t task = first; task < end; ++task) queue.body(task, queue.context);
+      first = queue.next;
     }
   } catch (...) {
     queue.next = queue.count;
@@ -73,7 +77,7 @@ void run_tasks(std::int64_t count, TaskBody body, const void* context) {
     for (std::int64_t task = 0; task < count; ++task) body(task, context);
     return;
   }
-  TaskQueue queue{.count = count, .body = body, .context = context};
+  TaskQueue queue{.count = count, .workers = workers, .body = body, .context = context};
   current_pool().parallel_for(workers, drain, &queue);
   if (queue.failure) std::rethrow_exception(queue.failure);
 }

@@ -1,9 +1,9 @@
 // A shorter way through the commonest tiles: Adam, with 8-bit state, on contiguous tensors.
 //
 // The formulas and the resulting bits are those of the general path, but in two loops instead of
-// five. The split falls before the square root, so that encoding runs while the divider is busy and
-// no chain of dependent instructions is long enough to fill the scheduler. The first loop runs a
-// tile ahead of the second, which hides the wait for the new scales.
+// five. One takes the square root and the other divides, so that both have work to do while the
+// divider is busy, and no chain of dependent instructions is long enough to fill the scheduler.
+// The first runs a tile ahead of the second, which hides the wait for the new scales.
 #pragma once
 
 #include "optim/tile_cpu.h"
@@ -11,7 +11,7 @@
 
 namespace pumice::PUMICE_TARGET {
 
-template <class Format>
+template <class Format, bool couples_decay>
 class FusedAdam {
  public:
   // Steps the full tiles in [first, end) and returns where it stopped: at the end, or before a tile
@@ -38,6 +38,7 @@ class FusedAdam {
   struct alignas(64) Advanced {
     float means[tile_size];
     float squares[tile_size];
+    float divisors[tile_size];
     float mean_inverse;
     float square_inverse;
   };
@@ -57,6 +58,10 @@ class FusedAdam {
     float& mean_scale = mean_scales_[first / tile_size];
     float& square_scale = square_scales_[first / tile_size];
     const float old_scales[] = {mean_scale, square_scale};
+    prefetch_page(weights_ + first);
+    prefetch_page(gradients_ + first);
+    prefetch<1>(&mean_scale, 64);
+    prefetch<1>(&square_scale, 64);
     Ints largest[2]{};
     for (int begin = 0; begin < tile_size; begin += group) {
       prefetch<group>(gradients_ + first + begin);
@@ -68,9 +73,11 @@ class FusedAdam {
             Mean::decode<Floats>(load_widened(mean_codes_ + at), old_scales[0]),
             Square::decode<Floats>(load_widened(square_codes_ + at), old_scales[1])};
         step_.rule().advance(
-            step_.input(Format::load(weights_ + at), Format::load(gradients_ + at)), moments);
+            step_.input(Format::load(weights_ + at), Format::load(gradients_ + at), couples_decay),
+            moments);
         store(tile.means + i, moments[0]);
         store(tile.squares + i, moments[1]);
+        store(tile.divisors + i, step_.rule().divisor.of(moments[1]));
         for (int m = 0; m < 2; ++m) largest[m] = max(largest[m], magnitude_bits(moments[m]));
       }
     }
@@ -101,8 +108,8 @@ class FusedAdam {
         const int i = k * lanes;
         const Floats moments[] = {load(tile.means + begin + i), load(tile.squares + begin + i)};
         const UInts noise = stream.next();
-        const Floats weight =
-            step_.moved(Format::load(weights_ + at + i), step_.rule().direction_of(moments));
+        const Floats weight = step_.moved(Format::load(weights_ + at + i),
+                                          moments[0] / load(tile.divisors + begin + i));
         Format::store_exact(weights_ + at + i, Format::stochastic(weight, noise));
         means[k] = Mean::encode(moments[0], inverses[0], noise);
         squares[k] = Square::encode(moments[1], inverses[1], noise);
@@ -133,7 +140,9 @@ PUMICE_INLINE std::int64_t try_fused_adam(const optim::Options& options,
                      entry.weight.dtype == entry.gradient.dtype;
   if (!suits) return first;
   return with_format(entry.weight.dtype, [&]<class Format>(Format) {
-    return FusedAdam<Format>::run(options, entry, factors, first, end);
+    const auto run =
+        factors.coupled_decay != 0 ? FusedAdam<Format, true>::run : FusedAdam<Format, false>::run;
+    return run(options, entry, factors, first, end);
   });
 }
 

@@ -26,6 +26,7 @@ float sum_chunk(const optim::GradientJob& job, std::int64_t chunk) {
     // Summing by tile keeps the chains short, for accuracy as for speed.
     Floats sums[4]{};
     for (int i = 0; i < tile_size; i += 4 * lanes) {
+      prefetch<4 * lanes>(stored + i);
       PUMICE_UNROLL
       for (int k = 0; k < 4; ++k) {
         const Floats x = Format::load(stored + i + (k * lanes));

@@ -101,13 +101,9 @@ struct Adam {
     if constexpr (amsgrad) moments[2] = max(moments[2], moments[1]);
   }
   template <class F>
-  PUMICE_INLINE F direction_of(const F* moments) const {
-    return moments[0] / divisor.of(moments[moment_count - 1]);
-  }
-  template <class F>
   PUMICE_INLINE F direction(F gradient, F* moments) const {
     advance(gradient, moments);
-    return direction_of(moments);
+    return moments[0] / divisor.of(moments[moment_count - 1]);
   }
 };
 

@@ -35,6 +35,24 @@ PUMICE_INLINE void for_each_tile(ElementRange range, Visit&& visit) {
   }
 }
 
+// Asks for the `count` elements that lie `ahead` elements after `at`, perhaps past the tensor's
+// end.
+template <int count, class T>
+PUMICE_INLINE void prefetch(const T* at, std::size_t ahead = std::size_t{2} * optim::tile_size) {
+  const auto address = reinterpret_cast<std::uintptr_t>(at) + (ahead * sizeof(T));
+  PUMICE_UNROLL
+  for (std::size_t byte = 0; byte < count * sizeof(T); byte += 64) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    __builtin_prefetch(reinterpret_cast<const void*>(address + byte));
+  }
+}
+
+// Starts the address translation of a coming page, which takes longer than fetching its lines.
+template <class T>
+PUMICE_INLINE void prefetch_page(const T* at) {
+  prefetch<1>(at, std::size_t{3} * 4096 / sizeof(T));
+}
+
 // Whole contiguous tiles are used in place. Others pass through `buffer`, padded with zeros.
 template <class T>
 class TileAccess {
@@ -49,7 +67,10 @@ class TileAccess {
   [[nodiscard]] PUMICE_INLINE T* elements() const { return elements_; }
 
   [[nodiscard]] PUMICE_INLINE T* read() const {
-    if (in_place_) return elements_;
+    if (in_place_) {
+      prefetch_page(elements_);
+      return elements_;
+    }
     if (strides_ == nullptr) {
       memcpy(elements_, data_ + span_.first, span_.count * sizeof(T));
     } else {
@@ -106,18 +127,6 @@ struct alignas(64) TileBuffer {
     });
   }
 };
-
-// Asks for the `count` elements that lie a few tiles after `at`, perhaps past the tensor's end.
-template <int count, class T>
-PUMICE_INLINE void prefetch(const T* at) {
-  constexpr std::size_t ahead = std::size_t{4} * optim::tile_size;
-  const auto address = reinterpret_cast<std::uintptr_t>(at) + (ahead * sizeof(T));
-  PUMICE_UNROLL
-  for (std::size_t byte = 0; byte < count * sizeof(T); byte += 64) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    __builtin_prefetch(reinterpret_cast<const void*>(address + byte));
-  }
-}
 
 // A tile's noise, vector by vector.
 class NoiseStream {

@@ -127,12 +127,11 @@ class ElementStep {
       : gradient_gain_(factors.gradient_gain),
         coupled_decay_(factors.coupled_decay),
         step_size_(factors.step_size),
-        shrink_(factors.shrink),
+        weight_kept_(1 - factors.shrink),
         decay_in_norm_(options.trust == optim::Trust::lamb && options.decoupled_weight_decay
                            ? static_cast<float>(options.weight_decay)
                            : 0.0F),
         couples_decay_(to_bits(factors.coupled_decay) << 1 != 0),
-        shrinks_(to_bits(factors.shrink) << 1 != 0),
         measures_gradient_(options.trust == optim::Trust::lars),
         skips_zeros_(options.skip_zeros) {
     memcpy(&rule_, factors.rule, sizeof rule_);
@@ -140,19 +139,19 @@ class ElementStep {
 
   [[nodiscard]] PUMICE_INLINE const Rule& rule() const { return rule_; }
 
-  // What the rule takes for the gradient. The tests for no decay, here and in `moved`, keep an
-  // infinite weight, as in a mask, from turning into NaN.
+  [[nodiscard]] PUMICE_INLINE bool couples_decay() const { return couples_decay_; }
+
+  // What the rule takes for the gradient. Without the test, an infinite weight, as in a mask, would
+  // turn into NaN; it is an argument so that a loop can have it settled beforehand.
   template <class F>
-  [[nodiscard]] PUMICE_INLINE F input(F weight, F gradient) const {
+  [[nodiscard]] PUMICE_INLINE F input(F weight, F gradient, bool couples_decay) const {
     const F scaled = gradient * gradient_gain_;
-    return couples_decay_ ? fma(broadcast<F>(coupled_decay_), weight, scaled) : scaled;
+    return couples_decay ? fma(broadcast<F>(coupled_decay_), weight, scaled) : scaled;
   }
 
-  // Summed with the step first, a decay too small to move the weight alone is not lost.
   template <class F>
   [[nodiscard]] PUMICE_INLINE F moved(F weight, F direction) const {
-    const F change = direction * step_size_;
-    return weight - (shrinks_ ? fma(broadcast<F>(shrink_), weight, change) : change);
+    return fma(broadcast<F>(-step_size_), direction, weight * weight_kept_);
   }
 
   // Advances the moments and returns the new weight.
@@ -179,11 +178,12 @@ class ElementStep {
 
   template <class F>
   PUMICE_INLINE F direction(F weight, F gradient, F* moments) const {
-    if (!skips_zeros_) return rule_.direction(input(weight, gradient), moments);
+    const F taken = input(weight, gradient, couples_decay_);
+    if (!skips_zeros_) return rule_.direction(taken, moments);
 
     F advanced[optim::max_moments]{};
     for (int m = 0; m < Rule::moment_count; ++m) advanced[m] = moments[m];
-    const F result = rule_.direction(input(weight, gradient), advanced);
+    const F result = rule_.direction(taken, advanced);
     for (int m = 0; m < Rule::moment_count; ++m) {
       moments[m] = select(gradient == 0.0F, moments[m], advanced[m]);
     }
@@ -194,11 +194,10 @@ class ElementStep {
   float gradient_gain_;
   float coupled_decay_;
   float step_size_;
-  float shrink_;
+  float weight_kept_;
   float decay_in_norm_;
-  // Tested as integers: a float comparison would be repeated in the loop, on the vector units.
+  // Tested as an integer: a float comparison would be repeated in the loop, on the vector units.
   bool couples_decay_;
-  bool shrinks_;
   bool measures_gradient_;
   bool skips_zeros_;
 };
