@@ -53,6 +53,7 @@ void copy_elements(char* to, const char* from, const Strides& strides, std::int6
 template <Direction direction>
 void copy_elements(void* to, const void* from, const Strides& strides, int element_size,
                    std::int64_t position, std::int64_t count) {
+  if (count == 0) return;  // An empty tensor's data may be null, which memcpy forbids.
   const auto copy = element_size == 2 ? copy_elements<direction, 2> : copy_elements<direction, 4>;
   copy(static_cast<char*>(to), static_cast<const char*>(from), strides, position, count);
 }
