@@ -14,6 +14,8 @@ else()
 endif()
 
 include(FetchContent)
+# CMake 4 warns of the minimum that Debian 12's copy asks for.
+set(CMAKE_POLICY_VERSION_MINIMUM 3.10)
 set(BUILD_GMOCK OFF CACHE INTERNAL "")
 set(INSTALL_GTEST OFF CACHE INTERNAL "")
 FetchContent_Declare(googletest

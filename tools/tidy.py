@@ -2,7 +2,7 @@
 
 A CPU kernel is read as its widest copy. One that tests the SIMD layer, or that asks which target
 it is compiled for, is read as every copy, NEON included. A .cu file is read as the host compiles
-it: a kernel, for the SIMT executor. A header is read through a source that includes it.
+it for the SIMT executor. A header is read through a source that includes it.
 """
 
 import functools
@@ -18,6 +18,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 INCLUDE_FOLDERS = [ROOT / "include", ROOT / "src", ROOT / "tests/cpp"]
+NEEDS_CUDA = ROOT / "src/simt/cuda_runtime.cpp"
 CPU_TARGETS = ["scalar", "neon", "avx2", "avx512"]
 # Flags that only GCC knows must not be errors, and the compiler's warnings are the build's job.
 QUIET_FLAGS = ["-w", "-Qunused-arguments"]
@@ -46,27 +47,17 @@ def included_by(file: Path) -> frozenset[Path]:
     return frozenset(reached)
 
 
-def as_host_flags(nvcc: Path, flags: list[str]) -> list[str]:
-    """For a .cu file that has no copy for the executor: it only calls the CUDA runtime."""
-    kept = [flag for flag in flags if flag.startswith(("-D", "-I", "-std"))]
-    toolkit = nvcc.resolve().parent.parent
-    return ["-xc++", f"-isystem{toolkit}/include", "-D__CUDA_ARCH_LIST__=800", *kept]
-
-
 def compiled_copies(build: Path) -> dict[Path, dict[str, Job]]:
     copies: dict[Path, dict[str, Job]] = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         compiler, *flags = shlex.split(entry["command"])
         source = Path(entry["file"]).resolve()
-        if not source.is_relative_to(ROOT) or source.is_relative_to(build.resolve()):
+        if Path(compiler).name == "nvcc":
             continue
         named = re.search(r"-DPUMICE_TARGET=(\w+)", entry["command"])
         target = named[1] if named else ""
-        if Path(compiler).name == "nvcc":
-            flags = as_host_flags(Path(compiler), flags)
-        else:
-            # The PyPI build of clang-tidy has no omp.h.
-            flags = [flag for flag in flags[: flags.index("-o")] if flag != "-fopenmp"]
+        # The PyPI build of clang-tidy has no omp.h.
+        flags = [flag for flag in flags[: flags.index("-o")] if flag != "-fopenmp"]
         copies.setdefault(source, {})[target] = Job(source, target, flags)
     return copies
 
@@ -121,7 +112,7 @@ def check(files: list[Path], build: Path) -> bool:
         reader = next((source for source in readers if file in included_by(source)), None)
         if reader:
             sources.append(reader)
-        elif file.suffix == ".cu" and not os.environ.get("CI"):
+        elif file == NEEDS_CUDA and not os.environ.get("CI"):
             print(f"{file.relative_to(ROOT)} is not checked in a build without CUDA")
         else:
             print(f"{file.relative_to(ROOT)}: the build neither compiles nor includes it")
