@@ -134,8 +134,9 @@ def sanitize(part: Part, tool: str, family: str) -> None:
     if family == "primitives":
         primitives(part, prefix)
         return
-    # Torch's cache would hide overruns inside its own large blocks, but graphs cannot do without.
-    options = [f"tests/python/{family}", "-k", "not graph and not captur and not compile"]
+    # Torch's cache would hide overruns inside its own large blocks. Graphs cannot do without it,
+    # and tests that a call does not wait cannot pass under a tool that waits for each kernel.
+    options = [f"tests/python/{family}", "-k", "not test_card and not graph and not compile"]
     pytest(part, *options, prefix=prefix, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
 
 
