@@ -35,6 +35,7 @@ def cases(settings: Settings) -> Iterator[Case]:
         "AdamW, distilgpt2's parameters": workload(gpt2),
         f"AdamW, {count} small tensors": workload(tiny),
         f"clipping and AdamW, {size} weights": workload(large, clip=True),
+        f"bitsandbytes adapter's AdamW8bit, {size} weights": workload(large, adapter=True),
     }.items():
         yield Case(name, work.bytes_moved(), work.contenders)
 
@@ -57,6 +58,7 @@ class _Workload:
     state_bits: int = 8
     clip: bool = False
     eight_bit_peers: bool = False
+    adapter: bool = False
 
     def bytes_moved(self) -> int:
         """Weights and both moments are read and written; gradients are read, twice to clip."""
@@ -85,11 +87,17 @@ class _Workload:
         own = prepare("pumice.optim", "AdamW", state_bits=self.state_bits, **clipping)
         fused_name = "clip_grad_norm_ + torch fused" if self.clip else "torch fused"
         fused = prepare("torch.optim", "AdamW", fused=True)
+        if self.adapter:
+            # By its own path, so that `bitsandbytes` stays the real package.
+            own = prepare("pumice.compat._bitsandbytes.optim", "AdamW8bit")
+            real = prepare("bitsandbytes.optim", "AdamW8bit")
+            peer = Contender("bitsandbytes AdamW8bit", real, "bitsandbytes")
+            return [Contender("pumice", own), peer]
         contenders = [Contender("pumice", own), Contender(fused_name, fused)]
         if self.eight_bit_peers:
             for package in ("bitsandbytes", "torchao"):
-                peer = prepare(f"{package}.optim", "AdamW8bit")
-                contenders.append(Contender(f"{package} AdamW8bit", peer, package, slow=True))
+                other = prepare(f"{package}.optim", "AdamW8bit")
+                contenders.append(Contender(f"{package} AdamW8bit", other, package, slow=True))
         return contenders
 
     def _tile(self, values: Tensor, shape: Shape) -> Tensor:

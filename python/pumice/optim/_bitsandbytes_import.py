@@ -10,7 +10,7 @@ from torch.optim.optimizer import StateDict
 from pumice import _C
 from pumice.optim import _bitsandbytes_layout as layout
 from pumice.optim import _bitsandbytes_state as reader
-from pumice.optim._checkpoint import HISTORY, check_tensor, saved_states
+from pumice.optim._checkpoint import _OWN_SETTINGS, HISTORY, check_tensor, saved_states
 
 if TYPE_CHECKING:
     from pumice.optim._base import Group, NativeOptimizer
@@ -29,7 +29,8 @@ def translated(optimizer: "NativeOptimizer", saved: StateDict) -> tuple[list["Gr
     if _is_from_pytorch_lars(optimizer, groups):
         if trust != _C.Trust.lars:
             raise ValueError(f"{op}: expected a checkpoint of {op}, got one of PytorchLARS")
-        plain = [{k: v for k, v in group.items() if k != "max_unorm"} for group in groups]
+        dropped = ("max_unorm", *_OWN_SETTINGS)
+        plain = [{k: v for k, v in group.items() if k not in dropped} for group in groups]
         return plain, _pytorch_lars_states(optimizer, saved)
     if not _is_from_bitsandbytes(saved):
         return groups, saved_states(optimizer, saved)
