@@ -88,7 +88,9 @@ std::optional<Device> device_of(const dlpack::Tensor& tensor) {
 }
 
 std::string attribute_text(nb::handle object, const char* name) {
-  return nb::str(object.attr(name)).c_str();
+  // Given the accessor itself, nb::str would take the value for a string, not convert it.
+  const nb::object value = object.attr(name);
+  return nb::str(value).c_str();
 }
 
 [[noreturn]] void refuse_storage(nb::handle tensor, const char* op, const char* argument) {
