@@ -23,7 +23,8 @@ FLOAT32 = int(_C.Codec.float32)
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     tensor = torch.empty(shape, dtype=dtype, device=device)
-    _C.advise_huge_pages(tensor)
+    if tensor.is_cpu:
+        _C.advise_huge_pages(tensor)
     return tensor.zero_()
 
 
