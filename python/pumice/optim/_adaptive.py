@@ -1,5 +1,6 @@
 """The rules that divide the gradient itself by a running size."""
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -96,9 +97,9 @@ class Adagrad(NativeOptimizer):
         super().__init__(params, settings(locals()))
 
     def _rule_options(self, group: Group) -> dict[str, Any]:
-        if not (initial := self._initial_value(group)) >= 0:
+        if not 0 <= (initial := self._initial_value(group)) < math.inf:
             raise ValueError(
-                f"expected initial_accumulator_value not to be negative, got {initial}"
+                f"expected initial_accumulator_value to be finite and not negative, got {initial}"
             )
         return {"rule": _C.Rule.adagrad, "eps": group["eps"], "lr_decay": group["lr_decay"]}
 

@@ -241,8 +241,7 @@ class NativeOptimizer(torch.optim.Optimizer):
             if moment.is_in(old):
                 state |= moment.stored(op, parameter, old, coded)
             elif initial:
-                filled = torch.full((), initial, dtype=torch.float32).expand(parameter.shape)
-                state |= moment.stored(op, parameter, {moment.name: filled}, coded)
+                state |= moment.filled(parameter, coded, initial)
             else:
                 state |= moment.zeros(parameter, coded)
         if group["percentile_clipping"] < 100 and _checkpoint.HISTORY not in state:

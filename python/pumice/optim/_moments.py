@@ -73,6 +73,17 @@ class Moment:
             self.scales_key: zeros((block_count(parameter.numel()),), torch.float32, device),
         }
 
+    def filled(self, parameter: Tensor, coded: bool, value: float) -> dict[str, Tensor]:
+        """`value`, which is positive, in every element."""
+        result = self.zeros(parameter, coded)
+        if coded:
+            top = torch.iinfo(self.code_dtype).max
+            result[self.codes_key].fill_(top)
+            result[self.scales_key].fill_(value / _C.tapered_levels(self.signed)[top])
+        else:
+            result[self.name].fill_(value)
+        return result
+
     def values(self, op: str, state: Mapping[str, Tensor]) -> Tensor:
         """In float32: the state's own tensor if it holds one."""
         if self.name in state:
