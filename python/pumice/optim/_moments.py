@@ -97,6 +97,12 @@ class Moment:
         self, op: str, parameter: Tensor, state: Mapping[str, Tensor], coded: bool
     ) -> dict[str, Tensor]:
         """A copy of this moment of `state`, on the parameter's device, in the wanted form."""
+        count = state[self.name if self.name in state else self.codes_key].numel()
+        if count != parameter.numel():
+            raise ValueError(
+                f"{op}: expected a parameter's state to be {parameter.numel()} elements, "
+                f"got {count}"
+            )
         result = self.zeros(parameter, coded)
         if result.keys() <= state.keys():
             return {key: tensor.copy_(state[key]) for key, tensor in result.items()}
