@@ -58,6 +58,16 @@ class RMSprop(NativeOptimizer):
         spread = (_VARIANCE, _MEAN) if group["centered"] else (_SQUARE,)
         return (*spread, _MOMENTUM) if group["momentum"] != 0 else spread
 
+    def _carried_over(self, group: Group, state: State) -> State:
+        old, new = (_SQUARE, _VARIANCE) if group["centered"] else (_VARIANCE, _SQUARE)
+        if not old.is_in(state):
+            return state
+        spread = old.values(self._name, state)
+        if old is _VARIANCE:
+            spread = spread + _MEAN.values(self._name, state).square()
+        dropped = old.keys + new.keys + _MEAN.keys
+        return {key: state[key] for key in state if key not in dropped} | {new.name: spread}
+
     def _from_torch(self, group: Group, state: State) -> State:
         from_torch = _SQUARE.name in state and _MEAN.name in state and not _VARIANCE.is_in(state)
         if group["centered"] and from_torch:

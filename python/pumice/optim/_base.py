@@ -45,6 +45,10 @@ class NativeOptimizer(torch.optim.Optimizer):
     def _initial_value(self, group: Group) -> float:
         return 0.0
 
+    def _carried_over(self, group: Group, state: State) -> State:
+        """Rewrites the moments that the group's changed settings replace by others."""
+        return state
+
     def _from_torch(self, group: Group, state: State) -> State:
         """Rewrites checked float state from torch's terms into this rule's."""
         return state
@@ -229,6 +233,7 @@ class NativeOptimizer(torch.optim.Optimizer):
         if parameter.is_cuda and torch.cuda.is_current_stream_capturing():
             # Every replay would set the state back to zero.
             raise RuntimeError(f"{op}: take one step before capturing a CUDA graph")
+        old = self._carried_over(group, old)
         state = dict(old)
         coded = is_coded(parameter, group["state_bits"])
         moments = self._active_moments(group)
