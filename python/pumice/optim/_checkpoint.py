@@ -58,19 +58,31 @@ def check_outline(op: str, optimizer: Optimizer, saved: StateDict) -> None:
         raise ValueError(
             f"{op}: expected a checkpoint with 'state' and 'param_groups', got keys {list(saved)}"
         )
-    for group in saved["param_groups"]:
+    groups = saved["param_groups"]
+    if not isinstance(groups, list | tuple) or not all(
+        isinstance(group, Mapping) and isinstance(group.get("params"), list | tuple)
+        for group in groups
+    ):
+        raise ValueError(f"{op}: expected param_groups to be a list of dicts that list 'params'")
+    for key, state in saved["state"].items():
+        if not isinstance(state, Mapping):
+            raise ValueError(
+                f"{op}: expected parameter {key} of the checkpoint to have a dict of state, "
+                f"got {type(state).__name__}"
+            )
+    for group in groups:
         if group.get(VERSION_KEY, FORMAT_VERSION) != FORMAT_VERSION:
             raise ValueError(
                 f"{op}: the checkpoint has format version {group[VERSION_KEY]!r}, but this Pumice "
                 f"reads version {FORMAT_VERSION}; upgrade Pumice"
             )
     ours = [len(group["params"]) for group in optimizer.param_groups]
-    theirs = [len(group.get("params", ())) for group in saved["param_groups"]]
+    theirs = [len(group["params"]) for group in groups]
     if ours != theirs:
         raise ValueError(
             f"{op}: expected a checkpoint whose groups have {ours} parameters, got {theirs}"
         )
-    known = {key for group in saved["param_groups"] for key in group["params"]}
+    known = {key for group in groups for key in group["params"]}
     if strays := [key for key in saved["state"] if key not in known]:
         raise ValueError(f"{op}: the checkpoint has state for unlisted parameters {strays}")
 
@@ -93,6 +105,11 @@ def check_tensor(
     """Without a `dtype`, any floating one will do."""
     if not isinstance(value, Tensor):
         raise ValueError(f"{where}: expected {name} to be a tensor, got {type(value).__name__}")
+    if value.layout is not torch.strided or value.is_meta:
+        raise ValueError(
+            f"{where}: expected {name} to be a dense tensor with values, "
+            f"got layout {value.layout} on {value.device}"
+        )
     if value.shape != shape:
         raise ValueError(
             f"{where}: expected {name} to have shape {list(shape)}, got {list(value.shape)}"
@@ -152,6 +169,7 @@ def _convert_state(
             raise ValueError(f"{where} lacks {moment.name}")
     if HISTORY in saved:
         check_tensor(where, HISTORY, saved[HISTORY], (HISTORY_LENGTH,))
+        _check_magnitudes(where, HISTORY, saved[HISTORY])
         state[HISTORY] = saved[HISTORY].to(parameter.device, torch.float32, copy=True)
     return state
 
@@ -168,8 +186,12 @@ def _check_moment(where: str, moment: Moment, parameter: Tensor, saved: dict[str
         blocks = (block_count(parameter.numel()),)
         check_tensor(where, moment.scales_key, scales, blocks, torch.float32)
         assert scales is not None
-        if not (scales.isfinite() & (scales >= 0)).all():
-            raise ValueError(f"{where}: {moment.scales_key} holds negative or non-finite values")
+        _check_magnitudes(where, moment.scales_key, scales)
+
+
+def _check_magnitudes(where: str, name: str, values: Tensor) -> None:
+    if not (values.isfinite() & (values >= 0)).all():
+        raise ValueError(f"{where}: {name} holds negative or non-finite values")
 
 
 @torch.no_grad()
