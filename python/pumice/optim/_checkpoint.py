@@ -19,6 +19,9 @@ FORMAT_VERSION = 1
 VERSION_KEY = "pumice_format"
 HISTORY = "grad_norm_history"
 _OWN_SETTINGS = ("state_bits", "max_grad_norm", "clip_group", "percentile_clipping", VERSION_KEY)
+# Settings that tell rules apart. LARS's state looks like SGD's, and LAMB's like Adam's.
+_TORCH_MARKS = frozenset({"amsgrad", "nesterov", "centered", "lr_decay"})
+_RULE_MARKS = _TORCH_MARKS | {"bias_correction", "trust_coefficient"}
 
 Converted = tuple[list[dict[str, Any]], dict[Tensor, dict[str, Any]]]
 
@@ -133,6 +136,7 @@ def convert(optimizer: "NativeOptimizer", saved: StateDict) -> Converted:
     saved_groups, states = _bitsandbytes_import.translated(optimizer, saved)
     groups = []
     for group, saved_group in zip(optimizer.param_groups, saved_groups, strict=True):
+        _check_rule(op, group, saved_group)
         # As in torch, the checkpoint's settings win. Those that it lacks stay as they are.
         merged = {key: group[key] for key in optimizer.defaults if key in group} | saved_group
         merged.pop(VERSION_KEY, None)
@@ -143,6 +147,17 @@ def convert(optimizer: "NativeOptimizer", saved: StateDict) -> Converted:
         parameter: _convert_state(optimizer, groups[index], parameter, key, state)
         for index, parameter, key, state in states
     }
+
+
+def _check_rule(op: str, group: "Group", saved: "Group") -> None:
+    """Other libraries' settings say too little, so only their state is checked."""
+    if VERSION_KEY not in saved and _TORCH_MARKS.isdisjoint(saved):
+        return
+    if differing := sorted(name for name in _RULE_MARKS if (name in group) != (name in saved)):
+        raise ValueError(
+            f"{op}: the checkpoint belongs to another optimizer; only one of the two has "
+            f"the settings {differing}"
+        )
 
 
 def _convert_state(
