@@ -218,6 +218,9 @@ def export(optimizer: "NativeOptimizer") -> StateDict:
     ]
     states = {}
     for index, _, key, state in saved_states(optimizer, own):
+        if state["step"] == 0:
+            # Every step was skipped. torch's SGD would dampen its first one, given a buffer.
+            continue
         plain = {"step": state["step"].to("cpu", torch.float32)}
         for moment in optimizer._MOMENTS:
             if moment.is_in(state):
