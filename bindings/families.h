@@ -6,6 +6,7 @@
 namespace pumice::bindings {
 
 void bind_optim(nanobind::module_& module);
+void bind_norm(nanobind::module_& module);
 void bind_runtime(nanobind::module_& module);
 
 }  // namespace pumice::bindings

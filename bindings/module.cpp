@@ -6,4 +6,5 @@ NB_MODULE(_C, module) {
   connect_to_torch();
   bind_runtime(module);
   bind_optim(module);
+  bind_norm(module);
 }

@@ -72,6 +72,13 @@ PUMICE_DEVICE_INLINE void store_pack(T* to, const Pack<T, N>& pack,
 #endif
 }
 
+// A hint for an address in global memory. It takes no register, and nothing waits for it.
+PUMICE_DEVICE_INLINE void prefetch_to_l2([[maybe_unused]] const void* address) {
+#ifdef __CUDACC__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+#endif
+}
+
 // Both return the old value. There are none for floats, whose sums would depend on the order.
 PUMICE_DEVICE_INLINE std::int32_t atomic_max(std::int32_t* target, std::int32_t value) {
 #ifdef __CUDACC__

@@ -1,0 +1,79 @@
+"""Normalization in torch's own operations, for derivatives that the kernels do not give:
+those of the backward pass, forward-mode ones, and torch.func's transforms."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from pumice.nn._ops import Gradients
+
+
+def forward(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    rank: int,
+    eps: float,
+    centered: bool,
+    dtype: torch.dtype,
+) -> Tensor:
+    rows = x.flatten(-rank).float()
+    x = _normalized(rows, statistics_of(rows, eps, centered), centered).reshape(x.shape)
+    if weight is not None:
+        x = x * weight
+    return (x if bias is None else x + bias).to(dtype)
+
+
+def statistics_of(rows: Tensor, eps: float, centered: bool) -> Tensor:
+    means = [rows.mean(-1)] if centered else []
+    deviations = rows - means[0][..., None] if centered else rows
+    return torch.stack([*means, (deviations.square().mean(-1) + eps).rsqrt()])
+
+
+def _normalized(rows: Tensor, statistics: Tensor, centered: bool) -> Tensor:
+    return (rows - statistics[0, ..., None] if centered else rows) * statistics[-1, ..., None]
+
+
+def backward(
+    grad_output: Tensor | None,
+    grad_sum: Tensor | None,
+    grad_statistics: Tensor | None,
+    saved: Tensor,
+    statistics: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    rank: int,
+    centered: bool,
+    from_output: bool,
+    weight_floor: float,
+) -> Gradients:
+    """All three gradients, in float32. It depends on the input through `saved` and `statistics`."""
+    shape = saved.shape[-rank:]
+    width = math.prod(shape)
+    flat = (statistics.shape[1], width)
+    scale = saved.new_ones((), dtype=torch.float32) if weight is None else weight.float().flatten()
+    rstd = statistics[-1, :, None]
+
+    normal = saved.reshape(flat).float()
+    if from_output:
+        if bias is not None:
+            normal = normal - bias.flatten()
+        normal = normal / scale.abs().clamp(min=weight_floor).copysign(scale.detach())
+    else:
+        normal = _normalized(normal, statistics, centered)
+
+    grad = torch.zeros_like(normal) if grad_output is None else grad_output.reshape(flat).float()
+    g = grad * scale
+    grad_input = g - normal * (g * normal).mean(1, keepdim=True)
+    if centered:
+        grad_input = grad_input - g.mean(1, keepdim=True)
+    grad_input = grad_input * rstd
+    if grad_statistics is not None:
+        grad_input = grad_input - grad_statistics[-1, :, None] * rstd.square() * normal / width
+        if centered:
+            grad_input = grad_input + grad_statistics[0, :, None] / width
+    grad_input = grad_input.reshape(saved.shape)
+    if grad_sum is not None:
+        grad_input = grad_input + grad_sum
+    return grad_input, (grad * normal).sum(0).reshape(shape), grad.sum(0).reshape(shape)
