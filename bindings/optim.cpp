@@ -152,6 +152,7 @@ void bind_options(nb::module_& module) {
       .def_rw("trust_coefficient", &Options::trust_coefficient)
       .def_rw("decoupled_weight_decay", &Options::decoupled_weight_decay)
       .def_rw("bias_correction", &Options::bias_correction)
+      .def_rw("grad_averaging", &Options::grad_averaging)
       .def_rw("nesterov", &Options::nesterov)
       .def_rw("amsgrad", &Options::amsgrad)
       .def_rw("centered", &Options::centered)

@@ -41,6 +41,7 @@ struct Options {
   double trust_coefficient = 0;
   bool decoupled_weight_decay = false;
   bool bias_correction = true;
+  bool grad_averaging = true;  // if not, Adam's mean takes the whole gradient, not 1 - beta1 of it
   bool nesterov = false;
   bool amsgrad = false;
   bool centered = false;

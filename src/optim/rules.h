@@ -89,7 +89,8 @@ struct Adam {
   static PUMICE_INLINE Adam at_step(const optim::Options& options, std::int64_t step) {
     const bool corrects = options.bias_correction;
     return {
-        .first = Average::with_beta(options.beta1),
+        .first = {.keep = static_cast<float>(options.beta1),
+                  .take = static_cast<float>(options.grad_averaging ? 1 - options.beta1 : 1)},
         .second = Average::with_beta(options.beta2),
         .divisor = Divisor::for_adam(options, corrects ? bias_correction(options.beta1, step) : 1,
                                      corrects ? bias_correction(options.beta2, step) : 1)};

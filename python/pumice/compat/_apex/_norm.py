@@ -1,0 +1,42 @@
+"""What apex's norms share: three roundings, and an autocast that casts everything down."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pumice.nn._autograd import normalize
+
+
+def apex_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    shape: Sequence[int],
+    eps: float,
+    memory_efficient: bool,
+    *,
+    centered: bool,
+    like_weight: bool = False,
+    floors_weight: bool = True,
+) -> Tensor:
+    """The output has the input's dtype, or with `like_weight` the weight's."""
+    device = input.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        low = torch.get_autocast_dtype(device)
+        input = input.to(low)
+        weight = None if weight is None else weight.to(low)
+        bias = None if bias is None else bias.to(low)
+    dtype = weight.dtype if like_weight and weight is not None else input.dtype
+
+    # apex hands these to torch too, on the CPU at least: a trace must run without it.
+    if input.dtype == torch.float64 or torch.jit.is_tracing():
+        if centered:
+            return functional.layer_norm(input, shape, weight, bias, eps).to(dtype)
+        return functional.rms_norm(input, list(shape), weight, eps).to(dtype)
+    floor = eps if floors_weight else 0.0
+    output: Tensor = normalize(
+        input, None, shape, weight, bias, eps, centered, dtype, memory_efficient, True, floor
+    )
+    return output

@@ -1,0 +1,1 @@
+"""Of apex.contrib, only layer_norm is here."""

@@ -1,0 +1,3 @@
+from pumice.compat._apex.contrib.layer_norm.layer_norm import FastLayerNorm
+
+__all__ = ["FastLayerNorm"]

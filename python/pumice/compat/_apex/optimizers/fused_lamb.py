@@ -1,0 +1,66 @@
+"""apex's FusedLAMB. It clips the joint norm of all gradients, and unless `use_nvlamb` it gives
+groups without weight decay no trust ratio."""
+
+import numbers
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from pumice import _C
+from pumice.compat._apex.optimizers._base import FusedOptimizer, refuse_amsgrad
+from pumice.optim._base import Group, betas_of
+
+
+class FusedLAMB(FusedOptimizer):
+    _MOMENTS = ("exp_avg", "exp_avg_sq")
+    _ATTRIBUTES = ("adam_w_mode", "set_grad_none", "use_nvlamb")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.01,
+        amsgrad: bool = False,
+        adam_w_mode: bool = True,
+        grad_averaging: bool = True,
+        set_grad_none: bool = True,
+        max_grad_norm: float = 1.0,
+        use_nvlamb: bool = False,
+    ) -> None:
+        refuse_amsgrad(self, amsgrad)
+        if not (isinstance(max_grad_norm, numbers.Real) and max_grad_norm > 0):
+            raise ValueError(
+                f"FusedLAMB: expected max_grad_norm to be positive, got {max_grad_norm!r}"
+            )
+        self.adam_w_mode = int(adam_w_mode)
+        self.set_grad_none = set_grad_none
+        self.use_nvlamb = use_nvlamb
+        defaults = {
+            "lr": lr,
+            "bias_correction": bias_correction,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "grad_averaging": grad_averaging,
+            "max_grad_norm": max_grad_norm,
+        }
+        super().__init__(params, defaults)
+
+    def _max_grad_norm(self) -> float:
+        return float(self.defaults["max_grad_norm"])
+
+    def _rule_options(self, group: Group) -> dict[str, Any]:
+        trusts = self.use_nvlamb or group["weight_decay"] != 0
+        return {
+            "rule": _C.Rule.adam,
+            "trust": _C.Trust.lamb if trusts else _C.Trust.none,
+            "eps": group["eps"],
+            "bias_correction": bool(group["bias_correction"]),
+            "grad_averaging": bool(group["grad_averaging"]),
+            "decoupled_weight_decay": bool(self.adam_w_mode),
+            **betas_of(group, 2),
+        }

@@ -1,0 +1,58 @@
+"""apex's FusedSGD: torch's SGD, with the choice of decaying after the momentum."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from pumice import _C
+from pumice.compat._apex.optimizers._base import FusedOptimizer
+from pumice.optim._base import Group
+
+
+class FusedSGD(FusedOptimizer):
+    _MOMENTS = ("momentum_buffer",)
+    _ATTRIBUTES = ("wd_after_momentum", "materialize_master_grads", "set_grad_none")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor | None = None,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        wd_after_momentum: bool = False,
+        materialize_master_grads: bool = True,
+        set_grad_none: bool = False,
+    ) -> None:
+        if not materialize_master_grads:
+            raise ValueError(
+                "FusedSGD: materialize_master_grads=False needs apex.amp, which Pumice lacks"
+            )
+        self.wd_after_momentum = wd_after_momentum
+        self.materialize_master_grads = materialize_master_grads
+        self.set_grad_none = set_grad_none
+        defaults = {"lr": lr, "momentum": momentum, "dampening": dampening}
+        super().__init__(params, defaults | {"weight_decay": weight_decay, "nesterov": nesterov})
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict) and param_group.get("lr", self.defaults["lr"]) is None:
+            raise ValueError("FusedSGD: expected lr, for the optimizer or each group, got none")
+        super().add_param_group(param_group)
+
+    def _active_moments(self, group: Group) -> tuple[str, ...]:
+        return self._MOMENTS if group["momentum"] != 0 else ()
+
+    def _step_of(self, group_step: int, is_new: bool) -> int:
+        """At step 1 the gradient is not dampened. Later numbers only key the rounding noise."""
+        return 1 if is_new else group_step + 1
+
+    def _rule_options(self, group: Group) -> dict[str, Any]:
+        return {
+            "rule": _C.Rule.sgd,
+            "momentum": group["momentum"],
+            "dampening": group["dampening"],
+            "nesterov": bool(group["nesterov"]),
+            "decoupled_weight_decay": bool(self.wd_after_momentum),
+        }
