@@ -19,13 +19,11 @@ sys.exit(7)
 """
 
 CHILDREN = """
-import multiprocessing, sys
+import multiprocessing
+import apex
 
-# A script imports its libraries here, so the adapters must be in place already.
-finders = sum(type(finder).__module__ == "pumice.compat._importer" for finder in sys.meta_path)
-
-def report(method):
-    print(method, finders, flush=True)
+def report(who):
+    print(who, apex.__name__.startswith("pumice."), flush=True)
 
 if __name__ == "__main__":
     report("parent")
@@ -59,3 +57,10 @@ def test_a_script_runs_as_under_python(tmp_path, source, status):
 def test_a_missing_script_is_named(capsys):
     assert main(["run", "no_such_script.py"]) == 2
     assert "cannot open 'no_such_script.py'" in capsys.readouterr().err
+
+
+def test_spawned_children_have_the_adapters_too(tmp_path):
+    (tmp_path / "train.py").write_text(CHILDREN)
+    status, output, errors = python(tmp_path, "-m", "pumice", "run", "train.py")
+    assert (status, errors) == (0, "")
+    assert output.splitlines() == [f"{who} True" for who in ("parent", "spawn", "forkserver")]

@@ -1,0 +1,74 @@
+"""Eight-bit state trains as well as 32-bit state. Run with -s to see the losses."""
+
+import statistics
+
+import pumice.optim
+import pytest
+import torch
+
+import finetune_lm
+import training
+from checkpoint import Settings
+from corpus import Corpus, python_reference
+from small_gpt import SmallGPT
+
+pytestmark = pytest.mark.slow
+
+# Counting pairs of bytes in the training text predicts the validation text to about 2.4 nats.
+LEARNED = 2.2
+
+OPTIONS = {
+    "AdamW": {"lr": 5e-3},
+    "Adam": {"lr": 5e-3},
+    "SGD": {"lr": 0.2, "momentum": 0.9},
+    "RMSprop": {"lr": 2e-3},
+    "Adagrad": {"lr": 3e-2},
+    "Lion": {"lr": 1e-3},
+    "LAMB": {"lr": 1e-2},
+    "LARS": {"lr": 5.0, "momentum": 0.9},
+    "AdEMAMix": {"lr": 5e-3},
+}
+
+
+def test_the_small_gpt_ends_within_1_percent_of_torch(tmp_path):
+    losses = {"pumice": [], "torch": []}
+    for seed in ("0", "1", "2"):
+        assert finetune_lm.main(["--seed", seed, "--out", str(tmp_path / seed)]) == 0
+        for name, finals in losses.items():
+            history = torch.load(tmp_path / seed / f"{name}.pt", weights_only=True)["history"]
+            finals.append(list(history["validation_loss"].values())[-1])
+    ours, theirs = map(statistics.mean, losses.values())
+    print(f"\n{losses}: means {ours:.4f} and {theirs:.4f}, {ours / theirs - 1:+.2%}")
+    assert theirs < LEARNED
+    assert ours == pytest.approx(theirs, rel=0.01)
+
+
+def final_loss(name, state_bits, path):
+    options = OPTIONS[name]
+    settings = Settings("small GPT", "", 400, batch_size=16, context=32, lr=options["lr"], seed=0)
+
+    def create_optimizer(parameters, lr):
+        optimizer = getattr(pumice.optim, name)
+        return optimizer(parameters, state_bits=state_bits, max_grad_norm=1.0, **options)
+
+    corpus = Corpus(list(python_reference().encode()), settings.context)
+    _, history = training.train(
+        name,
+        lambda: SmallGPT(settings.context),
+        create_optimizer,
+        corpus,
+        settings,
+        torch.device("cuda" if torch.cuda.is_available() else "cpu"),
+        path,
+    )
+    return history.validation_loss[settings.steps], history.state_bytes
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_8_bit_state_ends_within_2_percent_of_32_bit_state(name, tmp_path):
+    low, low_bytes = final_loss(name, 8, tmp_path / "8.pt")
+    full, full_bytes = final_loss(name, 32, tmp_path / "32.pt")
+    print(f"\n{name}: 8-bit {low:.4f}, 32-bit {full:.4f}, {low / full - 1:+.2%}")
+    assert low_bytes < 0.3 * full_bytes
+    assert full < LEARNED
+    assert low == pytest.approx(full, rel=0.02)
