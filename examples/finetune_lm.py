@@ -1,4 +1,4 @@
-"""Trains a language model with Pumice's 8-bit AdamW, and again with torch's, on the same batches.
+"""Trains a language model with Pumice's 8-bit AdamW and norms, then with torch's, on the same data.
 
 With no arguments, a small GPT learns the language reference that ships with Python. With
 --model distilbert/distilgpt2 --text FILE, a Hugging Face model is fine-tuned on your text.
@@ -9,9 +9,11 @@ import argparse
 import hashlib
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
+import pumice.nn
 import pumice.optim
 import torch
 from torch import nn
@@ -21,6 +23,12 @@ import report
 from corpus import Corpus, InputError, python_reference, read_text
 from models import ByteModel, PretrainedModel
 from training import MAX_GRAD_NORM, train
+
+
+def with_pumice_norms(create_model: Callable[[], nn.Module]) -> nn.Module:
+    model = create_model()
+    pumice.nn.convert_norms(model)
+    return model
 
 
 def pumice_adamw(parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer:
@@ -99,8 +107,9 @@ def run(options: argparse.Namespace) -> None:
     print(f"Training {title}, {settings.batch_size * settings.context} tokens a step")
     histories = {}
     for name in [options.only] if options.only else OPTIMIZERS:
+        create = partial(with_pumice_norms, source.create) if name == "pumice" else source.create
         model, histories[name] = train(
-            name, source.create, OPTIMIZERS[name], corpus, settings, device, paths[name]
+            name, create, OPTIMIZERS[name], corpus, settings, device, paths[name]
         )
         if name == "pumice" and isinstance(source, PretrainedModel):
             source.export(model, options.out / "model")

@@ -22,6 +22,8 @@ NEEDS_CUDA = ROOT / "src/simt/cuda_runtime.cpp"
 CPU_TARGETS = ["scalar", "neon", "avx2", "avx512"]
 # Flags that only GCC knows must not be errors, and the compiler's warnings are the build's job.
 QUIET_FLAGS = ["-w", "-Qunused-arguments"]
+# The PyPI build of clang-tidy has no omp.h, and clang refuses the other.
+DROPPED_FLAGS = {"-fopenmp", "-fsched-pressure"}
 
 
 @dataclass
@@ -56,8 +58,7 @@ def compiled_copies(build: Path) -> dict[Path, dict[str, Job]]:
             continue
         named = re.search(r"-DPUMICE_TARGET=(\w+)", entry["command"])
         target = named[1] if named else ""
-        # The PyPI build of clang-tidy has no omp.h.
-        flags = [flag for flag in flags[: flags.index("-o")] if flag != "-fopenmp"]
+        flags = [flag for flag in flags[: flags.index("-o")] if flag not in DROPPED_FLAGS]
         copies.setdefault(source, {})[target] = Job(source, target, flags)
     return copies
 

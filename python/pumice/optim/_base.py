@@ -183,7 +183,9 @@ class NativeOptimizer(torch.optim.Optimizer):
         keeps_history = group["percentile_clipping"] < 100
         batches: dict[torch.device, _engine.Batch] = {}
 
-        def enter(batch: _engine.Batch, state: Mapping[str, Tensor]) -> None:
+        def enter(
+            batch: _engine.Batch, parameter: Tensor, gradient: Tensor, identity: int, state: State
+        ) -> None:
             stored: list[tuple[Any, ...]]
             if may_code and parameter.numel() >= SMALLEST_CODED:
                 stored = [(m.codec, state[m.codes_key], state[m.scales_key]) for m in moments]
@@ -204,11 +206,11 @@ class NativeOptimizer(torch.optim.Optimizer):
                 batch = batches[device] = self._new_batch(group, device)
             state = self.state.get(parameter, {})
             try:
-                enter(batch, state)
+                enter(batch, parameter, gradient, identity, state)
             except KeyError:
                 if parameter not in new_states:
                     new_states[parameter] = self._completed_state(group, parameter, state)
-                enter(batch, new_states[parameter])
+                enter(batch, parameter, gradient, identity, new_states[parameter])
         return list(batches.values())
 
     def _new_batch(self, group: Group, device: torch.device) -> _engine.Batch:
