@@ -31,8 +31,8 @@ void split_statistics(Arguments& arguments, Buffer statistics) {
   arguments.rstd = statistics;
 }
 
-// On CUDA the workspace is a tensor made by `like`, so that torch's allocator ties it to the stream.
-// On the CPU a tensor would only add some microseconds.
+// On CUDA the workspace is a tensor made by `like`, so that torch's allocator ties it to the
+// stream. On the CPU a tensor would only add some microseconds.
 template <class Arguments>
 void run(void (*operation)(const Arguments&, const Buffer&, Stream), const Arguments& arguments,
          nb::handle like, const TensorView& view, const char* op) {

@@ -13,12 +13,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-import pumice.nn
-import pumice.optim
 import torch
 from torch import nn
 
 import checkpoint
+import pumice.nn
+import pumice.optim
 import report
 from corpus import Corpus, InputError, python_reference, read_text
 from models import ByteModel, PretrainedModel

@@ -23,8 +23,8 @@ class Block(nn.Module):
         query, key, value = projected.permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.attention_out(attended.transpose(1, 2).flatten(2))
-        transformed: Tensor = self.mlp(x)
-        return x + transformed
+        output: Tensor = x + self.mlp(x)
+        return output
 
 
 class SmallGPT(nn.Module):

@@ -6,10 +6,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-import pumice.optim
 import torch
 
 import pumice
+import pumice.optim
 from pumice import _C
 
 

@@ -265,8 +265,7 @@ void run_norm_backward(const norm::Backward& problem, float* workspace, Stream s
     fill_zero_async(plan.slots, slots * sizeof *plan.slots, stream);
   }
 
-  launch("norm_backward",
-         kernel_for<Kernels>(layout, plan.tiles > 1),
+  launch("norm_backward", kernel_for<Kernels>(layout, plan.tiles > 1),
          {.blocks = std::int64_t{plan.parts} * plan.tiles,
           .threads = plan.threads,
           .shared_bytes = sizeof(Shared)},

@@ -160,7 +160,7 @@ std::int64_t norm_forward_floats(const norm::Forward& /*problem*/, Device /*devi
 void run_norm_forward(const norm::Forward& problem, float* /*workspace*/, Stream stream) {
   const Layout layout =
       choose_layout(problem.width, {problem.input, problem.residual, problem.sum, problem.output},
-                  {problem.weight, problem.bias});
+                    {problem.weight, problem.bias});
   const int held = held_with(pack_of(layout));
   const std::int64_t tiles = ceil_div(problem.width, std::int64_t{max_block_threads} * held);
   const int members = team_size(ceil_div(problem.width, tiles), held);

@@ -1,4 +1,5 @@
-// The cases for which the CUDA kernels are compiled. Parameters' dtypes are branches in all of them.
+// The cases for which the CUDA kernels are compiled. Parameters' dtypes are branches in all of
+// them.
 #pragma once
 
 #include <initializer_list>

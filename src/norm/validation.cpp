@@ -89,10 +89,9 @@ class Checker {
       const Extent& other = extents_.at(i);
       const bool overlap = std::max(extent.bytes.begin, other.bytes.begin) <
                            std::min(extent.bytes.end, other.bytes.end);
-      const bool in_place = extent.may_be_in_place && other.may_be_in_place &&
-                            extent.written != other.written &&
-                            extent.bytes.begin == other.bytes.begin &&
-                            extent.bytes.end == other.bytes.end;
+      const bool in_place =
+          extent.may_be_in_place && other.may_be_in_place && extent.written != other.written &&
+          extent.bytes.begin == other.bytes.begin && extent.bytes.end == other.bytes.end;
       if (overlap && (extent.written || other.written) && !in_place) {
         throw ArgumentError(op_, extent.name, std::string("apart from ") + other.name,
                             "overlapping memory");
@@ -165,7 +164,8 @@ void validate(const NormBackward& arguments) {
   check.statistic("rstd", arguments.rstd, false);
 
   if (grad_input.present() || arguments.grad_sum) {
-    check.result("grad_input", grad_input, arguments.from_output ? grad_input.dtype : saved.dtype, false);
+    check.result("grad_input", grad_input, arguments.from_output ? grad_input.dtype : saved.dtype,
+                 false);
   }
   if (arguments.grad_sum) {
     check.view("grad_sum", *arguments.grad_sum);

@@ -131,16 +131,14 @@ def _differentiate(
     if grad_output is None and grad_statistics is None:
         grad_x, grad_weight, grad_bias = grad_sum, None, None
     elif grad_output is None or grad_statistics is not None or _needs_formulas(grad_output):
-        grad_x, grad_weight, grad_bias = _formulas.backward(
-            grad_output, grad_sum, grad_statistics, *saved, *ctx.options
-        )
+        arguments: Any = (grad_output, grad_sum, grad_statistics, *saved, *ctx.options)
+        grad_x, grad_weight, grad_bias = _formulas.backward(*arguments)
     else:
         tensors = (grad_output, grad_sum, *saved)
         direct = not (_len_torch_dispatch_stack() or grad_output.is_meta)
         direct = direct and _PLAIN.issuperset(map(type, tensors))
-        grad_x, grad_weight, grad_bias = (
-            _ops.backward if direct else torch.ops.pumice.norm_backward.default
-        )(
+        run: Any = _ops.backward if direct else torch.ops.pumice.norm_backward.default
+        grad_x, grad_weight, grad_bias = run(
             *_ops.contiguous(tensors),
             *ctx.options,
             x_dtype if for_x else None,

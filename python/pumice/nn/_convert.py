@@ -40,7 +40,8 @@ def _replacement(module: torch.nn.Module) -> type | None:
     if type(module) in _REPLACEMENTS:
         return _REPLACEMENTS[type(module)]
     recipe = recognize(module)
-    return None if recipe is None else _subclass(type(module), recipe)
+    original: type = type(module)
+    return None if recipe is None else _subclass(original, recipe)
 
 
 def _is_supported(parameter: Tensor) -> bool:
@@ -52,7 +53,7 @@ def _is_supported(parameter: Tensor) -> bool:
 
 
 @functools.cache
-def _subclass(original: type[torch.nn.Module], recipe: Recipe) -> type:
+def _subclass(original: Any, recipe: Recipe) -> type:
     """It keeps the original's name: transformers finds norms by name as well as by type."""
     argument = list(inspect.signature(original.forward).parameters)[1]
 
@@ -80,6 +81,6 @@ def _subclass(original: type[torch.nn.Module], recipe: Recipe) -> type:
     return type(original.__name__, (original,), members)
 
 
-def _blank(original: type[torch.nn.Module], recipe: Recipe) -> object:
+def _blank(original: type, recipe: Recipe) -> object:
     """Pickles of converted modules name this function."""
     return object.__new__(_subclass(original, recipe))

@@ -28,7 +28,8 @@ _SIGNED_ZERO = 127
 
 
 def flattened(state: Mapping[str, Any]) -> State:
-    return {key: value for key, value in state.items() if key != NESTED} | state.get(NESTED, {})
+    outer = {key: value for key, value in state.items() if key != NESTED}
+    return {**outer, **state.get(NESTED, {})}
 
 
 def check_rule(op: str, family: Family, own: list[dict[str, Any]], saved: StateDict) -> None:

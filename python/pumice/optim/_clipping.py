@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from pumice import _C
 
@@ -48,7 +49,7 @@ def percentile_factors(
     return thresholds, torch.where(norms > thresholds, thresholds / norms, 1.0)
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 @torch.no_grad()
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],

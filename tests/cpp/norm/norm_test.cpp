@@ -22,7 +22,8 @@ using Values = std::vector<double>;
 Values draw(std::int64_t count, unsigned seed, int least = -64) {
   std::mt19937 generator(seed);
   Values values(count);
-  for (double& value : values) value = (least + static_cast<int>(generator() % (65 - least))) / 32.0;
+  for (double& value : values)
+    value = (least + static_cast<int>(generator() % (65 - least))) / 32.0;
   return values;
 }
 
@@ -50,7 +51,8 @@ class Array {
       const std::uint32_t word = words_[i];
       const auto exponent = static_cast<int>((word >> 10) & 31);
       const auto mantissa = static_cast<float>((word & 1023) + (exponent > 0 ? 1024 : 0));
-      const float half = std::ldexp(word >> 15 != 0 ? -mantissa : mantissa, std::max(exponent, 1) - 25);
+      const float half =
+          std::ldexp(word >> 15 != 0 ? -mantissa : mantissa, std::max(exponent, 1) - 25);
       result[i] = dtype_ == DType::float16 ? half : std::bit_cast<float>(word << 16);
       if (dtype_ == DType::float32) std::memcpy(&result[i], &words_[2 * i], sizeof(float));
     }
@@ -191,9 +193,8 @@ TEST(Norm, MatchesTheReferenceForEveryPairOfDtypes) {
 TEST(Norm, MatchesTheReferenceWhenThreadsShareRowsOrParts) {
   for (const auto& [rows, width] : {std::pair{1, 49160}, {2, 8201}, {1030, 68}}) {
     const Reference exact(NormKind::layer, rows, width);
-    test::for_each_backend([&](Backend) {
-      check(exact, NormKind::layer, DType::bfloat16, DType::bfloat16, false);
-    });
+    test::for_each_backend(
+        [&](Backend) { check(exact, NormKind::layer, DType::bfloat16, DType::bfloat16, false); });
   }
 }
 

@@ -115,7 +115,9 @@ def test_a_recorded_graph_holds_both_operators():
 def test_meta_tensors():
     inputs = draw("layer", (3, 8), BF16, F32, "meta")
     results = with_gradients(partial(ours, "layer"), inputs, inputs[0])
-    assert [(each.shape, each.dtype) for each in results[1:]] == [(i.shape, i.dtype) for i in inputs]
+    assert [(each.shape, each.dtype) for each in results[1:]] == [
+        (i.shape, i.dtype) for i in inputs
+    ]
 
 
 @each_kind

@@ -86,7 +86,11 @@ def test_a_converted_class_keeps_its_name_and_survives_copying():
 
 def test_a_whole_llama_gives_the_same_loss_and_gradients():
     config = importlib.import_module("transformers").LlamaConfig(
-        vocab_size=50, hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=2
+        vocab_size=50,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=2,
+        num_attention_heads=2,
     )
     original = hugging_face("llama", "LlamaForCausalLM")(config)
     converted = copy.deepcopy(original)

@@ -206,9 +206,7 @@ def test_either_result_of_the_fused_residual_may_go_unused(used):
     x, weight = draw("rms", (4, 20))
     inputs, grad = [x, torch.randn_like(x)], torch.randn_like(x)
     actual = with_gradients(lambda x, r: add_norm("rms", x, r, weight)[used], inputs, grad)
-    expected = with_gradients(
-        lambda x, r: (x + r, ours("rms", x + r, weight))[used], inputs, grad
-    )
+    expected = with_gradients(lambda x, r: (x + r, ours("rms", x + r, weight))[used], inputs, grad)
     assert_same_bits(actual, expected)
 
 

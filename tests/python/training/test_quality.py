@@ -2,11 +2,11 @@
 
 import statistics
 
-import pumice.optim
 import pytest
 import torch
 
 import finetune_lm
+import pumice.optim
 import training
 from checkpoint import Settings
 from corpus import Corpus, python_reference

@@ -1,7 +1,7 @@
-import pumice.optim
 import pytest
 import torch
 
+import pumice.optim
 from corpus import python_reference
 
 MODEL = "distilbert/distilgpt2"

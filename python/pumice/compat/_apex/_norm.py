@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.jit._trace import is_tracing
 from torch.nn import functional
 
 from pumice.nn._autograd import normalize
@@ -31,7 +32,7 @@ def apex_norm(
     dtype = weight.dtype if like_weight and weight is not None else input.dtype
 
     # apex hands these to torch too, on the CPU at least: a trace must run without it.
-    if input.dtype == torch.float64 or torch.jit.is_tracing():
+    if input.dtype == torch.float64 or is_tracing():
         if centered:
             return functional.layer_norm(input, shape, weight, bias, eps).to(dtype)
         return functional.rms_norm(input, list(shape), weight, eps).to(dtype)

@@ -69,10 +69,14 @@ def reference(kind, options, weights, steps):
             if kind is FusedSGD:
                 update = sgd_update(weights[i], gradient, states[i], decays[i], options)
             elif kind is FusedAdam:
-                update = adam_update(weights[i], gradient, states[i], step, decays[i], options, 1e-8)
+                update = adam_update(
+                    weights[i], gradient, states[i], step, decays[i], options, 1e-8
+                )
             else:
                 gradient /= max(1, norm / options.get("max_grad_norm", 1))
-                update = adam_update(weights[i], gradient, states[i], step, decays[i], options, 1e-6)
+                update = adam_update(
+                    weights[i], gradient, states[i], step, decays[i], options, 1e-6
+                )
                 if decays[i] or options.get("use_nvlamb"):
                     update *= weights[i].norm() / update.norm()
             weights[i] = weights[i] - 0.1 * update

@@ -54,7 +54,14 @@ def mixed_dtype_fused_layer_norm_affine(
     memory_efficient: bool = False,
 ) -> Tensor:
     return apex_norm(
-        input, weight, bias, normalized_shape, eps, memory_efficient, centered=True, like_weight=True
+        input,
+        weight,
+        bias,
+        normalized_shape,
+        eps,
+        memory_efficient,
+        centered=True,
+        like_weight=True,
     )
 
 
@@ -66,7 +73,14 @@ def mixed_dtype_fused_rms_norm_affine(
     memory_efficient: bool = False,
 ) -> Tensor:
     return apex_norm(
-        input, weight, None, normalized_shape, eps, memory_efficient, centered=False, like_weight=True
+        input,
+        weight,
+        None,
+        normalized_shape,
+        eps,
+        memory_efficient,
+        centered=False,
+        like_weight=True,
     )
 
 
@@ -109,7 +123,9 @@ class _Fused(torch.nn.Module):
         self.memory_efficient = memory_efficient
         for name in ("weight", "bias") if self._CENTERED else ("weight",):
             values = torch.empty(self.normalized_shape)
-            self.register_parameter(name, torch.nn.Parameter(values) if elementwise_affine else None)
+            self.register_parameter(
+                name, torch.nn.Parameter(values) if elementwise_affine else None
+            )
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

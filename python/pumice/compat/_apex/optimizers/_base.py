@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT, StateDict
 
 from pumice import _C
@@ -48,7 +49,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         # apex's set_grad_none=False defers to torch, whose default is to set None as well.
         super().zero_grad(True if set_to_none is None else set_to_none)
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         return self._step(closure)
 
@@ -72,7 +73,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise ValueError(f"{self._name}: {error}") from None
 
     def _check_group(self, group: Group) -> None:
-        _C.check_step_options(self._name, self._options(group, 0.0 if group["lr"] is None else group["lr"]))
+        _C.check_step_options(
+            self._name, self._options(group, 0.0 if group["lr"] is None else group["lr"])
+        )
 
     def _step(self, closure: Callable[[], float] | None) -> float | None:
         loss = None

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
 from pumice import _C
@@ -49,7 +50,7 @@ class FusedAdam(FusedOptimizer):
         """A GradScaler then leaves unscaling and skipping to the step, on the device."""
         return self.capturable
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def step(
         self,
         closure: Callable[[], float] | None = None,

@@ -15,6 +15,8 @@ from pumice.optim._base import Group, betas_of
 class FusedLAMB(FusedOptimizer):
     _MOMENTS = ("exp_avg", "exp_avg_sq")
     _ATTRIBUTES = ("adam_w_mode", "set_grad_none", "use_nvlamb")
+    adam_w_mode: int
+    use_nvlamb: bool
 
     def __init__(
         self,
