@@ -190,7 +190,7 @@ __global__ void add_parts(__grid_constant__ GridConstant<norm::Backward> problem
                           __grid_constant__ GridConstant<Plan> plan, int slices) {
   const float* partials = blockIdx.y == 0 ? plan.weight_partials : plan.bias_partials;
   const norm::Operand& gradient = blockIdx.y == 0 ? problem.grad_weight : problem.grad_bias;
-  if (partials == nullptr) return;
+  if (gradient.data == nullptr) return;
   const int columns = blockDim.x / slices;
   const int slice = threadIdx.x / columns;
   const std::int64_t column = (std::int64_t{blockIdx.x} * columns) + (threadIdx.x % columns);

@@ -30,7 +30,11 @@ def translated(optimizer: "NativeOptimizer", saved: StateDict) -> tuple[list["Gr
         if trust != _C.Trust.lars:
             raise ValueError(f"{op}: expected a checkpoint of {op}, got one of PytorchLARS")
         dropped = ("max_unorm", *_OWN_SETTINGS)
-        plain = [{k: v for k, v in group.items() if k not in dropped} for group in groups]
+        plain = [
+            {k: v for k, v in group.items() if k not in dropped}
+            | {"trust_coefficient": own["trust_coefficient"]}
+            for group, own in zip(groups, optimizer.param_groups, strict=True)
+        ]
         return plain, _pytorch_lars_states(optimizer, saved)
     if not _is_from_bitsandbytes(saved):
         return groups, saved_states(optimizer, saved)

@@ -150,7 +150,7 @@ LOOKALIKES = {
     "float32 output": lambda: variant(forward=lambda self, x: self._norm(x.float()) * self.weight),
     "a weight for each head": lambda: Plain((4, 16)),
     "one weight for all": lambda: Plain((1,)),
-    "gated": lambda: hugging_face("mamba2", "Mamba2RMSNormGated")(16),
+    "gated": lambda: hugging_face("mamba2", "Mamba2RMSNormGated")(16, group_size=8),
     "float64": lambda: nn.LayerNorm(16, dtype=torch.float64),
     "subclass": lambda: Subclass(16),
     "own forward": with_own_forward,

@@ -127,11 +127,12 @@ def test_functional_forms_default_eps_to_a_millionth():
         assert_accurate([actual], [reference(kind, x.double(), *parameters, eps=1e-6)])
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_float64_tracing_and_compiling():
     module, x = normalization.FusedLayerNorm([2, 8], elementwise_affine=False), torch.randn(3, 2, 8)
     assert error(module(x.double()), reference("layer", x.double(), rank=2)) < 1e-14
-    assert "pumice" not in str(torch.jit.trace(module, x).code)
+    # The tracer under torch.jit.trace, which the newest torch no longer has.
+    graph, _ = torch.jit._get_trace_graph(module, (x,))
+    assert "aten::layer_norm" in str(graph)
     assert torch.equal(torch.compile(module, fullgraph=True, backend="eager")(x), module(x))
 
 
