@@ -119,45 +119,34 @@ PUMICE_DEVICE_INLINE void store_part(const Fragment<pack>& sums, float* partials
   }
 }
 
-template <Layout layout, bool wide>
-__global__ void __launch_bounds__(resident_threads)
-    differentiate_rows(norm::Backward problem, Plan plan) {
-  constexpr int pack = pack_of(layout);
-  fix_dtypes<layout>(problem.saved, problem.grad_output, problem.grad_sum, problem.grad_input);
-  if constexpr (!wide) plan.tiles = 1;
-  Team team(plan.members);
-  Exchange exchange(plan.tiles, &shared_memory<Shared>()->outcome);
-  const int own = blockIdx.x % plan.tiles;
-  const int part = blockIdx.x / plan.tiles;
-  const int teams = wide ? 1 : team.count();
-  const int step = plan.parts * teams;
-  const int tile_width = plan.members * held_with(pack);
-  const auto first_column = [&](int tile) { return std::int64_t{tile} * tile_width; };
-  const auto columns_of = [&](int tile, bool active) {
-    const auto width = static_cast<int>(smaller(problem.width - first_column(tile), tile_width));
-    return Columns<pack>{team.member(), plan.members, active ? width : 0};
-  };
+// What a thread keeps from row to row.
+template <int pack, bool wide>
+struct Worker {
+  const norm::Backward& problem;
+  const Plan& plan;
+  int own;  // its block's tile
+  Team team;
+  Exchange exchange;
+  Fragment<pack> grad_weight{};
+  Fragment<pack> grad_bias{};
 
-  Fragment<pack> grad_weight;
-  Fragment<pack> grad_bias;
-  grad_weight.fill(0);
-  grad_bias.fill(0);
-  for (std::int64_t first = part * teams; first < problem.rows; first += step) {
-    const bool active = wide || first + team.index() < problem.rows;
-    const std::int64_t row = active && !wide ? first + team.index() : first;
-    const std::int64_t at = (row * problem.width) + first_column(own);
-    const Columns<pack> columns = columns_of(own, active);
-    columns.prefetch(problem.grad_sum, at);
-    if (row + step < problem.rows) {
-      columns.prefetch(problem.saved, at + (step * problem.width));
-      columns.prefetch(problem.grad_output, at + (step * problem.width));
-    }
-    const Statistics statistics{problem.mean != nullptr ? problem.mean[row] : 0, problem.rstd[row]};
+  [[nodiscard]] PUMICE_DEVICE_INLINE int tile_width() const {
+    return plan.members * held_with(pack);
+  }
+  [[nodiscard]] PUMICE_DEVICE_INLINE std::int64_t first_column(int tile) const {
+    return std::int64_t{tile} * tile_width();
+  }
+  [[nodiscard]] PUMICE_DEVICE_INLINE Columns<pack> columns_of(int tile, bool active) const {
+    const auto width = static_cast<int>(smaller(problem.width - first_column(tile), tile_width()));
+    return {team.member(), plan.members, active ? width : 0};
+  }
 
-    // This runs once, unless the block sums a late neighbour's tile and then rereads its own.
-    Tile<pack> tile;
+  // Leaves the block's own part of the row in `tile`, and returns the whole row's sums.
+  PUMICE_DEVICE_INLINE Sums<float> read_row(Tile<pack>& tile, std::int64_t row, bool active,
+                                            Statistics statistics) {
     Sums<float> sums{};
     bool helped = false;
+    // This runs once, unless the block sums a late neighbour's tile and then rereads its own.
     for (int target = own;; helped = true) {
       tile.read(problem, row, first_column(target), statistics, columns_of(target, active));
       if (active && !helped) tile.accumulate(grad_weight, grad_bias);
@@ -170,12 +159,43 @@ __global__ void __launch_bounds__(resident_threads)
       target = outcome.missing == Exchange::none ? own : outcome.missing;
     }
     if (!helped) exchange.regain_patience();
+    return sums;
+  }
+};
+
+template <Layout layout, bool wide>
+__global__ void __launch_bounds__(resident_threads)
+    differentiate_rows(norm::Backward problem, Plan plan) {
+  constexpr int pack = pack_of(layout);
+  fix_dtypes<layout>(problem.saved, problem.grad_output, problem.grad_sum, problem.grad_input);
+  if constexpr (!wide) plan.tiles = 1;
+  const int own = blockIdx.x % plan.tiles;
+  const int part = blockIdx.x / plan.tiles;
+  Worker<pack, wide> worker{problem, plan, own, Team(plan.members),
+                            Exchange(plan.tiles, &shared_memory<Shared>()->outcome)};
+  const Team& team = worker.team;
+  const int teams = wide ? 1 : team.count();
+  const int step = plan.parts * teams;
+
+  for (std::int64_t first = std::int64_t{part} * teams; first < problem.rows; first += step) {
+    const bool active = wide || first + team.index() < problem.rows;
+    const std::int64_t row = active && !wide ? first + team.index() : first;
+    const std::int64_t at = (row * problem.width) + worker.first_column(own);
+    const Columns<pack> columns = worker.columns_of(own, active);
+    columns.prefetch(problem.grad_sum, at);
+    if (row + step < problem.rows) {
+      columns.prefetch(problem.saved, at + (step * problem.width));
+      columns.prefetch(problem.grad_output, at + (step * problem.width));
+    }
+    const Statistics statistics{problem.mean != nullptr ? problem.mean[row] : 0, problem.rstd[row]};
+    Tile<pack> tile;
+    const Sums<float> sums = worker.read_row(tile, row, active, statistics);
     if (problem.grad_input.data != nullptr) tile.write(problem, at, sums, statistics.rstd, columns);
   }
 
-  const std::int64_t at = (part * problem.width) + first_column(own);
-  store_part(grad_weight, plan.weight_partials, at, team, columns_of(own, true));
-  store_part(grad_bias, plan.bias_partials, at, team, columns_of(own, true));
+  const std::int64_t at = (part * problem.width) + worker.first_column(own);
+  store_part(worker.grad_weight, plan.weight_partials, at, team, worker.columns_of(own, true));
+  store_part(worker.grad_bias, plan.bias_partials, at, team, worker.columns_of(own, true));
 }
 
 template <Layout layout>
@@ -206,7 +226,7 @@ __global__ void add_parts(__grid_constant__ GridConstant<norm::Backward> problem
   if (slice > 0 || column >= problem.width) return;
   for (int i = 1; i < slices; ++i) total += totals[(i * columns) + threadIdx.x];
   with_format(gradient.dtype, [&]<class Format>(Format) {
-    static_cast<typename Format::Storage*>(gradient.data)[column] =
+    static_cast<Format::Storage*>(gradient.data)[column] =
         Format::encode(static_cast<float>(total));
   });
 }

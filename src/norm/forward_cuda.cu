@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(max_block_threads)
   Team team(members);
   const auto width = static_cast<int>(problem.width);
   const int step = static_cast<int>(gridDim.x) * team.count();
-  for (std::int64_t first = blockIdx.x * team.count(); first < problem.rows; first += step) {
+  for (auto first = std::int64_t{blockIdx.x} * team.count(); first < problem.rows; first += step) {
     const bool active = first + team.index() < problem.rows;
     const std::int64_t row = active ? first + team.index() : first;
     const Columns<pack> columns{team.member(), members, active ? width : 0};

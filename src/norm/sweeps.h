@@ -17,9 +17,9 @@ struct Span {
 // A row in one format. F is `Floats`, or `float` for the columns that fill no vector.
 template <class Format>
 struct Row {
-  typename Format::Storage* data;
+  Format::Storage* data;
 
-  PUMICE_INLINE explicit Row(void* start) : data(static_cast<typename Format::Storage*>(start)) {}
+  PUMICE_INLINE explicit Row(void* start) : data(static_cast<Format::Storage*>(start)) {}
   // An absent operand gives a row without data.
   PUMICE_INLINE Row(const norm::Operand& operand, std::int64_t offset) : Row(operand.data) {
     if (data != nullptr) data += offset;

@@ -32,7 +32,7 @@ void encode_tile(const Format codec, const float* values, float scale, TileNoise
   for (int i = 0; i < tile_size; i += 4 * lanes) {
     Ints codes[4];
     PUMICE_UNROLL
-    for (int k = 0; k < 4; ++k) {
+    for (std::int64_t k = 0; k < 4; ++k) {
       codes[k] = codec.encode(load(values + i + (k * lanes)), inverse, noise.next());
     }
     store_narrowed(out + i, codes);

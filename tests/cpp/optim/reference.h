@@ -89,6 +89,14 @@ inline double direction(const optim::Options& o, double t, double g, std::array<
   }
 }
 
+inline double trust_ratio(const optim::Options& o, double weights, double divisor, double decay) {
+  if (!(weights > 0 && divisor > 0)) return 1;
+  const double limit = o.trust_coefficient * weights;
+  if (o.trust == optim::Trust::lamb) return weights / divisor;
+  if (o.trust == optim::Trust::lars) return limit / (divisor + (decay * weights));
+  return o.trust == optim::Trust::clip ? std::min(1.0, limit / divisor) : 1;
+}
+
 // Gradients come unscaled and clipped. Returns the square of the trust ratio's divisor.
 inline double reference_step(const optim::Options& o, double t, std::vector<Element>& elements) {
   using optim::Trust;
@@ -112,13 +120,7 @@ inline double reference_step(const optim::Options& o, double t, std::vector<Elem
     return advance(each, 1) + (o.trust == Trust::lamb ? decoupled * each.weight : 0);
   });
 
-  const bool defined = weights > 0 && divisor > 0;
-  const double limit = o.trust_coefficient * weights;
-  double ratio = 1;
-  if (defined && o.trust == Trust::lamb) ratio = weights / divisor;
-  if (defined && o.trust == Trust::lars) ratio = limit / (divisor + (coupled * weights));
-  if (defined && o.trust == Trust::clip) ratio = std::min(1.0, limit / divisor);
-  const double rate = o.lr * ratio;
+  const double rate = o.lr * trust_ratio(o, weights, divisor, coupled);
   const double shrink = (o.trust == Trust::lamb ? rate : o.lr) * decoupled;
   for (Element& each : elements) {
     if (o.skip_zeros && each.gradient == 0) continue;
