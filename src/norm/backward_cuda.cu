@@ -164,7 +164,7 @@ struct Worker {
 };
 
 template <Layout layout, bool wide>
-__global__ void __launch_bounds__(resident_threads)
+__global__ void __launch_bounds__(resident_threads, 1)
     differentiate_rows(norm::Backward problem, Plan plan) {
   constexpr int pack = pack_of(layout);
   fix_dtypes<layout>(problem.saved, problem.grad_output, problem.grad_sum, problem.grad_input);

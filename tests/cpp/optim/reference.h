@@ -90,7 +90,7 @@ inline double direction(const optim::Options& o, double t, double g, std::array<
 }
 
 inline double trust_ratio(const optim::Options& o, double weights, double divisor, double decay) {
-  if (!(weights > 0 && divisor > 0)) return 1;
+  if (weights == 0 || divisor == 0) return 1;
   const double limit = o.trust_coefficient * weights;
   if (o.trust == optim::Trust::lamb) return weights / divisor;
   if (o.trust == optim::Trust::lars) return limit / (divisor + (decay * weights));
