@@ -3,7 +3,7 @@
 //
 // The table holds 0, 1 and, in decade i = 0..6, K evenly spaced values between 10^(i-7) and
 // 10^(i-6): K = 2^i and their negatives if signed, else K = 2^(i+1). A value's position in it is
-// therefore a concave, piecewise linear function, and no search is needed.
+// therefore a piecewise linear function, and no search is needed.
 #pragma once
 
 #include "simd/generic.h"
@@ -32,23 +32,47 @@ struct Dynamic {
   template <class F>
   [[nodiscard]] PUMICE_INLINE Int<F> encode(F x, float inverse, UInt<F> noise) const {
     using I = Int<F>;
-    const F scaled = x * inverse;
-    const F rank = decade_rank(abs(scaled));
-    const F position =
-        is_signed ? with_sign_bit_of(rank - 0.5F, scaled) + signed_zero : (rank * 2.0F) - 1.5F;
-    const I below = min(max(truncate(position), I{}), broadcast<I>(254));
-    const F low = gather(table, below);
-    const F high = gather(table + 1, below);
-    const F threshold = to_float(as_signed(noise & 0x3FFFFFU)) * 0x1p-22F * (high - low);
-    const I code = select(scaled - low > threshold, below + 1, below);
-    if (!keeps_positive) return code;
-    const I first_positive = broadcast<I>(is_signed ? static_cast<int>(signed_zero) + 1 : 1);
-    return select(x > 0.0F, max(code, first_positive), code);
+    const F magnitude = abs(x) * inverse;
+    const I bits = as_signed(to_bits(x));
+    // One for a positive value that must stay so, else at most zero.
+    const I least = min(bits, broadcast<I>(keeps_positive ? 1 : 0));
+    if (!is_signed) {
+      const I steps = rounded(levels_from_zero<2>(magnitude), noise);
+      return min(max(steps, least), broadcast<I>(255));
+    }
+    const I steps = max(rounded(levels_from_zero<1>(magnitude), noise), least);
+    return min(max(with_sign_of(steps, bits) + signed_zero, I{}), broadcast<I>(255));
   }
 
  private:
-  static constexpr float signed_zero = 127;
+  static constexpr int signed_zero = 127;
+  static constexpr int fraction_bits = 22;
+  static constexpr std::uint32_t fraction_mask = (1U << fraction_bits) - 1;
   static constexpr float smallest_scale = 0x1p-120F;
+
+  template <class F>
+  static PUMICE_INLINE Int<F> rounded(F position, UInt<F> noise) {
+    const Int<F> fixed_point = truncate(position * (1 << fraction_bits));
+    return (fixed_point + as_signed(noise & fraction_mask)) >> fraction_bits;
+  }
+
+  // Whole at each level and straight between levels, so that rounding it is unbiased. Reading the
+  // two neighbours from the table instead would take most of a step's time on AVX2.
+  template <int levels_a_rank, class F>
+  static PUMICE_INLINE F levels_from_zero(F magnitude) {
+    constexpr float density = levels_a_rank;
+    const F rank = decade_rank(magnitude) * density;
+    // Levels lie at half ranks. Between two decades the rank's slope falls fivefold, so there it
+    // bulges by a third of a level.
+    const F border = from_bits((to_bits(rank) + (1U << 22)) & as_unsigned(infinity_bits));
+    const F bulge =
+        max(fma(abs(rank - border), broadcast<F>(-2.0F / 3), broadcast<F>(1.0F / 3)), F{});
+    const F inner = (rank - (density - 0.5F)) - bulge;
+    // The levels 0 and 1 are off that grid.
+    const F near_zero = magnitude * (levels_a_rank == 1 ? 1 / 5.5e-7F : 1 / 3.25e-7F);
+    const F near_one = fma(rank, broadcast<F>(2.0F), broadcast<F>(1 - (129 * density)));
+    return select(near_zero < 1.0F, near_zero, max(inner, near_one));
+  }
 
   // Runs from 2^i to 2^(i+1) across decade i.
   template <class F>

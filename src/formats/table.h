@@ -11,7 +11,7 @@ PUMICE_INLINE Int<F> nearest_level(const float* table, F x, float scale) {
   Int<F> below{};
   PUMICE_UNROLL
   for (int stride = 128; stride > 0; stride /= 2) {
-    below = select(gather(table + stride, below) <= scaled, below + stride, below);
+    below = select(gather(table, below + stride) <= scaled, below + stride, below);
   }
   const Int<F> above = min(below + 1, broadcast<Int<F>>(255));
   return select(gather(table, above) - scaled < scaled - gather(table, below), above, below);

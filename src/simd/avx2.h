@@ -23,8 +23,10 @@ PUMICE_INLINE Ints max(Ints a, Ints b) { return ints(_mm256_max_epi32(raw(a), ra
 PUMICE_INLINE Ints with_sign_of(Ints magnitude, Ints sign) {
   return ints(_mm256_sign_epi32(raw(magnitude), raw(sign)));
 }
+// The gather instruction is slow on Zen 3, and qemu 7.2 gets it wrong for one index register.
 PUMICE_INLINE Floats gather(const float* table, Ints index) {
-  return _mm256_i32gather_ps(table, raw(index), sizeof(float));
+  return Floats{table[index[0]], table[index[1]], table[index[2]], table[index[3]],
+                table[index[4]], table[index[5]], table[index[6]], table[index[7]]};
 }
 
 PUMICE_INLINE float reduce_sum(Floats x) {

@@ -28,8 +28,16 @@ PUMICE_INLINE Ints max(Ints a, Ints b) { return ints(_mm512_max_epi32(raw(a), ra
 PUMICE_INLINE Ints with_sign_of(Ints magnitude, Ints sign) {
   return sign < 0 ? -magnitude : magnitude;
 }
+// By permutes, 32 entries at a time: they beat the gather instruction, on which Bochs can fault.
+template <int entries = 256>
 PUMICE_INLINE Floats gather(const float* table, Ints index) {
-  return _mm512_i32gather_ps(raw(index), table, sizeof(float));
+  if constexpr (entries == 32) {
+    return _mm512_permutex2var_ps(_mm512_loadu_ps(table), raw(index), _mm512_loadu_ps(table + 16));
+  } else {
+    constexpr int half = entries / 2;
+    return _mm512_mask_blend_ps(_mm512_test_epi32_mask(raw(index), _mm512_set1_epi32(half)),
+                                gather<half>(table, index), gather<half>(table + half, index));
+  }
 }
 
 PUMICE_INLINE float reduce_sum(Floats x) { return _mm512_reduce_add_ps(x); }

@@ -55,6 +55,7 @@ PUMICE_INLINE std::int32_t with_sign_of(std::int32_t magnitude, std::int32_t sig
   return sign < 0 ? -magnitude : magnitude;
 }
 
+// `table` has 256 entries.
 PUMICE_INLINE float gather(const float* table, std::int32_t index) { return table[index]; }
 
 }  // namespace pumice::PUMICE_TARGET
