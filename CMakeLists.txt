@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(pumice VERSION 0.1.0 LANGUAGES CXX)
 
-option(PUMICE_PYTHON "Build the Python module" ${SKBUILD})
+option(PUMICE_PYTHON "Build the Python module, as a wheel's build always does" OFF)
 option(PUMICE_TESTS "Build the C++ tests" OFF)
 option(PUMICE_WERROR "Treat warnings as errors" OFF)
 
@@ -40,7 +40,7 @@ pumice_add_cpu_kernels(pumice ${cpu_kernels})
 pumice_add_cuda_kernels(pumice ${cuda_kernels})
 pumice_add_cuda_runtimes(pumice)
 
-if(PUMICE_PYTHON)
+if(PUMICE_PYTHON OR SKBUILD)
   add_subdirectory(bindings)
 endif()
 # The wheel runs on torch's threads, and must not load a second OpenMP runtime beside torch's.

@@ -14,7 +14,7 @@ export PATH := $(BIN):$(PATH)
 
 # The environment. A file in .venv/has/ records that one set of packages is up to date.
 
-INSTALL := "$(BIN)/uv" pip install --quiet --python "$(BIN)/python"
+INSTALL := "$(BIN)/uv" pip install --quiet --compile-bytecode --python "$(BIN)/python"
 HAS := .venv/has
 
 $(HAS)/uv:
