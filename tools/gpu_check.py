@@ -24,6 +24,11 @@ BUILD = ROOT / "build/gpu-check"
 CARD_CHECK = BUILD / "tests/cpp/simt/pumice_card_check"
 PART_SECONDS = 470
 REPORTED_LINES = 80
+# The tests of each folder of src/ with kernels. Others need packages that a GPU machine may lack.
+TESTS = {
+    "norm": ["tests/python/nn", "tests/python/compat/apex_adapter"],
+    "optim": ["tests/python/optim", "tests/python/compat/bitsandbytes_adapter"],
+}
 FIND_CARD = """
 import torch
 from pumice import _C
@@ -116,6 +121,11 @@ def pytest(part: Part, *options: str, prefix: tuple[str, ...] = (), **variables:
         raise PartFailedError("every test was skipped")
 
 
+def huge_tests(part: Part) -> list[str]:
+    """Options that choose the tests of 64-bit sizes, which the executor is too slow for."""
+    return ["-k", "2_to_the", "-m", "not cuda" if part.rehearsal else "cuda"]
+
+
 def sanitizer(part: Part, tool: str) -> tuple[str, ...]:
     """The words that put a command under compute-sanitizer, once it has found a planted fault."""
     if part.rehearsal:
@@ -136,7 +146,7 @@ def sanitize(part: Part, tool: str, family: str) -> None:
         return
     # Torch's cache would hide overruns inside its own large blocks. Graphs cannot do without it,
     # and tests that a call does not wait cannot pass under a tool that waits for each kernel.
-    options = [f"tests/python/{family}", "-k", "not test_card and not graph and not compile"]
+    options = [*TESTS[family], "-k", "not test_card and not graph and not compile"]
     pytest(part, *options, prefix=prefix, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
 
 
@@ -148,11 +158,13 @@ def bench(part: Part, family: str) -> None:
 
 def all_parts() -> dict[str, Callable[[Part], None]]:
     families = sorted({kernel.parent.name for kernel in ROOT.glob("src/*/*_cuda.cu")})
+    folders = [folder for family in families for folder in TESTS[family]]
     parts: dict[str, Callable[[Part], None]] = {
         "build": build,
         "primitives": primitives,
-        "tests": pytest,
-        "side-stream": lambda part: pytest(part, "--side-stream"),
+        "tests": lambda part: pytest(part, *folders),
+        "side-stream": lambda part: pytest(part, *folders, "--side-stream"),
+        "huge": lambda part: pytest(part, *folders, *huge_tests(part)),
     }
     for tool in ("memcheck", "racecheck"):
         for family in ("primitives", *families):

@@ -55,7 +55,7 @@ def test_skipped_tests_are_not_a_pass(tool, check, tmp_path, monkeypatch):
     (tmp_path / "test_absent.py").write_text(
         "import pytest\n@pytest.mark.simt\ndef test_absent(): pytest.skip()\n"
     )
-    monkeypatch.setattr(tool, "ROOT", tmp_path)
+    monkeypatch.setattr(tool, "ROOT", tmp_path)  # which has no kernels, so all of it is collected
     status, report = check("--rehearse", "tests")
     assert status == 1
     assert "every test was skipped" in report
@@ -71,3 +71,8 @@ def test_an_unknown_part_is_refused(check, capsys):
     with pytest.raises(SystemExit):
         check("mem")
     assert "choose from: build, primitives" in capsys.readouterr().err
+
+
+def test_each_family_with_kernels_has_test_folders(tool):
+    assert set(tool.TESTS) == {kernel.parent.name for kernel in tool.ROOT.glob("src/*/*_cuda.cu")}
+    assert all((tool.ROOT / folder).is_dir() for each in tool.TESTS.values() for folder in each)
