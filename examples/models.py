@@ -29,6 +29,8 @@ class PretrainedModel:
 
     def __init__(self, name: str, context: int) -> None:
         self.name = name
+        if name.startswith((".", "/")) and not Path(name).is_dir():
+            raise InputError(f"cannot load the model {name}: there is no such folder")
         try:
             import transformers  # takes seconds, so the default run does without it
 
@@ -39,6 +41,8 @@ class PretrainedModel:
             )
         except (ImportError, OSError, ValueError) as error:
             raise InputError(f"cannot load the model {name}: {error}") from error
+        if not self.tokenize("text"):
+            raise InputError(f"cannot load the model {name}: it has no tokenizer")
         # A masked model would load too, and reach a low loss by reading the answers.
         if any(kind.endswith("ForMaskedLM") for kind in config.architectures or []):
             raise InputError(f"{name} is a masked language model, not a causal one such as GPT-2")

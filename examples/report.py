@@ -22,7 +22,8 @@ def table(histories: dict[str, History]) -> str:
 def plot(histories: dict[str, History], title: str, path: Path) -> None:
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
-    axes.set(title=title, xlabel="step", ylabel="loss (nats a token)")
+    axes.set_title(title, parse_math=False)
+    axes.set(xlabel="step", ylabel="loss (nats a token)")
     axes.grid(alpha=0.3)
     # The curves all but coincide, so the second is drawn in a way that leaves the first visible.
     styles = [("C0", "-", "o"), ("C1", "--", "x")]

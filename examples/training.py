@@ -50,8 +50,7 @@ def train(
             # Each optimizer, and a resumed run, draws the same batch and dropout at this step.
             torch.manual_seed(hash((settings.seed, step)))
             loss = next_token_loss(model, corpus.random_batch(settings.batch_size).to(device))
-            if not loss.isfinite():
-                raise InputError(f"the loss is {loss.item()} at step {step}; try a smaller --lr")
+            require_finite(loss.item(), step)
             loss.backward()
             for group in optimizer.param_groups:
                 group["lr"] = settings.lr * warmup_and_decay(step, settings.steps)
@@ -62,6 +61,7 @@ def train(
             last = step == settings.steps
             if last or step % math.ceil(settings.steps / VALIDATIONS) == 0:
                 history.validation_loss[step] = validate(model, corpus, settings, device)
+                require_finite(history.validation_loss[step], step)
             progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
             progress.update()
 
@@ -75,6 +75,11 @@ def train(
     if interrupted.is_set():
         raise KeyboardInterrupt
     return model, history
+
+
+def require_finite(loss: float, step: int) -> None:
+    if not math.isfinite(loss):
+        raise InputError(f"the loss is {loss} at step {step}; try a smaller --lr")
 
 
 def next_token_loss(model: nn.Module, batch: Tensor) -> Tensor:
