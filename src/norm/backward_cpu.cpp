@@ -2,7 +2,8 @@
 // sums and the parameters' gradients, then for grad_input, while the next row is prefetched.
 //
 // Rows are cut into parts by the shape alone. Each part sums the parameters' gradients over its
-// rows in float, and the parts are then added in order in double.
+// rows in float, and the parts are then added in order in double. A long part moves its floats into
+// doubles now and then, so that the error does not grow with the number of rows.
 #include "norm/sweeps.h"
 
 namespace pumice::PUMICE_TARGET {
@@ -16,6 +17,8 @@ struct Job : norm::Backward {
   float* reciprocals;  // likewise
   float* weight_partials;
   float* bias_partials;
+  double* weight_totals;  // for long parts
+  double* bias_totals;
 };
 
 // The workspace starts with weights, biases and reciprocals.
@@ -30,6 +33,17 @@ std::int64_t count_parts(const norm::Backward& problem) {
   }
   const std::int64_t many = smaller(problem.rows / 64, 256);
   return many > 8 ? many - (many % 8) : few;
+}
+
+// The most rows that one float sums.
+constexpr std::int64_t run_rows = 64;
+
+bool has_long_parts(const norm::Backward& problem) {
+  return problem.rows > run_rows * count_parts(problem);
+}
+
+std::int64_t vectors_a_gradient(const norm::Backward& problem) {
+  return count_parts(problem) * (has_long_parts(problem) ? 3 : 1);
 }
 
 // Vectors a multiple of 4 KB apart would compete for the same cache sets.
@@ -62,7 +76,8 @@ struct Inputs {
   }
 };
 
-float* partial(const Job& job, float* partials, std::int64_t part) {
+template <class T>
+T* partial(const Job& job, T* partials, std::int64_t part) {
   return partials == nullptr ? nullptr : partials + (part * job.pitch);
 }
 
@@ -118,16 +133,22 @@ Sweeps choose_sweeps(const Job& job) {
   });
 }
 
-void clear(float* vector, Span span) {
-  if (vector != nullptr) memset(vector + span.begin, 0, (span.end - span.begin) * sizeof(float));
+template <class T>
+void clear(T* vector, Span span) {
+  if (vector != nullptr) memset(vector + span.begin, 0, (span.end - span.begin) * sizeof(T));
 }
 
-void run_part(const Job& job, const Sweeps& sweeps, const Segments& segments, std::int64_t part) {
-  segments.each([&](Span span) {
-    clear(partial(job, job.weight_partials, part), span);
-    clear(partial(job, job.bias_partials, part), span);
-  });
-  const Span rows{job.rows * part / job.parts, job.rows * (part + 1) / job.parts};
+// After the last run, the floats take the totals.
+void bank(float* floats, double* totals, bool is_last, Span span) {
+  if (totals == nullptr) return;
+  for (std::int64_t i = span.begin; i < span.end; ++i) {
+    totals[i] += floats[i];
+    floats[i] = is_last ? static_cast<float>(totals[i]) : 0;
+  }
+}
+
+void differentiate_rows(const Job& job, const Sweeps& sweeps, const Segments& segments,
+                        std::int64_t part, Span rows) {
   const std::int64_t batch = batch_rows(job.width);
   for (std::int64_t first = rows.begin; first < rows.end; first += batch) {
     const std::int64_t end = smaller(first + batch, rows.end);
@@ -142,6 +163,26 @@ void run_part(const Job& job, const Sweeps& sweeps, const Segments& segments, st
       segments.each(
           [&](Span span) { sweeps.write(job, row, ahead, projections[row - first], span); });
     }
+  }
+}
+
+void run_part(const Job& job, const Sweeps& sweeps, const Segments& segments, std::int64_t part) {
+  float* const floats[] = {partial(job, job.weight_partials, part),
+                           partial(job, job.bias_partials, part)};
+  double* const totals[] = {partial(job, job.weight_totals, part),
+                            partial(job, job.bias_totals, part)};
+  segments.each([&](Span span) {
+    for (int i = 0; i < 2; ++i) {
+      clear(floats[i], span);
+      clear(totals[i], span);
+    }
+  });
+  const std::int64_t end = job.rows * (part + 1) / job.parts;
+  for (std::int64_t first = job.rows * part / job.parts; first < end; first += run_rows) {
+    differentiate_rows(job, sweeps, segments, part, {first, smaller(first + run_rows, end)});
+    segments.each([&](Span span) {
+      for (int i = 0; i < 2; ++i) bank(floats[i], totals[i], first + run_rows >= end, span);
+    });
   }
 }
 
@@ -177,12 +218,15 @@ Job prepare(const norm::Backward& problem, float* workspace) {
       Row<Float32>(job.reciprocals).set(column, 1.0F / floored_weight(weight, job.weight_floor));
     });
   }
-  float* partials = workspace + (parameter_vectors * job.pitch);
-  if (problem.grad_weight.data != nullptr) {
-    job.weight_partials = partials;
-    partials += job.parts * job.pitch;
-  }
-  if (problem.grad_bias.data != nullptr) job.bias_partials = partials;
+  float* next = workspace + (parameter_vectors * job.pitch);
+  const auto take = [&](const norm::Operand& gradient, float*& partials, double*& totals) {
+    if (gradient.data == nullptr) return;
+    partials = next;
+    if (has_long_parts(problem)) totals = reinterpret_cast<double*>(next + (job.parts * job.pitch));
+    next += vectors_a_gradient(problem) * job.pitch;
+  };
+  take(problem.grad_weight, job.weight_partials, job.weight_totals);
+  take(problem.grad_bias, job.bias_partials, job.bias_totals);
   return job;
 }
 
@@ -191,7 +235,7 @@ Job prepare(const norm::Backward& problem, float* workspace) {
 std::int64_t norm_backward_floats(const norm::Backward& problem, Device /*device*/) {
   const int gradients =
       (problem.grad_weight.data != nullptr ? 1 : 0) + (problem.grad_bias.data != nullptr ? 1 : 0);
-  return (parameter_vectors + (gradients * count_parts(problem))) * pitch_of(problem.width);
+  return (parameter_vectors + (gradients * vectors_a_gradient(problem))) * pitch_of(problem.width);
 }
 
 void run_norm_backward(const norm::Backward& problem, float* workspace, Stream stream) {

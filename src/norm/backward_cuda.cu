@@ -1,7 +1,7 @@
 // The backward pass on CUDA, which reads its inputs once. By width, a row lives in the registers
 // of part of a warp, a warp, a block, or several blocks that exchange their sums.
 //
-// Blocks stay resident. A thread keeps the same columns for all its rows, and sums the parameters'
+// A thread keeps the same columns for all its rows, and sums the parameters'
 // gradients in registers. Each block leaves one part, and a second kernel adds the parts in order.
 #include "norm/exchange.h"
 #include "norm/fragment.h"
@@ -13,6 +13,8 @@ namespace {
 constexpr int resident_threads = 512;
 // Two blocks of this size share one, so that one computes while the other waits.
 constexpr int usual_threads = resident_threads / 2;
+// The most rows that one float sums. More rows get further waves of blocks.
+constexpr int run_rows = 64;
 
 struct Plan {
   int tiles;    // blocks to a row
@@ -241,8 +243,9 @@ Plan plan_for(const norm::Backward& problem, int pack, Device device) {
   const int teams = plan.tiles > 1 ? 1 : max(usual_threads / plan.members, 1);
   plan.threads = teams * plan.members;
   const int resident = multiprocessor_count(device) * (resident_threads / plan.threads);
-  plan.parts =
-      static_cast<int>(smaller(ceil_div(problem.rows, teams), max(resident / plan.tiles, 1)));
+  const std::int64_t wave = max(resident / plan.tiles, 1);
+  const std::int64_t turns = ceil_div(problem.rows, teams);
+  plan.parts = static_cast<int>(smaller(turns, round_up(ceil_div(turns, run_rows), wave)));
   return plan;
 }
 

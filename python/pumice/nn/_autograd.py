@@ -10,15 +10,27 @@ from typing import Any
 
 import torch
 from torch import Tensor, empty_like, is_grad_enabled
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
 from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_exporting
+from torch.jit._trace import is_tracing
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from pumice import _C
 from pumice.nn import _formulas, _ops
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
+
+
+def belongs_to_torch(input: Tensor, weight: Tensor | None) -> bool:
+    """Whether the call needs torch's own operator: an exported graph must run without Pumice, and
+    nested and sharded tensors have rules only for the operators that they know."""
+    if type(input) not in _PLAIN or type(weight) not in _PLAIN:
+        for each in input, weight:
+            if isinstance(each, torch.fx.Proxy) or is_traceable_wrapper_subclass(each):
+                return True
+    return input.is_nested or is_exporting() or is_tracing()
 
 
 def normalize(
@@ -51,7 +63,7 @@ def normalize(
         return output if residual is None else (x, output)
 
     direct = not (
-        is_compiling() or _is_tracing() or _len_torch_dispatch_stack() or input.is_meta
+        is_compiling() or _len_torch_dispatch_stack() or input.is_meta
     ) and _PLAIN.issuperset((type(input), type(residual), type(weight), type(bias)))
     if direct and residual is None and rank == 1 and not memory_efficient and shape[0]:
         input = input.contiguous()
@@ -172,7 +184,7 @@ class _Normalize(torch.autograd.Function):
 
 
 class _NormalizeLastDimension(torch.autograd.Function):
-    """The usual case, with one output and as few saved tensors as can be."""
+    """The usual case, with one output."""
 
     @staticmethod
     def forward(
@@ -189,14 +201,15 @@ class _NormalizeLastDimension(torch.autograd.Function):
             input, None, weight, bias, output, None, statistics,
             width, eps, centered, round_each_step,
         )  # fmt: skip
-        ctx.save_for_backward(input, weight)
-        ctx.details = (statistics, None if bias is None else bias.dtype, width, eps, centered)
+        # As `_save` has them: checkpointing may recompute by the other route.
+        ctx.save_for_backward(input, statistics, weight)
+        ctx.details = (None if bias is None else bias.dtype, width, eps, centered)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        input, weight = ctx.saved_tensors
-        statistics, bias_dtype, width, eps, centered = ctx.details
+        input, statistics, weight = ctx.saved_tensors
+        bias_dtype, width, eps, centered = ctx.details
         for_input, for_weight, for_bias, _ = ctx.needs_input_grad
         if _needs_formulas(grad_output):
             statistics = _formulas.statistics_of(input.reshape(-1, width).float(), eps, centered)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pumice.nn._autograd import normalize
+from pumice.nn._autograd import belongs_to_torch, normalize
 from pumice.nn._modules import LayerNorm, RMSNorm
 from pumice.nn._recognize import DTYPES, Recipe, recognize
 
@@ -20,6 +20,7 @@ def convert_norms(model: torch.nn.Module, *, memory_efficient: bool = False) -> 
     It takes torch's LayerNorm and RMSNorm, and any other module, such as Hugging Face's RMSNorms,
     that it can show to compute a plain norm. The rest are left alone. Modules and parameters stay
     the same objects, so state dicts, hooks, tied weights and existing optimizers are unaffected.
+    `memory_efficient=True` also applies to norms that are Pumice's already.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(
@@ -29,7 +30,10 @@ def convert_norms(model: torch.nn.Module, *, memory_efficient: bool = False) -> 
     for _, module, replacement in found:
         if replacement is not None:
             module.__class__ = replacement
-            vars(module)["memory_efficient"] = memory_efficient
+        if isinstance(module, LayerNorm | RMSNorm) or type(module).__module__ == __name__:
+            vars(module)["memory_efficient"] = memory_efficient or vars(module).get(
+                "memory_efficient", False
+            )
     return [name for name, _, replacement in found if replacement is not None]
 
 
@@ -62,6 +66,8 @@ def _subclass(original: Any, recipe: Recipe) -> type:
             raise TypeError(f"{original.__name__}.forward takes one argument, {argument}")
         x = named[argument] if input is None else input
         weight = self.weight
+        if belongs_to_torch(x, weight):
+            return original.forward(self, x)
         return normalize(
             x,
             None,

@@ -101,6 +101,10 @@ def _match(module: torch.nn.Module, eps_name: str) -> Recipe | None:
         vars(probe)["_parameters"] = {"weight": cast_weight}
         actual = probe.forward(input.clone())
         recipes = [each for each in recipes if _agrees(each, input, cast_weight, actual)]
+    # A dimension counted from the front is the last one at one rank only.
+    rows = x[None]
+    vars(probe)["_parameters"] = {"weight": weight}
+    recipes = [each for each in recipes if _agrees(each, rows, weight, probe.forward(rows.clone()))]
     return recipes[0] if recipes else None
 
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pumice.nn._autograd import normalize
+from pumice.nn._autograd import belongs_to_torch, normalize
 
 __all__ = ["add_layer_norm", "add_rms_norm", "layer_norm", "rms_norm"]
 
@@ -35,6 +35,8 @@ def layer_norm(
     memory_efficient: bool = False,
 ) -> Tensor:
     """(input - mean) / sqrt(variance + eps) * weight + bias, over the trailing dimensions."""
+    if belongs_to_torch(input, weight):
+        return torch.nn.functional.layer_norm(input, normalized_shape, weight, bias, eps)
     dtype = _dtype_on_cuda(input.dtype, True) if input.is_cuda else input.dtype
     output: Tensor = normalize(
         input, None, normalized_shape, weight, bias, eps, True, dtype, memory_efficient
@@ -51,8 +53,10 @@ def rms_norm(
     memory_efficient: bool = False,
 ) -> Tensor:
     """input / sqrt(mean(input²) + eps) * weight. `eps` defaults to float32's machine epsilon."""
-    dtype = _dtype_on_cuda(input.dtype, False) if input.is_cuda else input.dtype
     eps = _DEFAULT_RMS_EPS if eps is None else eps
+    if belongs_to_torch(input, weight):
+        return torch.nn.functional.rms_norm(input, list(normalized_shape), weight, eps)
+    dtype = _dtype_on_cuda(input.dtype, False) if input.is_cuda else input.dtype
     output: Tensor = normalize(
         input, None, normalized_shape, weight, None, eps, False, dtype, memory_efficient
     )
@@ -97,6 +101,11 @@ def _add(
     centered: bool,
     memory_efficient: bool,
 ) -> tuple[Tensor, Tensor]:
+    if belongs_to_torch(input, weight) or belongs_to_torch(residual, None):
+        total = input + residual
+        if centered:
+            return total, layer_norm(total, shape, weight, bias, eps)
+        return total, rms_norm(total, shape, weight, eps)
     dtype = torch.promote_types(input.dtype, residual.dtype)
     if input.is_cuda:
         dtype = _dtype_on_cuda(dtype, centered)

@@ -141,6 +141,9 @@ LOOKALIKES = {
     "second dimension": lambda: variant(
         _norm=lambda self, x: x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + self.eps)
     ),
+    "third dimension": lambda: variant(
+        _norm=lambda self, x: x * torch.rsqrt(x.pow(2).mean(2, keepdim=True) + self.eps)
+    ),
     "detached": lambda: variant(
         _norm=lambda self, x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps).detach()
     ),

@@ -72,6 +72,12 @@ def test_input_and_weight_dtypes_may_differ(kind, dtype, weight_dtype, device):
 
 
 @each_kind
+def test_the_error_does_not_grow_with_the_number_of_rows(kind, backend, device):
+    for shape in (511, 256), (8192 if backend == "simt" else 262144, 64):
+        assert_within_twice_torchs_error(kind, draw(kind, shape, device=device))
+
+
+@each_kind
 def test_the_widest_rows(kind, device):
     assert_within_twice_torchs_error(kind, draw(kind, (2, 262144), device=device))
 

@@ -1,13 +1,19 @@
 """What apex's norms share: three roundings, and an autocast that casts everything down."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.jit._trace import is_tracing
 from torch.nn import functional
 
-from pumice.nn._autograd import normalize
+from pumice.nn._autograd import belongs_to_torch, normalize
+
+
+def as_function_class(function: Callable[..., Tensor]) -> Any:
+    """Megatron calls `apply` on apex's autograd functions, having inspected their `forward`."""
+    members = {"apply": staticmethod(function), "forward": staticmethod(function)}
+    return type(function.__name__, (), members)
 
 
 def apex_norm(
@@ -31,8 +37,8 @@ def apex_norm(
         bias = None if bias is None else bias.to(low)
     dtype = weight.dtype if like_weight and weight is not None else input.dtype
 
-    # apex hands these to torch too, on the CPU at least: a trace must run without it.
-    if input.dtype == torch.float64 or is_tracing():
+    # apex hands these to torch too, on the CPU at least.
+    if input.dtype == torch.float64 or belongs_to_torch(input, weight):
         if centered:
             return functional.layer_norm(input, shape, weight, bias, eps).to(dtype)
         return functional.rms_norm(input, list(shape), weight, eps).to(dtype)

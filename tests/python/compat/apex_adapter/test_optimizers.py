@@ -206,3 +206,23 @@ def test_a_grad_scaler_unscales_and_skips(capturable, device):
 def test_options_are_refused_by_name(kind, options):
     with pytest.raises((RuntimeError, ValueError), match=next(iter(options))):
         make(kind, options)
+
+
+def test_a_skipped_lamb_step_is_not_counted():
+    weight = torch.ones(1)
+    optimizer = FusedLAMB([weight], lr=0.1, weight_decay=0)
+    for value in math.inf, 0.1:
+        weight.grad = torch.tensor([value])
+        optimizer.step()
+    assert optimizer.param_groups[0]["step"] == 1
+    assert weight.item() == pytest.approx(0.9, rel=1e-4)
+
+
+def test_state_filled_with_zeros_before_the_first_step_loads():
+    weight = torch.zeros(1)
+    optimizer = FusedAdam([weight], lr=1)
+    optimizer.state[weight] = {"exp_avg": torch.zeros(1), "exp_avg_sq": torch.zeros(1)}
+    optimizer.load_state_dict(optimizer.state_dict())
+    weight.grad = torch.ones(1)
+    optimizer.step(grad_scaler=None)
+    assert weight.item() == pytest.approx(-1)

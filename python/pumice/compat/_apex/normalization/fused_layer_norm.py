@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from pumice.compat._apex._norm import apex_norm
+from pumice.compat._apex._norm import apex_norm, as_function_class
 
 Shape = Sequence[int]
 
@@ -84,21 +84,20 @@ def mixed_dtype_fused_rms_norm_affine(
     )
 
 
-def _function(name: str, apply: Any) -> type:
-    """Some programs call apex's autograd functions directly."""
-    return type(name, (), {"apply": staticmethod(apply), "__module__": __name__})
+def manual_rms_norm(
+    input: Tensor, normalized_shape: Shape, weight: Tensor | None, eps: float
+) -> Tensor:
+    return apex_norm(
+        input, weight, None, normalized_shape, eps, False, centered=False, like_weight=True
+    )
 
 
-FusedLayerNormFunction = _function("FusedLayerNormFunction", fused_layer_norm)
-FusedRMSNormFunction = _function("FusedRMSNormFunction", fused_rms_norm)
-FusedLayerNormAffineFunction = _function("FusedLayerNormAffineFunction", fused_layer_norm_affine)
-FusedRMSNormAffineFunction = _function("FusedRMSNormAffineFunction", fused_rms_norm_affine)
-FusedLayerNormAffineMixedDtypesFunction = _function(
-    "FusedLayerNormAffineMixedDtypesFunction", mixed_dtype_fused_layer_norm_affine
-)
-FusedRMSNormAffineMixedDtypesFunction = _function(
-    "FusedRMSNormAffineMixedDtypesFunction", mixed_dtype_fused_rms_norm_affine
-)
+FusedLayerNormFunction = as_function_class(fused_layer_norm)
+FusedRMSNormFunction = as_function_class(fused_rms_norm)
+FusedLayerNormAffineFunction = as_function_class(fused_layer_norm_affine)
+FusedRMSNormAffineFunction = as_function_class(fused_rms_norm_affine)
+FusedLayerNormAffineMixedDtypesFunction = as_function_class(mixed_dtype_fused_layer_norm_affine)
+FusedRMSNormAffineMixedDtypesFunction = as_function_class(mixed_dtype_fused_rms_norm_affine)
 
 
 class _Fused(torch.nn.Module):

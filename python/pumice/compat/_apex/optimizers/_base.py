@@ -73,16 +73,15 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise ValueError(f"{self._name}: {error}") from None
 
     def _check_group(self, group: Group) -> None:
-        _C.check_step_options(
-            self._name, self._options(group, 0.0 if group["lr"] is None else group["lr"])
-        )
+        lr = 0.0 if group["lr"] is None else _engine.lr_of(group)
+        _C.check_step_options(self._name, self._options(group, lr))
 
     def _step(self, closure: Callable[[], float] | None) -> float | None:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad():
+        with torch.no_grad(), _engine.scaler_released_on_error(self):
             # Nothing is recorded until the engine has accepted the step.
             states: dict[Tensor, State] = {}
             batches: list[_engine.Batch] = []
@@ -92,7 +91,9 @@ class FusedOptimizer(torch.optim.Optimizer):
                 steps.append(self._gather(group, first_identity, states, batches))
                 first_identity += len(group["params"])
             scaling = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-            _engine.run_step(self._name, batches, *scaling)
+            report = _engine.run_step(self._name, batches, *scaling)
+            if not self.capturable and report.skipped is not None and report.skipped:
+                return loss
 
             self.state.update(states)
             for parameter, state in states.items():
@@ -125,7 +126,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 continue
             device = parameter.device
             if device not in own:
-                lr, lr_on_device = _engine.split_lr(group["lr"], device)
+                lr, lr_on_device = _engine.split_lr(_engine.lr_of(group), device)
                 own[device] = _engine.Batch(
                     self._options(group, lr), device, [], lr_on_device, self._max_grad_norm()
                 )
@@ -173,10 +174,12 @@ class FusedOptimizer(torch.optim.Optimizer):
             names = [*self._MOMENTS, *([MASTER] if MASTER in state else [])]
             if unknown := sorted(state.keys() - set(names)):
                 raise ValueError(f"{where} has {unknown}, which belong to another optimizer")
-            if len(self._MOMENTS) > 1 and "step" not in groups[index]:
-                raise ValueError(f"{where} has state, but its group has no step")
             for name in names:
                 _checkpoint.check_tensor(where, name, state.get(name), parameter.shape)
+            # Some frameworks fill the state with zeros before the first step.
+            uncounted = len(self._MOMENTS) > 1 and "step" not in groups[index]
+            if uncounted and any(state[name].any() for name in self._MOMENTS):
+                raise ValueError(f"{where} has state, but its group has no step")
             states[parameter] = {
                 name: zeros(parameter.shape, torch.float32, parameter.device).copy_(state[name])
                 for name in names

@@ -58,7 +58,11 @@ class FusedAdam(FusedOptimizer):
         output_params: None = None,
         scale: None = None,
         grad_norms: None = None,
+        **named: None,
     ) -> Any:
+        # Were grad_scaler in the signature, GradScaler would take its deprecated route.
+        if named not in ({}, {"grad_scaler": None}):
+            raise TypeError(f"FusedAdam: step does not take {named}; call scaler.step(optimizer)")
         if any(each is not None for each in (grads, output_params, scale, grad_norms)):
             raise RuntimeError(
                 "FusedAdam: step no longer takes grads, output_params, scale or grad_norms"

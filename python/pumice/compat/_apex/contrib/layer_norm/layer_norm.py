@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pumice.compat._apex._norm import apex_norm
+from pumice.compat._apex._norm import apex_norm, as_function_class
 
 
 def _fast_layer_norm(
@@ -15,8 +15,7 @@ def _fast_layer_norm(
     )  # fmt: skip
 
 
-class FastLayerNormFN:
-    apply = staticmethod(_fast_layer_norm)
+FastLayerNormFN = as_function_class(_fast_layer_norm)
 
 
 class FastLayerNorm(torch.nn.Module):
