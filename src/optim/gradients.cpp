@@ -9,7 +9,7 @@ namespace pumice::optim {
 namespace {
 
 std::int64_t chunk_sum_bytes(const TensorList<GradientEntry>& list) {
-  return round_up(list.chunk_count * std::int64_t{sizeof(float)}, 16);
+  return round_up(list.chunk_count * std::int64_t{sizeof(double)}, 16);
 }
 
 }  // namespace
@@ -37,7 +37,7 @@ GradientJob Gradients::job(const Buffer& workspace) const {
   check_workspace(op_, workspace, workspace_bytes(), device_);
   const TensorList<GradientEntry> list = tensors_.list();
   return {.list = list,
-          .chunk_sums = static_cast<float*>(workspace.data),
+          .chunk_sums = static_cast<double*>(workspace.data),
           .list_copy = static_cast<char*>(workspace.data) + chunk_sum_bytes(list)};
 }
 

@@ -14,10 +14,14 @@ struct GradientEntry {
   std::int64_t first_chunk;
 };
 
+// A chunk whose sum of squares overflows float32 is summed again with its elements times this.
+// A loss scale that never meets an overflow grows that far.
+constexpr float overflow_gain = 0x1p-76F;
+
 struct GradientJob {
   TensorList<GradientEntry> list;
   // Workspace.
-  float* chunk_sums;
+  double* chunk_sums;
   void* list_copy;
 };
 
@@ -31,7 +35,7 @@ class Gradients {
   [[nodiscard]] std::int64_t workspace_bytes() const;
 
   // One float64 a tensor, summed in a fixed order: in float32 within a chunk, in float64 across
-  // them. It is finite only if every element is.
+  // them. It is finite if, and only if, every element is.
   void sum_squares(const Buffer& sums, const Buffer& workspace, void* stream) const;
 
   // Multiplies in place by one float32 of the device. A factor of 1 touches no memory.

@@ -19,7 +19,8 @@ void for_each_stored_tile(const optim::GradientJob& job, std::int64_t chunk, Vis
   });
 }
 
-float sum_chunk(const optim::GradientJob& job, std::int64_t chunk) {
+template <bool shrunk>
+float sum_in_floats(const optim::GradientJob& job, std::int64_t chunk) {
   Floats total{};
   for_each_stored_tile(job, chunk, [&]<class Format>(Format, const auto& tile) {
     const auto* stored = tile.read();
@@ -29,13 +30,21 @@ float sum_chunk(const optim::GradientJob& job, std::int64_t chunk) {
       prefetch<4 * lanes>(stored + i);
       PUMICE_UNROLL
       for (int k = 0; k < 4; ++k) {
-        const Floats x = Format::load(stored + i + (k * lanes));
+        Floats x = Format::load(stored + i + (k * lanes));
+        if constexpr (shrunk) x *= optim::overflow_gain;
         sums[k] = fma(x, x, sums[k]);
       }
     }
     total += (sums[0] + sums[1]) + (sums[2] + sums[3]);
   });
   return reduce_sum(total);
+}
+
+double sum_chunk(const optim::GradientJob& job, std::int64_t chunk) {
+  const float sum = sum_in_floats<false>(job, chunk);
+  if (magnitude_bits(sum) != infinity_bits) return sum;
+  constexpr double gain = optim::overflow_gain;
+  return sum_in_floats<true>(job, chunk) / (gain * gain);
 }
 
 }  // namespace

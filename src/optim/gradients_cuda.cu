@@ -17,13 +17,23 @@ PUMICE_DEVICE_INLINE void for_each_loaded_tile(const GradientJob& job, Visit&& v
   });
 }
 
-__global__ void __launch_bounds__(block_threads) sum_chunks(GradientJob job) {
+PUMICE_DEVICE_INLINE float sum_in_floats(const GradientJob& job, float gain) {
   float sum = 0;
   for_each_loaded_tile(job, [&](const optim::Operand&, TileSpan, const float* values) {
     PUMICE_UNROLL
-    for (int e = 0; e < lane_elements; ++e) sum = fma(values[e], values[e], sum);
+    for (int e = 0; e < lane_elements; ++e) sum = fma(values[e] * gain, values[e] * gain, sum);
   });
-  sum = block_sum(sum, shared_memory<float>());
+  return sum;
+}
+
+__global__ void __launch_bounds__(block_threads, 4) sum_chunks(GradientJob job) {
+  const float own = sum_in_floats(job, 1);
+  double sum = own;
+  if (magnitude_bits(own) == infinity_bits) {
+    constexpr double gain = optim::overflow_gain;
+    sum = sum_in_floats(job, gain) / (gain * gain);
+  }
+  sum = block_sum(sum, shared_memory<double>());
   if (threadIdx.x == 0) job.chunk_sums[blockIdx.x] = sum;
 }
 

@@ -81,7 +81,8 @@ class _Workload:
                 )
 
             clips_first = self.clip and "max_grad_norm" not in options
-            return partial(self._trial, make, clips_first, weight_noise, gradients)
+            is_rough = module.startswith("torchao")
+            return partial(self._trial, make, clips_first, is_rough, weight_noise, gradients)
 
         clipping = {"max_grad_norm": _MAX_NORM} if self.clip else {}
         own = prepare("pumice.optim", "AdamW", state_bits=self.state_bits, **clipping)
@@ -110,6 +111,7 @@ class _Workload:
         self,
         make_optimizer: Callable[[list[Tensor]], Any],
         clips_first: bool,
+        is_rough: bool,
         weight_noise: Tensor,
         gradients: list[Tensor],
     ) -> Trial:
@@ -136,7 +138,13 @@ class _Workload:
                 path.append(_sample(weights))
             set_gradients()
             expected = self._reference_path(path[0], gradients)
-            require_close(torch.stack(path).diff(dim=0), expected.diff(dim=0), self._tolerance())
+            moves, expected = torch.stack(path).diff(dim=0), expected.diff(dim=0)
+            if is_rough:
+                # torchao rounds the smallest second moments to zero, and those few weights leap.
+                errors = (moves - expected).abs()
+                usual = errors <= errors.quantile(0.99)
+                moves, expected = moves[usual], expected[usual]
+            require_close(moves, expected, self._tolerance())
 
         # clip_grad_norm_ shrinks the gradients, which would leave its next call nothing to clip.
         return Trial(step, check, before=set_gradients if self.clip else None)

@@ -93,7 +93,8 @@ class NativeOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad():
+        # State made in inference mode could not be updated outside it.
+        with torch.inference_mode(False), torch.no_grad(), _engine.scaler_released_on_error(self):
             self._check_clip_groups(self.param_groups)
             # New state joins the optimizer only once the step is known to be in order.
             new_states: dict[Tensor, State] = {}
@@ -140,7 +141,7 @@ class NativeOptimizer(torch.optim.Optimizer):
 
     def _check_group(self, group: Group) -> None:
         self._check_storage_and_clipping(group)
-        _C.check_step_options(self._name, self._options(group, group["lr"]))
+        _C.check_step_options(self._name, self._options(group, _engine.lr_of(group)))
 
     def _check_storage_and_clipping(self, group: Group) -> None:
         def require(holds: bool, name: str, expected: str) -> None:
@@ -215,7 +216,7 @@ class NativeOptimizer(torch.optim.Optimizer):
         return list(batches.values())
 
     def _new_batch(self, group: Group, device: torch.device) -> _engine.Batch:
-        lr, lr_on_device = _engine.split_lr(group["lr"], device)
+        lr, lr_on_device = _engine.split_lr(_engine.lr_of(group), device)
         return _engine.Batch(
             self._options(group, lr),
             device,

@@ -217,7 +217,7 @@ def export(optimizer: "NativeOptimizer") -> StateDict:
         for group in own["param_groups"]
     ]
     states = {}
-    for index, _, key, state in saved_states(optimizer, own):
+    for index, parameter, key, state in saved_states(optimizer, own):
         if state["step"] == 0:
             # Every step was skipped. torch's SGD would dampen its first one, given a buffer.
             continue
@@ -225,6 +225,8 @@ def export(optimizer: "NativeOptimizer") -> StateDict:
         for moment in optimizer._MOMENTS:
             if moment.is_in(state):
                 values = moment.values(optimizer._name, state)
-                plain[moment.name] = values.clone() if moment.name in state else values
+                # torch's fused kernels take the parameter's strides for its moments' too.
+                laid_out = torch.empty_like(parameter, dtype=torch.float32, device=values.device)
+                plain[moment.name] = laid_out.copy_(values)
         states[key] = optimizer._to_torch(groups[index], plain)
     return {"state": states, "param_groups": groups}

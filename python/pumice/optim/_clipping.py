@@ -35,17 +35,19 @@ def percentile_factors(
 ) -> tuple[Tensor, Tensor]:
     """Records each tensor's squared norm, unless `skipped`; returns thresholds and factors.
 
-    A history is filled by its first norm that is not zero. Filled with zeros, as by a LoRA
-    matrix's first gradient, it would hold the tensor still for most of a hundred steps.
+    A history is filled by its first norm, and takes no norm of zero. Zeros, as from a LoRA matrix's
+    first gradient or an idle expert, would make the threshold zero and hold the tensor still.
     """
     old = torch.stack(list(histories))
-    squares = squares.float()
+    # Rounded as the history is, so that a norm is never clipped to itself.
+    rounded = squares.float()
+    norms = torch.where(rounded.isinf(), squares.sqrt().float(), rounded.sqrt())
+    squares = rounded.clamp(max=torch.finfo(torch.float32).max)[:, None]
     slots = torch.arange(HISTORY_LENGTH, device=old.device)
     replaced = (slots == steps[:, None] % HISTORY_LENGTH) | (old == 0).all(dim=1, keepdim=True)
-    new = torch.where(replaced & ~skipped, squares[:, None], old)
+    new = torch.where(replaced & ~skipped & (squares > 0), squares, old)
     torch._foreach_copy_(list(histories), list(new.unbind()))
     thresholds = new.sort(dim=1).values[:, percentile].sqrt()
-    norms = squares.sqrt()
     return thresholds, torch.where(norms > thresholds, thresholds / norms, 1.0)
 
 

@@ -11,7 +11,9 @@ advances, or this step's number from 1. Moments come in the order that src/optim
     (codec, values, scales or None, table or None, block_size, paged)
 """
 
-from collections.abc import Sequence
+import contextlib
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,6 +67,13 @@ def step_options(**values: Any) -> _C.StepOptions:
     return options
 
 
+def lr_of(group: Mapping[str, Any]) -> Any:
+    """Some of torch's schedulers, which mark a group with `initial_lr`, end just below zero."""
+    lr = group["lr"]
+    on_host = isinstance(lr, numbers.Real) or (isinstance(lr, Tensor) and lr.is_cpu)
+    return 0.0 if "initial_lr" in group and on_host and float(lr) < 0 else lr
+
+
 def split_lr(lr: float | Tensor, device: torch.device) -> tuple[float | Tensor, Tensor | None]:
     """A Batch's two forms of lr. One on a GPU stays there: no wait, and graph replays see it."""
     if isinstance(lr, Tensor) and lr.is_cuda and device.type == "cuda":
@@ -80,6 +89,17 @@ def dense_gradient(op: str, parameter: Tensor) -> Tensor | None:
             "build embeddings with sparse=False"
         )
     return gradient
+
+
+@contextlib.contextmanager
+def scaler_released_on_error(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """GradScaler leaves its scale behind if a step raises, and a retry would divide by it twice."""
+    try:
+        yield
+    except Exception:
+        for name in ("grad_scale", "found_inf"):
+            vars(optimizer).pop(name, None)
+        raise
 
 
 def run_step(

@@ -246,3 +246,24 @@ def test_clip_grad_norm_refuses_before_it_scales(cause, values, arguments):
     with pytest.raises(ValueError, match=f"^clip_grad_norm_: .*{cause}"):
         clip_grad_norm_([first, second], *arguments)
     assert_identical(first.grad, gradient(SHAPES[0], 0))
+
+
+@pytest.mark.parametrize("loss_scale", [1.0, 2.0**70, 2.0**120])
+def test_finite_gradients_whose_squares_overflow_are_clipped(loss_scale, device):
+    size = 1e30 if loss_scale == 1 else 1
+    weight = with_gradient([3 * size * loss_scale, 4 * size * loss_scale], device)
+    optimizer = SGD([weight], lr=1, max_grad_norm=1)
+    optimizer.grad_scale = torch.tensor(loss_scale, device=device)
+    optimizer.step()
+    assert not optimizer.step_skipped
+    assert float(optimizer.grad_norm) == pytest.approx(5 * size)
+    assert weight.tolist() == pytest.approx([-0.6, -0.8], rel=1e-5)
+
+
+def test_steps_without_a_gradient_do_not_bring_the_percentile_to_zero():
+    weight = with_gradient([0])
+    optimizer = SGD([weight], lr=1, percentile_clipping=5)
+    for step in range(200):
+        weight.grad.fill_(step % 10 != 0)
+        optimizer.step()
+    assert weight.item() == -180

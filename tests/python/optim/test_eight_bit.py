@@ -183,3 +183,15 @@ def test_gradients_of_extreme_size(size, device):
             parameters[0].grad = size * gradient(SHAPES[0], step).to(device)
             optimizer.step()
     assert change_error(coded, plain, weights()) < 0.03
+
+
+@pytest.mark.slow
+def test_ademamix_drifts_little_further_than_with_32_bits_once_gradients_stop():
+    coded, plain = (torch.zeros(SIZE) for _ in range(2))
+    groups = [{"params": [coded]}, {"params": [plain], "state_bits": 32}]
+    optimizer = Case("AdEMAMix", weight_decay=0).build(groups)
+    for step in range(4000):
+        coded.grad = plain.grad = 0.01 * gradient(SIZE, step)
+        coded.grad[::2] *= step < 100
+        optimizer.step()
+    assert 0.9 < coded[::2].norm() / plain[::2].norm() < 1.5

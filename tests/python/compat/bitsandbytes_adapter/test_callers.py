@@ -131,3 +131,32 @@ def test_a_subclasss_own_update_step_is_called():
     weight = torch.zeros(2)
     step_with(Halved([weight], lr=1, momentum=0.5), torch.ones(2))
     assert (weight == -0.5).all()
+
+
+def test_a_subclasss_own_settings_and_state_are_used():
+    class FirstFrozen(optim.Adam):
+        def get_config(self, gindex, pindex, group):
+            return super().get_config(gindex, pindex, group) | {"lr": 0.5 * pindex}
+
+    class Loaded(FirstFrozen):
+        def init_state(self, group, p, gindex, pindex):
+            buffers = {key: self.get_state_buffer(p) for key in ("state1", "state2")}
+            self.state[p].update(buffers, step=0)
+
+    for kind in FirstFrozen, Loaded:
+        weights = [torch.zeros(1) for _ in range(3)]
+        step_with(kind(weights), *torch.ones(3, 1))
+        assert torch.cat(weights).tolist() == pytest.approx([0, -0.5, -1])
+
+
+def test_a_hook_set_on_the_instance_is_called():
+    optimizer, calls = optim.Adam([torch.zeros(1)]), []
+    optimizer.update_step = lambda *place: calls.append(place[2:])
+    step_with(optimizer, torch.ones(1))
+    assert calls == [(0, 0)]
+
+
+def test_a_groups_own_lr_decay_key_is_not_adagrads():
+    weight = torch.zeros(1)
+    step_with(optim.Adam([{"params": [weight], "lr_decay": 0.9}], lr=1), torch.ones(1))
+    assert weight.item() == pytest.approx(-1)

@@ -30,6 +30,8 @@ JOBS = {
     for name, options in RULES.items()
     for bits in (8, 32)
 } | {"PytorchLARS-32": ("PytorchLARS", {"lr": 0.1, "weight_decay": 0.1} | MOMENTUM)}
+# Without averages there is no bias correction, which the real CPU kernel leaves out of the norm.
+JOBS["LAMB clipped-32"] = ("LAMB", {"lr": 0.1, "betas": (0.0, 0.0), "max_unorm": 0.1})
 COMPARABLE = [job for job in JOBS if job != "LARS-8"]
 GRADIENTS = [
     [torch.randn(shape, generator=generator) for shape in SHAPES]

@@ -44,7 +44,7 @@ class Plan:
             # The step number lives on the host, so every replay would use the same one.
             raise RuntimeError(f"{op}: a CUDA graph cannot capture this step; use pumice.optim")
         _settings.check_storage(op, config)
-        lr, lr_on_device = _engine.split_lr(config["lr"], device)
+        lr, lr_on_device = _engine.split_lr(_engine.lr_of(config), device)
         options = _settings.step_options(op, family, config, lr)
         percentile = int(config["percentile_clipping"])
         self.batch = _engine.Batch(options, device, lr=lr_on_device, percentile=percentile)

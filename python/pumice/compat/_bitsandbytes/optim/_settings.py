@@ -28,6 +28,8 @@ FAMILIES = {family.name.lower(): family for family in layout.FAMILIES} | {
     "lars": layout.SGD,
     "lamb": layout.ADAM,
 }
+# Settings of torch's class of that name. For another rule, such a key is the user's own.
+_UNSUPPORTED = {"RMSprop": ("centered",), "Adagrad": ("lr_decay", "initial_accumulator_value")}
 
 
 def check_storage(op: str, config: Mapping[str, Any]) -> None:
@@ -53,7 +55,7 @@ def check_storage(op: str, config: Mapping[str, Any]) -> None:
 def step_options(
     op: str, family: layout.Family, config: Mapping[str, Any], lr: float | Tensor
 ) -> _C.StepOptions:
-    for name in ("centered", "lr_decay", "initial_accumulator_value", "differentiable"):
+    for name in ("differentiable", *_UNSUPPORTED.get(family.name, ())):
         if config.get(name):
             raise ValueError(f"{op}: a group's {name}={config[name]!r} is not supported")
     betas, count = config["betas"], max(len(family.betas), 2)

@@ -32,6 +32,7 @@ class Optimizer8bit(torch.optim.Optimizer):
     _PAGED: ClassVar[bool] = False
 
     initialized = False
+    non_castable_tensor_keys = layout.TENSOR_KEYS
 
     def _set_up(self, optimizer_name: str, arguments: Mapping[str, Any], **implied: Any) -> None:
         """A constructor's body. `arguments` is its `locals()`."""
@@ -84,8 +85,7 @@ class Optimizer8bit(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         places = [place for place in self._places() if place[1].grad is not None]
-        kind = type(self)
-        if (kind.init_state, kind.update_step) == _OWN_HOOKS:
+        if not (self._is_replaced("init_state") or self._is_replaced("update_step")):
             self._update(places)
         else:
             with torch.no_grad():
@@ -122,11 +122,23 @@ class Optimizer8bit(torch.optim.Optimizer):
 
     @torch.no_grad()
     def init_state(self, group: Group, p: Tensor, gindex: int, pindex: int) -> None:
-        overrides = self._overrides(self.mng._lookup(), p, gindex, pindex)
+        overrides = self._settings_beyond_group(self.mng._lookup(), (group, p, gindex, pindex))
         self.state[p].update(self._new_plan(group, overrides, p.device).completed(p, {}))
 
     def update_step(self, group: Group, p: Tensor, gindex: int, pindex: int) -> None:
         self._update([(group, p, gindex, pindex)])
+
+    def get_state_buffer(self, p: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.zeros(p.shape, dtype=dtype, device=p.device)
+
+    @property
+    def name2qmap(self) -> dict[str, Tensor]:
+        cpu = torch.device("cpu")
+        tables = {"dynamic": True, "udynamic": False}
+        return {name: layout.dynamic_table(signed, cpu).clone() for name, signed in tables.items()}
+
+    def fill_qmap(self) -> None:
+        """Nothing to do: `name2qmap` is always full."""
 
     def check_overrides(self) -> None:
         """Nothing to do: each update looks its overrides up."""
@@ -144,6 +156,19 @@ class Optimizer8bit(torch.optim.Optimizer):
     @property
     def _family(self) -> layout.Family:
         return _settings.FAMILIES[self.optimizer_name]
+
+    def _is_replaced(self, hook: str) -> bool:
+        return hook in vars(self) or getattr(type(self), hook) is not getattr(Optimizer8bit, hook)
+
+    def _settings_beyond_group(
+        self, lookup: Callable[[Tensor, Position], Config], place: Place
+    ) -> Config:
+        """The overrides, or whatever a replaced `get_config` changes."""
+        group, parameter, gindex, pindex = place
+        if not self._is_replaced("get_config"):
+            return self._overrides(lookup, parameter, gindex, pindex)
+        plain, config = self._config(group, {}), self.get_config(gindex, pindex, group)
+        return {key: value for key, value in config.items() if value is not plain.get(key)}
 
     def _places(self) -> Iterable[Place]:
         for gindex, group in enumerate(self.param_groups):
@@ -164,7 +189,7 @@ class Optimizer8bit(torch.optim.Optimizer):
     def _check_group(self, group: Group) -> None:
         config = self._config(group, {})
         _settings.check_storage(self._name, config)
-        _settings.step_options(self._name, self._family, config, config["lr"])
+        _settings.step_options(self._name, self._family, config, _engine.lr_of(config))
 
     def _new_plan(self, group: Group, overrides: Config, device: torch.device) -> _plan.Plan:
         config = self._config(group, overrides)
@@ -174,13 +199,16 @@ class Optimizer8bit(torch.optim.Optimizer):
     def _update(self, places: list[Place]) -> None:
         op, lookup = self._name, self.mng._lookup()
         plans: dict[tuple[Any, ...], _plan.Plan] = {}
+        # Plans are keyed by the values' addresses, which must not be used again meanwhile.
+        held = []
         # New state joins the optimizer, and steps are counted, only once the step is taken.
         states: dict[Tensor, layout.State] = {}
         for group, parameter, gindex, pindex in places:
             gradient = _engine.dense_gradient(op, parameter)
             if gradient is None:
                 raise ValueError(f"{op}: expected a parameter with a gradient")
-            overrides = self._overrides(lookup, parameter, gindex, pindex)
+            overrides = self._settings_beyond_group(lookup, (group, parameter, gindex, pindex))
+            held.append(overrides)
             key = (gindex, parameter.device, *overrides, *map(id, overrides.values()))
             if key not in plans:
                 plans[key] = self._new_plan(group, overrides, parameter.device)
@@ -233,9 +261,6 @@ class Optimizer8bit(torch.optim.Optimizer):
                 state[key] = _plan.placed(key, state[key], device, paged, "qmap" not in key)
             states[parameter] = state
         return groups, states
-
-
-_OWN_HOOKS = (Optimizer8bit.init_state, Optimizer8bit.update_step)
 
 
 class Optimizer2State(Optimizer8bit):

@@ -1,0 +1,61 @@
+"""States that torch's own tools leave an optimizer in."""
+
+import pytest
+import torch
+from torch.optim.lr_scheduler import OneCycleLR
+
+from optim.support import assert_same_change, copies, set_gradients, train, weights
+from pumice.compat._apex.optimizers import FusedAdam
+from pumice.compat._bitsandbytes.optim import AdamW8bit
+from pumice.optim import SGD, AdamW
+
+
+@pytest.mark.parametrize("kind", [AdamW, AdamW8bit, FusedAdam])
+def test_a_schedule_that_ends_below_zero_loads_and_stands_still(kind):
+    parameters = weights([(5,)])
+    optimizer = kind(parameters)
+    scheduler = OneCycleLR(optimizer, 1e-3, total_steps=20, anneal_strategy="linear")
+    for step in range(20):
+        train(optimizer, 1, first=step)
+        scheduler.step()
+    assert optimizer.param_groups[0]["lr"] < 0
+    (before,), resumed = copies(parameters), kind(parameters)
+    resumed.load_state_dict(optimizer.state_dict())
+    train(resumed, 1)
+    assert torch.equal(parameters[0], before)
+
+
+def test_a_refused_step_leaves_no_loss_scale_behind():
+    weight = torch.nn.Parameter(torch.zeros(1))
+    optimizer, scaler = SGD([weight], lr=1), torch.amp.GradScaler("cpu", 1024.0)
+    scaler.scale(weight.sum()).backward()
+    optimizer.param_groups[0]["lr"] = -1
+    with pytest.raises(ValueError, match="lr"):
+        scaler.step(optimizer)
+    optimizer.param_groups[0]["lr"] = 1
+    scaler.step(optimizer)
+    assert weight.item() == -1
+
+
+def test_a_first_step_in_inference_mode_does_not_spoil_the_next():
+    weight = torch.zeros(1)
+    weight.grad = torch.ones(1)
+    optimizer = SGD([weight], lr=1, percentile_clipping=5)
+    with torch.inference_mode():
+        optimizer.step()
+    optimizer.step()
+    assert weight.item() == -2
+
+
+def test_torchs_fused_kernel_continues_on_channels_last_weights():
+    (weight,) = weights([(16, 32, 3, 3)])
+    weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+    ours = train(AdamW([weight], fused=True, state_bits=32), 5)
+    start, taken_over = copies([weight]), copies([weight])
+    theirs = torch.optim.AdamW(taken_over)
+    theirs.load_state_dict(ours.torch_state_dict())
+    set_gradients([weight], 5)
+    taken_over[0].grad = torch.empty_like(weight).copy_(weight.grad)
+    ours.step()
+    theirs.step()
+    assert_same_change(taken_over, [weight], start, 1e-3)
