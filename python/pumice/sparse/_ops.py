@@ -1,0 +1,62 @@
+"""Allocates the kernels' results, and registers them as `torch.ops.pumice.sparse_conv*`.
+
+A weight is [groups, outputs a group, taps, inputs a group], with any strides. The last four
+arguments of each operator are a `Route`.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pumice import _C
+
+_ROUTE = "Tensor[] tables, Tensor?[] orders, bool mirrored, bool implicit"
+_LIBRARY = torch.library.Library("pumice", "FRAGMENT")
+
+
+def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, *route: Any, run: bool) -> Tensor:
+    output = input.new_empty((route[0][0].shape[1], weight.shape[0] * weight.shape[1]))
+    if run:
+        bias = None if bias is None else _plain(bias)
+        _C.sparse_conv(_plain(input), weight.resolve_neg(), bias, output, *route)
+    return output
+
+
+def _weight_gradient(
+    input: Tensor, grad_output: Tensor, weight: Tensor, *route: Any, run: bool
+) -> Tensor:
+    # With the weight's strides, autograd can keep the result as `.grad` without a copy.
+    grad_weight = torch.empty_like(weight)
+    if run:
+        _C.sparse_conv_weight_gradient(_plain(input), _plain(grad_output), grad_weight, *route)
+    return grad_weight
+
+
+def _bias_gradient(grad_output: Tensor, *, run: bool) -> Tensor:
+    grad_bias = grad_output.new_empty(grad_output.shape[1])
+    if run:
+        _C.sparse_conv_bias_gradient(_plain(grad_output), grad_bias)
+    return grad_bias
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.resolve_neg().contiguous()
+
+
+def _register(name: str, arguments: str, function: Callable[..., Tensor]) -> None:
+    _LIBRARY.define(f"{name}({arguments}) -> Tensor")
+    for key in "CPU", "CUDA":
+        _LIBRARY.impl(name, partial(function, run=True), key)
+    torch.library.register_fake(f"pumice::{name}", partial(function, run=False), lib=_LIBRARY)
+
+
+_register("sparse_conv", f"Tensor input, Tensor weight, Tensor? bias, {_ROUTE}", _convolve)
+_register(
+    "sparse_conv_weight_gradient",
+    f"Tensor input, Tensor grad_output, Tensor weight, {_ROUTE}",
+    _weight_gradient,
+)
+_register("sparse_conv_bias_gradient", "Tensor grad_output", _bias_gradient)

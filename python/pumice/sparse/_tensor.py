@@ -1,0 +1,167 @@
+"""Features on the occupied cells of a grid."""
+
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from pumice.sparse._sites import Sites, outside_graph
+
+Duplicates = Literal["error", "first", "sum", "mean"]
+
+
+class _Coordinates:
+    """Keeps sites in step with an index tensor that the user may write to."""
+
+    def __init__(self, sites: Sites, indices: Tensor | None = None) -> None:
+        self.spatial_shape = sites.spatial_shape
+        self.batch_size = sites.batch_size
+        self._sites = sites
+        self._indices = indices
+
+    @outside_graph
+    def indices(self) -> Tensor:
+        if self._indices is None:
+            self._indices = self._sites.indices.clone()
+        return self._indices
+
+    @outside_graph
+    def sites(self) -> Sites:
+        grid = (self.spatial_shape, self.batch_size)
+        if self._indices is not None and not self._sites.matches(self._indices, *grid):
+            self._sites = Sites.index(self._indices, *grid)
+        return self._sites
+
+
+class SparseTensor:
+    """One row of features for each occupied cell of a batch of grids.
+
+    Args:
+        features: [rows, channels].
+        indices: int32 or int64 [rows, 1 + dimensions]: the batch entry, then the cell.
+        spatial_shape: The size of each of one to four axes, in the order of the indices.
+        batch_size: The number of grids.
+        duplicates: What to do with rows that share a cell: raise an "error", keep the "first", or
+            take their "sum" or "mean". A merged row stands where its first one stood.
+    """
+
+    def __init__(
+        self,
+        features: Tensor,
+        indices: Tensor,
+        spatial_shape: Sequence[int],
+        batch_size: int,
+        *,
+        duplicates: Duplicates = "error",
+    ) -> None:
+        self._features, self._coordinates = _admit(
+            features, indices, spatial_shape, batch_size, duplicates
+        )
+
+    @property
+    def features(self) -> Tensor:
+        return self._features
+
+    @property
+    def indices(self) -> Tensor:
+        """May be changed in place: the next layer checks it again and builds new maps."""
+        return self._coordinates.indices()
+
+    @property
+    def spatial_shape(self) -> tuple[int, ...]:
+        return self._coordinates.spatial_shape
+
+    @property
+    def batch_size(self) -> int:
+        return self._coordinates.batch_size
+
+    def with_features(self, features: Tensor) -> "SparseTensor":
+        """Other features on the same cells. The two tensors share their indices and maps."""
+        _check_features(features, self._features.shape[0], self._features.device)
+        return SparseTensor._from(features, self._coordinates)
+
+    def __add__(self, other: "SparseTensor") -> "SparseTensor":
+        if not isinstance(other, SparseTensor):
+            return NotImplemented
+        if self._coordinates is not other._coordinates:
+            _check_same_sites(self, other)
+        return self.with_features(self._features + other._features)
+
+    def __repr__(self) -> str:
+        rows, channels = self._features.shape
+        return (
+            f"SparseTensor(rows={rows}, channels={channels}, spatial_shape={self.spatial_shape}, "
+            f"batch_size={self.batch_size}, dtype={self._features.dtype})"
+        )
+
+    def _sites(self) -> Sites:
+        return self._coordinates.sites()
+
+    @staticmethod
+    def _on(sites: Sites, features: Tensor) -> "SparseTensor":
+        return SparseTensor._from(features, _Coordinates(sites))
+
+    @staticmethod
+    def _from(features: Tensor, coordinates: _Coordinates) -> "SparseTensor":
+        tensor = object.__new__(SparseTensor)
+        tensor._features, tensor._coordinates = features, coordinates
+        return tensor
+
+
+@outside_graph
+def _admit(
+    features: Tensor,
+    indices: Tensor,
+    spatial_shape: Sequence[int],
+    batch_size: int,
+    duplicates: Duplicates,
+) -> tuple[Tensor, _Coordinates]:
+    if duplicates not in get_args(Duplicates):
+        raise ValueError(
+            f"SparseTensor: expected duplicates to be one of {get_args(Duplicates)}, "
+            f"got {duplicates!r}"
+        )
+    sites = Sites.index(indices, spatial_shape, batch_size, duplicates != "error")
+    _check_features(features, len(sites), indices.device)
+    if sites.duplicates:
+        features, kept = _merge(features, sites, duplicates)
+        indices = indices[kept]
+        sites = Sites.index(indices, spatial_shape, batch_size)
+    return features, _Coordinates(sites, indices)
+
+
+def _merge(features: Tensor, sites: Sites, how: Duplicates) -> tuple[Tensor, Tensor]:
+    """The merged features, and the first row of each cell."""
+    order = torch.arange(len(sites)) if sites.order is None else sites.order.long()
+    counts = torch.unique_consecutive(sites.keys, return_counts=True)[1]
+    kept, cells = order[counts.cumsum(0) - counts].sort()
+    if how == "first":
+        return features[kept], kept
+    if not features.is_floating_point():
+        raise ValueError(f"SparseTensor: expected floating features to merge, got {features.dtype}")
+    wide = features[order].to(torch.promote_types(features.dtype, torch.float32))
+    merged = torch.segment_reduce(wide, how, lengths=counts)
+    return merged[cells].to(features.dtype), kept
+
+
+def _check_features(features: Tensor, rows: int, device: torch.device) -> None:
+    if not isinstance(features, Tensor):
+        received = type(features).__name__
+    elif features.ndim != 2 or features.shape[0] != rows or features.device != device:
+        received = f"shape {list(features.shape)} on {features.device}"
+    else:
+        return
+    raise ValueError(
+        f"SparseTensor: expected features to be a tensor of shape [{rows}, channels] on {device}, "
+        f"a row for each row of indices, got {received}"
+    )
+
+
+@outside_graph
+def _check_same_sites(first: SparseTensor, second: SparseTensor) -> None:
+    if not first._sites().same_as(second._sites()):
+        raise ValueError(
+            "SparseTensor: expected both terms of a sum to have the same grid and the same indices "
+            f"in the same order, got {first} and {second}"
+        )
