@@ -8,5 +8,6 @@ namespace pumice::bindings {
 void bind_optim(nanobind::module_& module);
 void bind_norm(nanobind::module_& module);
 void bind_runtime(nanobind::module_& module);
+void bind_sparse_ops(nanobind::module_& module);
 
 }  // namespace pumice::bindings

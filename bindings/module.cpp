@@ -5,6 +5,7 @@ NB_MODULE(_C, module) {
   using namespace pumice::bindings;
   connect_to_torch();
   bind_runtime(module);
+  bind_sparse_ops(module);
   bind_optim(module);
   bind_norm(module);
 }

@@ -1,6 +1,7 @@
 """Convolution over the occupied cells of a grid, such as a voxelised point cloud."""
 
 from pumice.sparse import functional
+from pumice.sparse._checkpoints import convert_spconv_state_dict
 from pumice.sparse._modules import (
     Conv1d,
     Conv2d,
@@ -20,9 +21,26 @@ from pumice.sparse._modules import (
     SubmanifoldConv3d,
     SubmanifoldConv4d,
 )
+from pumice.sparse._pool import (
+    AvgPool1d,
+    AvgPool2d,
+    AvgPool3d,
+    AvgPool4d,
+    GlobalAvgPool,
+    GlobalMaxPool,
+    MaxPool1d,
+    MaxPool2d,
+    MaxPool3d,
+    MaxPool4d,
+)
 from pumice.sparse._tensor import SparseTensor
+from pumice.sparse._voxel import devoxelize, voxelize
 
 __all__ = [
+    "AvgPool1d",
+    "AvgPool2d",
+    "AvgPool3d",
+    "AvgPool4d",
     "Conv1d",
     "Conv2d",
     "Conv3d",
@@ -31,15 +49,24 @@ __all__ = [
     "ConvTranspose2d",
     "ConvTranspose3d",
     "ConvTranspose4d",
+    "GlobalAvgPool",
+    "GlobalMaxPool",
     "InverseConv1d",
     "InverseConv2d",
     "InverseConv3d",
     "InverseConv4d",
+    "MaxPool1d",
+    "MaxPool2d",
+    "MaxPool3d",
+    "MaxPool4d",
     "Pointwise",
     "SparseTensor",
     "SubmanifoldConv1d",
     "SubmanifoldConv2d",
     "SubmanifoldConv3d",
     "SubmanifoldConv4d",
+    "convert_spconv_state_dict",
+    "devoxelize",
     "functional",
+    "voxelize",
 ]

@@ -6,6 +6,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
+from pumice.sparse import _dense
 from pumice.sparse._sites import Sites, outside_graph
 
 Duplicates = Literal["error", "first", "sum", "mean"]
@@ -80,6 +81,15 @@ class SparseTensor:
         """Other features on the same cells. The two tensors share their indices and maps."""
         _check_features(features, self._features.shape[0], self._features.device)
         return SparseTensor._from(features, self._coordinates)
+
+    def to_dense(self, *, channels_first: bool = True) -> Tensor:
+        """[batch_size, channels, *spatial_shape], or with the channels last. Empty cells are 0."""
+        return _dense.to_dense(self._features, self._sites(), channels_first)
+
+    @staticmethod
+    def from_dense(dense: Tensor, *, channels_first: bool = True) -> "SparseTensor":
+        """The cells of `dense` that have a channel other than zero, sorted."""
+        return SparseTensor._on(*_dense.from_dense(dense, channels_first))
 
     def __add__(self, other: "SparseTensor") -> "SparseTensor":
         if not isinstance(other, SparseTensor):

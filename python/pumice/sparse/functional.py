@@ -1,10 +1,15 @@
 """The sparse layers as functions. Each serves one to four dimensions."""
 
 from pumice.sparse._conv_functions import conv, conv_transpose, inverse_conv, submanifold_conv
+from pumice.sparse._pool import avg_pool, global_avg_pool, global_max_pool, max_pool
 
 __all__ = [
+    "avg_pool",
     "conv",
     "conv_transpose",
+    "global_avg_pool",
+    "global_max_pool",
     "inverse_conv",
+    "max_pool",
     "submanifold_conv",
 ]

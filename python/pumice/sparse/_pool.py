@@ -1,0 +1,190 @@
+"""Pooling over the occupied cells of a window, or of a whole grid."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from pumice._C import Reduction
+from pumice.sparse import _rows
+from pumice.sparse._maps import NeighbourMap, strided_map
+from pumice.sparse._sites import Sites, outside_graph
+from pumice.sparse._tensor import SparseTensor
+from pumice.sparse._window import PerAxis, Window
+
+
+def max_pool(
+    input: SparseTensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+) -> SparseTensor:
+    """The greatest occupied cell of each window that has one. Empty cells do not count as zero."""
+    return _pool("max_pool", Reduction.max, input, kernel_size, stride, padding, dilation)
+
+
+def avg_pool(
+    input: SparseTensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+) -> SparseTensor:
+    """The mean of the occupied cells of each window that has one."""
+    return _pool("avg_pool", Reduction.mean, input, kernel_size, stride, padding, dilation)
+
+
+def global_max_pool(input: SparseTensor) -> Tensor:
+    """[batch_size, channels]: the greatest row of each batch entry, or zero if it has none."""
+    op = "global_max_pool"
+    sites = _sites_of(op, input)
+    return pool_entries(op, input.features, sites, Reduction.max)
+
+
+def global_avg_pool(input: SparseTensor) -> Tensor:
+    """[batch_size, channels]: the mean row of each batch entry, or zero if it has none."""
+    op = "global_avg_pool"
+    sites = _sites_of(op, input)
+    return pool_entries(op, input.features, sites, Reduction.mean)
+
+
+@outside_graph
+def pool_windows(op: str, features: Tensor, map: NeighbourMap, reduction: Reduction) -> Tensor:
+    lists = _rows.RowLists(map.sources().T)
+    return _rows.pool(op, features, lists, lambda: map.targets().T, reduction)
+
+
+@outside_graph
+def pool_entries(op: str, features: Tensor, sites: Sites, reduction: Reduction) -> Tensor:
+    lists = _rows.group(op, sites.indices[:, 0], sites.batch_size)
+    return _rows.pool(op, features, lists, lambda: sites.indices[:, :1], reduction)
+
+
+def pooling_window(
+    op: str,
+    dimensions: int,
+    kernel_size: PerAxis,
+    stride: PerAxis | None,
+    padding: PerAxis,
+    dilation: PerAxis,
+) -> Window:
+    stride = kernel_size if stride is None else stride
+    return Window.of(op, dimensions, kernel_size, stride, padding, dilation)
+
+
+@outside_graph
+def _pool(
+    op: str,
+    reduction: Reduction,
+    input: SparseTensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None,
+    padding: PerAxis,
+    dilation: PerAxis,
+) -> SparseTensor:
+    sites = _sites_of(op, input)
+    window = pooling_window(op, len(sites.spatial_shape), kernel_size, stride, padding, dilation)
+    map = strided_map(sites, window)
+    return SparseTensor._on(map.output, pool_windows(op, input.features, map, reduction))
+
+
+def _sites_of(op: str, input: SparseTensor) -> Sites:
+    if not isinstance(input, SparseTensor):
+        raise ValueError(f"{op}: expected input to be a SparseTensor, got {type(input).__name__}")
+    return input._sites()
+
+
+class _Pool(nn.Module):
+    _dimensions: ClassVar[int]
+    _function: ClassVar[Callable[..., SparseTensor]]
+
+    def __init__(
+        self,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+    ) -> None:
+        super().__init__()
+        self.kernel_size, self.stride, self.padding, self.dilation = pooling_window(
+            type(self).__name__, self._dimensions, kernel_size, stride, padding, dilation
+        )
+
+    def forward(self, input: SparseTensor) -> SparseTensor:
+        function = type(self)._function
+        return function(input, self.kernel_size, self.stride, self.padding, self.dilation)
+
+    def extra_repr(self) -> str:
+        names = ("kernel_size", "stride", "padding", "dilation")
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+
+
+class _MaxPool(_Pool):
+    _function = max_pool
+
+
+class _AvgPool(_Pool):
+    _function = avg_pool
+
+
+class MaxPool1d(_MaxPool):
+    """The greatest of the occupied cells of each 1-D window that has one."""
+
+    _dimensions = 1
+
+
+class MaxPool2d(_MaxPool):
+    """The greatest of the occupied cells of each 2-D window that has one."""
+
+    _dimensions = 2
+
+
+class MaxPool3d(_MaxPool):
+    """The greatest of the occupied cells of each 3-D window that has one."""
+
+    _dimensions = 3
+
+
+class MaxPool4d(_MaxPool):
+    """The greatest of the occupied cells of each 4-D window that has one."""
+
+    _dimensions = 4
+
+
+class AvgPool1d(_AvgPool):
+    """The mean of the occupied cells of each 1-D window that has one."""
+
+    _dimensions = 1
+
+
+class AvgPool2d(_AvgPool):
+    """The mean of the occupied cells of each 2-D window that has one."""
+
+    _dimensions = 2
+
+
+class AvgPool3d(_AvgPool):
+    """The mean of the occupied cells of each 3-D window that has one."""
+
+    _dimensions = 3
+
+
+class AvgPool4d(_AvgPool):
+    """The mean of the occupied cells of each 4-D window that has one."""
+
+    _dimensions = 4
+
+
+class GlobalMaxPool(nn.Module):
+    """The greatest row of each batch entry, as a dense [batch_size, channels]."""
+
+    def forward(self, input: SparseTensor) -> Tensor:
+        return global_max_pool(input)
+
+
+class GlobalAvgPool(nn.Module):
+    """The mean row of each batch entry, as a dense [batch_size, channels]."""
+
+    def forward(self, input: SparseTensor) -> Tensor:
+        return global_avg_pool(input)

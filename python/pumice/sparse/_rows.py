@@ -1,0 +1,98 @@
+"""Makes each row of a result from a list of an operand's rows."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from pumice import _C
+from pumice._C import Reduction
+
+
+class RowLists(NamedTuple):
+    """Either an int32 table [lists, slots] with -1 in its gaps, or runs of a vector.
+
+    Attributes:
+        members: The table or the vector.
+        spans: For a vector, int32 [lists, 2]: where each run starts, and its length.
+    """
+
+    members: Tensor
+    spans: Tensor | None = None
+
+    @property
+    def count_of_lists(self) -> int:
+        return len(self.members if self.spans is None else self.spans)
+
+
+def group(op: str, group_of_row: Tensor, groups: int) -> RowLists:
+    """The rows of each group, from an int32 vector that has -1 for a row in none."""
+    members = group_of_row.new_empty(len(group_of_row))
+    spans = group_of_row.new_empty((groups, 2))
+    _C.group_rows(op, group_of_row, members, spans)
+    return RowLists(members, spans)
+
+
+def gather(op: str, rows: Tensor, lists: RowLists, slots: int, filler: Tensor) -> Tensor:
+    """[lists, slots, channels], without a gradient. `filler` is one row, or one for each list."""
+    output = rows.new_empty((lists.count_of_lists, slots, rows.shape[1]))
+    _C.gather_rows(op, plain(rows), *lists, filler, output)
+    return output
+
+
+def reduce(
+    op: str, rows: Tensor, lists: RowLists, reduction: Reduction, record: Tensor | None = None
+) -> Tensor:
+    """[lists, channels], without a gradient."""
+    output = rows.new_empty((lists.count_of_lists, rows.shape[1]))
+    _C.pool_rows(op, reduction, plain(rows), *lists, output, record)
+    return output
+
+
+def pool(
+    op: str, rows: Tensor, lists: RowLists, reverse: Callable[[], Tensor], reduction: Reduction
+) -> Tensor:
+    """`reverse` is called only for a gradient, and gives the table of each row's lists."""
+    goes_back = rows.requires_grad and torch.is_grad_enabled()
+    output: Tensor = _Pool.apply(
+        plain(rows), op, lists, reverse() if goes_back else None, reduction
+    )
+    return output
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """As the kernels read it."""
+    return tensor.resolve_neg().contiguous()
+
+
+class _Pool(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        op: str,
+        lists: RowLists,
+        reverse: Tensor | None,
+        reduction: Reduction,
+    ) -> Tensor:
+        record = None
+        if reverse is not None and reduction in (Reduction.mean, Reduction.max):
+            columns = rows.shape[1] if reduction == Reduction.max else 1
+            record = reverse.new_empty((lists.count_of_lists, columns))
+        output = reduce(op, rows, lists, reduction, record)
+        compared = (rows, output) if reduction == Reduction.max_or_zero else (None, None)
+        ctx.save_for_backward(reverse, record, *compared)
+        ctx.op, ctx.reduction = op, reduction
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        reverse, record, input, output = ctx.saved_tensors
+        grad = grad_output.new_empty((len(reverse), grad_output.shape[1]))
+        _C.pool_rows_backward(
+            ctx.op, ctx.reduction, plain(grad_output), reverse, record, input, output, grad
+        )
+        return grad, None, None, None, None

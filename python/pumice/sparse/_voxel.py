@@ -1,0 +1,248 @@
+"""From points to voxels, and back."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from pumice import _C
+from pumice._C import Reduction
+from pumice.sparse import _rows
+from pumice.sparse._sites import Sites, outside_graph
+from pumice.sparse._tensor import SparseTensor
+
+Reduce = Literal["mean", "sum", "max"]
+
+# For copying dtypes that the kernels do not know, such as bool.
+_CARRIERS = {1: torch.uint8, 2: torch.bfloat16, 4: torch.int32, 8: torch.int64}
+
+
+class Voxels(NamedTuple):
+    """int32 throughout: each voxel's batch entry and cell, its points, and each point's voxel."""
+
+    indices: Tensor
+    points: _rows.RowLists
+    voxel_of_point: Tensor
+
+
+@outside_graph
+def voxelize(
+    points: Tensor,
+    features: Tensor,
+    voxel_size: float | Sequence[float],
+    *,
+    origin: Sequence[float] | None = None,
+    spatial_shape: Sequence[int] | None = None,
+    batch: Tensor | None = None,
+    batch_size: int | None = None,
+    reduce: Reduce = "mean",
+) -> tuple[SparseTensor, Tensor]:
+    """Merges the points of each cell, `floor((point - origin) / voxel_size)`, into one row.
+
+    Args:
+        points: float32 or float64 [points, dimensions]. Cells are computed in that dtype.
+        features: [points, channels]. They get a gradient; the points do not.
+        voxel_size: For all axes, or for each.
+        origin: The grid's low corner. By default, the points' least coordinates.
+        spatial_shape: The cells on each axis. By default, enough for the farthest point.
+        batch: Each point's batch entry. By default, 0.
+        batch_size: By default, one more than the greatest entry.
+        reduce: "mean", "sum" or "max".
+
+    Returns:
+        The voxels, sorted, and each point's row among them: int64, -1 if it is outside the grid.
+    """
+    _check_points(points, features)
+    if reduce not in get_args(Reduce):
+        raise ValueError(
+            f"voxelize: expected reduce to be one of {get_args(Reduce)}, got {reduce!r}"
+        )
+    points = points.detach()
+    size = _per_axis("voxel_size", voxel_size, points.shape[1])
+    if not all(0 < each < math.inf for each in size):
+        raise ValueError(f"voxelize: expected voxel_size to be positive and finite, got {size}")
+    corner, shape = _grid(points, size, origin, spatial_shape)
+    batch, batch_size = _batch(batch, batch_size, len(points))
+    voxels = find_voxels("voxelize", points, corner, size, [batch_size, *shape], batch=batch)
+    merged = _rows.pool(
+        "voxelize", features, voxels.points, lambda: voxels.voxel_of_point[:, None],
+        Reduction[reduce],
+    )  # fmt: skip
+    sites = Sites.index(voxels.indices, shape, batch_size)
+    return SparseTensor._on(sites, merged), voxels.voxel_of_point.long()
+
+
+@outside_graph
+def devoxelize(values: Tensor, voxel_of_point: Tensor, fill: float = 0) -> Tensor:
+    """Gives each point its voxel's row of `values`, which may be of any shape and dtype.
+
+    A point whose voxel is -1 gets `fill`.
+    """
+    if not isinstance(values, Tensor) or values.ndim == 0:
+        raise ValueError(
+            "devoxelize: expected values to be a tensor with a row for each voxel, such as a "
+            f"SparseTensor's features, got {_described(values)}"
+        )
+    _check_integers("devoxelize", "voxel_of_point", voxel_of_point)
+    if len(voxel_of_point):
+        least, greatest = (int(each) for each in voxel_of_point.aminmax())
+        if least < -1 or greatest >= len(values):
+            raise ValueError(
+                f"devoxelize: expected voxel_of_point to be at least -1 and below {len(values)}, "
+                f"the number of voxels, got {least if least < -1 else greatest}"
+            )
+    rows = values.reshape(len(values), math.prod(values.shape[1:]))
+    spread: Tensor = _Devoxelize.apply(rows, voxel_of_point.to(torch.int32), fill)
+    return spread.view(len(voxel_of_point), *values.shape[1:])
+
+
+def find_voxels(
+    op: str,
+    points: Tensor,
+    origin: Sequence[float],
+    size: Sequence[float],
+    grid: Sequence[int],
+    *,
+    batch: Tensor | None = None,
+    earliest: int | None = None,
+) -> Voxels:
+    """All voxels, sorted; or the `earliest` so many, in the order of their first points."""
+    count = len(points)
+    room = count if earliest is None else min(count, earliest)
+    voxel_of_point, members, spans, indices = (
+        points.new_empty(shape, dtype=torch.int32)
+        for shape in (count, count, (room, 2), (room, len(grid)))
+    )
+    found = _C.voxelize(
+        op, points.resolve_neg(), batch, origin, size, grid, earliest is not None,
+        voxel_of_point, members, spans, indices,
+    )  # fmt: skip
+    return Voxels(indices[:found], _rows.RowLists(members, spans[:found]), voxel_of_point)
+
+
+class _Devoxelize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, voxel_of_point: Tensor, fill: float) -> Tensor:
+        ctx.save_for_backward(voxel_of_point)
+        ctx.voxels = len(rows)
+        filler = rows.new_full(rows.shape[1:], fill)
+        carrier = _CARRIERS.get(rows.element_size(), rows.dtype)
+        lists = _rows.RowLists(voxel_of_point[:, None])
+        source = _rows.plain(rows).view(carrier)
+        output = _rows.gather("devoxelize", source, lists, 1, filler.view(carrier))
+        # Not a view, which autograd would not let the caller change in place.
+        return output[:, 0].view(rows.dtype).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        op = "devoxelize_backward"
+        points = _rows.group(op, ctx.saved_tensors[0], ctx.voxels)
+        return _rows.reduce(op, grad_output, points, Reduction.sum), None, None
+
+
+def _described(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"{value.dtype} of shape {list(value.shape)}"
+    return type(value).__name__
+
+
+def _check_points(points: Tensor, features: Tensor) -> None:
+    if not (
+        isinstance(points, Tensor)
+        and points.dtype in (torch.float32, torch.float64)
+        and points.ndim == 2
+        and 1 <= points.shape[1] <= 4
+    ):
+        raise ValueError(
+            "voxelize: expected points to be float32 or float64 of shape [points, 1 to 4], "
+            f"got {_described(points)}"
+        )
+    if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != len(points):
+        raise ValueError(
+            f"voxelize: expected features to be of shape [{len(points)}, channels], "
+            f"got {_described(features)}"
+        )
+
+
+def _check_integers(op: str, name: str, vector: Tensor) -> None:
+    if not (
+        isinstance(vector, Tensor)
+        and vector.dtype in (torch.int32, torch.int64)
+        and vector.ndim == 1
+    ):
+        raise ValueError(
+            f"{op}: expected {name} to be an int32 or int64 vector, got {_described(vector)}"
+        )
+
+
+def _per_axis(name: str, value: Any, axes: int) -> list[float]:
+    try:
+        values = [
+            float(each) for each in ([value] * axes if isinstance(value, numbers.Real) else value)
+        ]
+    except (TypeError, ValueError):
+        values = []
+    if len(values) != axes:
+        raise ValueError(f"voxelize: expected {name} to be {axes} numbers, got {value!r}")
+    return values
+
+
+def _grid(
+    points: Tensor,
+    size: list[float],
+    origin: Sequence[float] | None,
+    spatial_shape: Sequence[int] | None,
+) -> tuple[list[float], list[int]]:
+    """The origin and the shape, taken from the points where they are not given."""
+    if origin is None or spatial_shape is None:
+        least, greatest = _bounds(points)
+    corner = least.tolist() if origin is None else _per_axis("origin", origin, len(size))
+    if spatial_shape is None:
+        # The kernel's very arithmetic, so that the farthest point is inside.
+        last = (greatest - points.new_tensor(corner)) / points.new_tensor(size)
+        shape = (last.double().floor() + 1).clamp(min=1).tolist()
+    else:
+        shape = _per_axis("spatial_shape", spatial_shape, len(size))
+    if not all(each.is_integer() and 1 <= each < 2**31 for each in shape):
+        raise ValueError(
+            f"voxelize: expected a whole number of cells from 1 to 2^31 - 1 on each axis, got {shape} "
+            f"with origin {corner} and voxel_size {size}"
+        )
+    return corner, [int(each) for each in shape]
+
+
+def _bounds(points: Tensor) -> Tensor:
+    if len(points) == 0:
+        return points.new_zeros((2, points.shape[1]))
+    # torch reduces a few long contiguous rows far faster than a few columns.
+    axes = points.T.contiguous()
+    bounds = torch.stack([axes.amin(1), axes.amax(1)])
+    if not bounds.isfinite().all():
+        row = int(points.isfinite().all(1).logical_not().nonzero()[0])
+        raise ValueError(
+            "voxelize: expected points to be finite, unless origin and spatial_shape are given, "
+            f"got {points[row].tolist()} in row {row}"
+        )
+    return bounds
+
+
+def _batch(batch: Tensor | None, batch_size: int | None, points: int) -> tuple[Tensor | None, int]:
+    if batch is not None:
+        _check_integers("voxelize", "batch", batch)
+        if len(batch) != points:
+            raise ValueError(
+                f"voxelize: expected batch to be of {points} entries, got {len(batch)}"
+            )
+        batch = _rows.plain(batch.long())
+    if batch_size is None:
+        return batch, 1 if batch is None or points == 0 else max(int(batch.max()), 0) + 1
+    if not isinstance(batch_size, numbers.Integral) or batch_size < 1:
+        raise ValueError(
+            f"voxelize: expected batch_size to be a positive integer, got {batch_size!r}"
+        )
+    return batch, int(batch_size)
