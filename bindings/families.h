@@ -9,5 +9,6 @@ void bind_optim(nanobind::module_& module);
 void bind_norm(nanobind::module_& module);
 void bind_runtime(nanobind::module_& module);
 void bind_sparse_ops(nanobind::module_& module);
+void bind_sparse(nanobind::module_& module);
 
 }  // namespace pumice::bindings

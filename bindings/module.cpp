@@ -8,4 +8,5 @@ NB_MODULE(_C, module) {
   bind_sparse_ops(module);
   bind_optim(module);
   bind_norm(module);
+  bind_sparse(module);
 }

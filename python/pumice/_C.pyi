@@ -13,6 +13,53 @@ def cuda_status() -> str: ...
 def set_simt_order(name: str, /) -> None: ...  # Only in builds with the executor.
 def advise_huge_pages(tensor: Tensor, /) -> None: ...
 
+# batch_size, spatial_shape, indices, keys, order
+SparseSites = tuple[int, Sequence[int], Tensor, Tensor, Tensor | None]
+# kernel, stride, padding, dilation
+SparseWindow = Sequence[Sequence[int]]
+
+def sparse_index(
+    indices: Tensor, sites: SparseSites, allow_duplicates: bool, /
+) -> tuple[bool, int]: ...
+def sparse_spread(
+    sites: SparseSites, window: SparseWindow, transposed: bool, output_shape: Sequence[int], /
+) -> Tensor: ...
+def sparse_decode(sites: SparseSites, /) -> None: ...
+def sparse_link(
+    coarse: SparseSites,
+    fine: SparseSites,
+    window: SparseWindow,
+    submanifold: bool,
+    neighbours: Tensor,
+    /,
+) -> None: ...
+def sparse_reverse(neighbours: Tensor, order: Tensor | None, reversed: Tensor, /) -> None: ...
+def sparse_sort_by_mask(
+    neighbours: Tensor, order: Tensor | None, sorted: Tensor, sorted_order: Tensor | None, /
+) -> None: ...
+def sparse_conv(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    output: Tensor,
+    tables: list[Tensor],
+    orders: list[Tensor | None],
+    mirrored: bool,
+    implicit: bool,
+    /,
+) -> None: ...
+def sparse_conv_weight_gradient(
+    input: Tensor,
+    grad_output: Tensor,
+    grad_weight: Tensor,
+    tables: list[Tensor],
+    orders: list[Tensor | None],
+    mirrored: bool,
+    implicit: bool,
+    /,
+) -> None: ...
+def sparse_conv_bias_gradient(grad_output: Tensor, grad_bias: Tensor, /) -> None: ...
+
 class Rule(enum.Enum):
     sgd = 0
     adam = 1

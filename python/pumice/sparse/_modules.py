@@ -59,7 +59,9 @@ class _Convolution(nn.Module):
         like = torch.empty(0, device=device, dtype=dtype)
         self.weight = nn.Parameter(like.new_empty((first, second // groups, *window.kernel)))
         self.bias: nn.Parameter | None
-        self.register_parameter("bias", nn.Parameter(like.new_empty(out_channels)) if bias else None)
+        self.register_parameter(
+            "bias", nn.Parameter(like.new_empty(out_channels)) if bias else None
+        )
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

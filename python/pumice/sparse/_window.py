@@ -48,7 +48,8 @@ class Window(NamedTuple):
 
     def coarse_shape(self, fine: Sequence[int]) -> tuple[int, ...]:
         return tuple(
-            (n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in zip(fine, *self, strict=True)
+            (n + 2 * p - d * (k - 1) - 1) // s + 1
+            for n, k, s, p, d in zip(fine, *self, strict=True)
         )
 
     def fine_shape(self, coarse: Sequence[int]) -> tuple[int, ...]:

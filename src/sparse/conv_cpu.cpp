@@ -1,0 +1,260 @@
+// The output of a tile of rows, by either algorithm. Input rows are read through pointers; 16-bit
+// ones are widened a few at a time. Sums are float32 and are rounded once.
+//
+// Packed weights are [taps, groups, panels of outputs, inputs, the panel's width].
+#include "sparse/microkernel.h"
+
+namespace pumice::PUMICE_TARGET {
+namespace {
+
+// The taps whose pairs or pointers are listed at one time.
+constexpr std::int64_t batch_taps = 32;
+// The pairs that meet each panel of weights in turn, while their rows are in the L1 cache.
+constexpr std::int64_t block_pairs = 48;
+static_assert(batch_taps * tile_height <= conv_staged_rows && block_pairs <= conv_staged_rows);
+
+// For each of `taps` taps in turn: tile_height rows, and the weights that they meet.
+struct Operands {
+  const float* const* rows;
+  const float* const* weights;
+  std::int64_t taps;
+  float* const* sums;
+};
+
+struct Panel {
+  std::int64_t first_input;
+  std::int64_t inputs;
+  std::int64_t first_weight;
+  std::int64_t first_sum;
+};
+
+template <int height, int vectors>
+struct Multiply {
+  [[gnu::noinline]] static void run(const Operands& operands, const Panel& panel) {
+    RegisterTile<height, vectors> tile;
+    const std::int64_t end = panel.first_input + panel.inputs;
+    std::int64_t tap = 0;
+    do {
+      const float* rows[height];
+      PUMICE_UNROLL
+      for (int r = 0; r < height; ++r) rows[r] = operands.rows[(tap * tile_height) + r];
+      const float* weights = operands.weights[tap] + panel.first_weight;
+      std::int64_t i = panel.first_input;
+      do {
+        tile.add_product([&](int r) { return rows[r][i]; }, weights);
+        weights += std::int64_t{vectors} * lanes;
+      } while (++i < end);
+    } while (++tap < operands.taps);
+    tile.add_to([&](int r) { return operands.sums[r] + panel.first_sum; });
+  }
+};
+
+template <class Visit>
+PUMICE_INLINE void for_each_panel(const ConvShape& shape, const Visit& visit) {
+  for (std::int64_t group = 0; group < shape.groups; ++group) {
+    for (std::int64_t output = 0; output < shape.outputs; output += panel_width) {
+      const std::int64_t first_sum = (group * shape.padded_outputs()) + output;
+      visit(Panel{.first_input = group * shape.inputs,
+                  .inputs = shape.inputs,
+                  .first_weight = first_sum * shape.inputs,
+                  .first_sum = first_sum},
+            panel_vectors(shape.outputs, output));
+    }
+  }
+}
+
+class Tile {
+ public:
+  Tile(const ConvJob& job, std::int64_t first_column, float* scratch)
+      : job_(job),
+        shape_(job.shape),
+        begin_(first_column),
+        end_(smaller(first_column + conv_tile_rows, job.table.columns)),
+        sums_(scratch),
+        stage_(scratch + (conv_tile_rows * shape_.padded_width())),
+        stage_width_(round_up(shape_.input_width(), conv_padding)) {}
+
+  void run_pair_lists() const {
+    start(begin_, end_);
+    for (std::int64_t first = 0; first < job_.table.taps; first += batch_taps) {
+      const std::int64_t lines = smaller(batch_taps, job_.table.taps - first);
+      Pair pairs[batch_taps * conv_tile_rows];
+      Pair* starts[batch_taps + 1] = {pairs};
+      for (std::int64_t i = 0; i < lines; ++i) {
+        starts[i + 1] = list_pairs(job_.table, first + i, begin_, end_, job_.input_rows, starts[i]);
+      }
+      for (std::int64_t i = 0; i < lines; ++i) {
+        for (const Pair* block = starts[i]; block < starts[i + 1];) {
+          const std::int64_t left = starts[i + 1] - block;
+          const std::int64_t count = left < block_pairs + tile_height ? left : block_pairs;
+          add_pairs(block, count, weights_of(first + i), starts[lines]);
+          block += count;
+        }
+      }
+    }
+    finish(begin_, end_);
+  }
+
+  void run_implicitly() const {
+    for (std::int64_t column = begin_; column < end_;) {
+      const std::int64_t height = next_height(end_ - column);
+      start(column, column + height);
+      for (std::int64_t line = 0; line < job_.table.taps;) line = add_taps(column, height, line);
+      finish(column, column + height);
+      column += height;
+    }
+  }
+
+ private:
+  [[nodiscard]] float* sums_of(std::int64_t column) const {
+    return sums_ + ((column - begin_) * shape_.padded_width());
+  }
+  [[nodiscard]] const float* weights_of(std::int64_t line) const {
+    const std::int64_t tap = job_.table.first_tap + (line * job_.table.tap_step);
+    return job_.packed_weight + (tap * shape_.tap_size());
+  }
+  [[nodiscard]] const float* input_of(std::int64_t row, std::int64_t place) const {
+    return input_row(shape_, job_.input, row, stage_ + (place * stage_width_));
+  }
+
+  void start(std::int64_t begin, std::int64_t end) const {
+    if (job_.carried == nullptr && job_.bias == nullptr) {
+      memset(sums_of(begin), 0, (end - begin) * shape_.padded_width() * sizeof(float));
+      return;
+    }
+    for (std::int64_t column = begin; column < end; ++column) {
+      if (job_.carried == nullptr) {
+        widen_by_group(shape_, sums_of(column), job_.bias, shape_.dtype, 0);
+      } else {
+        widen_by_group(shape_, sums_of(column), job_.carried, DType::float32,
+                       row_of_column(job_.table, column));
+      }
+    }
+  }
+
+  void finish(std::int64_t begin, std::int64_t end) const {
+    for (std::int64_t column = begin; column < end; ++column) {
+      const std::int64_t row = row_of_column(job_.table, column);
+      for (std::int64_t group = 0; group < shape_.groups; ++group) {
+        narrow(job_.output, job_.output_dtype, ((row * shape_.groups) + group) * shape_.outputs,
+               sums_of(column) + (group * shape_.padded_outputs()), shape_.outputs);
+      }
+    }
+  }
+
+  // Pairs up to `last` come later, and their rows are fetched meanwhile.
+  void add_pairs(const Pair* pairs, std::int64_t count, const float* weights,
+                 const Pair* last) const {
+    const float* rows[block_pairs + tile_height];
+    float* sums[block_pairs + tile_height];
+    for (std::int64_t i = 0; i < count; ++i) {
+      rows[i] = input_of(pairs[i].input_row, i);
+      sums[i] = sums_of(pairs[i].column);
+    }
+    if (shape_.depthwise) {
+      for (std::int64_t i = 0; i < count; ++i) {
+        add_elementwise_product(sums[i], rows[i], weights, shape_.outputs);
+      }
+      return;
+    }
+    const std::int64_t row_bytes = shape_.input_width() * element_size(shape_.dtype);
+    const Pair* ahead = pairs + count;
+    const std::int64_t panels = shape_.groups * ceil_div(shape_.outputs, panel_width);
+    const std::int64_t share = ceil_div(tile_height, panels);
+    const Pair* limit = ahead + smaller(last - ahead, block_pairs);
+    for_each_panel(shape_, [&](const Panel& panel, std::int64_t vectors) {
+      for (std::int64_t i = 0; i < count;) {
+        for (std::int64_t j = 0; j < share && ahead < limit; ++j, ++ahead) {
+          const char* row = static_cast<const char*>(job_.input) + (ahead->input_row * row_bytes);
+          for (std::int64_t byte = 0; byte < row_bytes; byte += 64)
+            __builtin_prefetch(row + byte, 0, 2);
+        }
+        const std::int64_t height = next_height(count - i);
+        run_tile<Multiply>(
+            height, vectors,
+            Operands{.rows = rows + i, .weights = &weights, .taps = 1, .sums = sums + i}, panel);
+        i += height;
+      }
+    });
+  }
+
+  // Takes lines from `line` on, until a batch of them has a neighbour for any of these columns.
+  // Returns the next line.
+  [[nodiscard]] std::int64_t add_taps(std::int64_t column, std::int64_t height,
+                                      std::int64_t line) const {
+    const float* zeros = stage_ + (conv_staged_rows * stage_width_);
+    const float* rows[batch_taps * tile_height];
+    const float* weights[batch_taps];
+    std::int64_t taps = 0;
+    for (; line < job_.table.taps && taps < batch_taps; ++line) {
+      const std::int32_t* neighbours = job_.table.neighbours + (line * job_.table.columns) + column;
+      bool any = false;
+      for (std::int64_t r = 0; r < height; ++r) {
+        const std::int64_t place = (taps * tile_height) + r;
+        const bool present = std::int64_t{as_unsigned(neighbours[r])} < job_.input_rows;
+        rows[place] = present ? input_of(neighbours[r], place) : zeros;
+        any |= present;
+      }
+      if (any) weights[taps++] = weights_of(line);
+    }
+    float* sums[tile_height];
+    for (std::int64_t r = 0; r < height; ++r) sums[r] = sums_of(column + r);
+    if (shape_.depthwise) {
+      for (std::int64_t tap = 0; tap < taps; ++tap) {
+        for (std::int64_t r = 0; r < height; ++r) {
+          add_elementwise_product(sums[r], rows[(tap * tile_height) + r], weights[tap],
+                                  shape_.outputs);
+        }
+      }
+    } else if (taps > 0) {
+      const Operands operands{.rows = rows, .weights = weights, .taps = taps, .sums = sums};
+      for_each_panel(shape_, [&](const Panel& panel, std::int64_t vectors) {
+        run_tile<Multiply>(height, vectors, operands, panel);
+      });
+    }
+    return line;
+  }
+
+  const ConvJob& job_;
+  ConvShape shape_;
+  std::int64_t begin_;
+  std::int64_t end_;
+  float* sums_;
+  float* stage_;
+  std::int64_t stage_width_;
+};
+
+}  // namespace
+
+void pack_weight(const ConvShape& shape, const StridedWeight& weight, float* packed,
+                 std::int64_t group, std::int64_t first_input) {
+  const std::int64_t end_input = smaller(first_input + conv_weight_block, shape.inputs);
+  with_format(shape.dtype, [&]<class Format>(Format) {
+    for (std::int64_t output = 0; output < shape.outputs; output += panel_width) {
+      const std::int64_t width = panel_vectors(shape.outputs, output) * lanes;
+      const std::int64_t count = smaller(width, shape.outputs - output);
+      const auto* source = static_cast<const typename Format::Storage*>(weight.data) +
+                           (group * weight.group_stride) + (output * weight.output_stride);
+      float* panel = packed + (((group * shape.padded_outputs()) + output) * shape.inputs);
+      for (std::int64_t tap = 0; tap < shape.taps; ++tap) {
+        for (std::int64_t input = first_input; input < end_input; ++input) {
+          const auto* from = source + (tap * weight.tap_stride) + (input * weight.input_stride);
+          float* to = panel + (tap * shape.tap_size()) + (input * width);
+          for (std::int64_t i = 0; i < count; ++i)
+            to[i] = Format::decode(from[i * weight.output_stride]);
+          for (std::int64_t i = count; i < width; ++i) to[i] = 0;
+        }
+      }
+    }
+  });
+}
+
+void convolve_pair_lists(const ConvJob& job, std::int64_t first_column, float* scratch) {
+  Tile(job, first_column, scratch).run_pair_lists();
+}
+
+void convolve_implicitly(const ConvJob& job, std::int64_t first_column, float* scratch) {
+  Tile(job, first_column, scratch).run_implicitly();
+}
+
+}  // namespace pumice::PUMICE_TARGET

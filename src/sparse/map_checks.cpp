@@ -1,0 +1,108 @@
+#include "sparse/map_checks.h"
+
+#include <algorithm>
+#include <limits>
+#include <string>
+
+#include "core/checks.h"
+#include "pumice/error.h"
+
+namespace pumice {
+namespace {
+
+constexpr std::int64_t int32_limit = std::numeric_limits<std::int32_t>::max();
+constexpr std::int64_t most_taps = std::int64_t{1} << 16;
+
+std::string axes_text(const SparseAxes& axes, int dimensions) {
+  return to_string(std::span(axes).first(dimensions));
+}
+
+void check_axes(std::string_view op, std::string_view argument, const SparseAxes& axes,
+                int dimensions, std::int64_t least) {
+  for (int d = 0; d < dimensions; ++d) {
+    if (axes[d] < least || axes[d] > int32_limit) {
+      throw ArgumentError(op, argument,
+                          "from " + std::to_string(least) + " to 2^31 - 1 on each axis",
+                          axes_text(axes, dimensions));
+    }
+  }
+}
+
+void check_row_count(std::string_view op, std::int64_t rows) {
+  if (rows > int32_limit) {
+    throw ArgumentError(op, "the number of rows", "below 2^31", std::to_string(rows));
+  }
+}
+
+}  // namespace
+
+std::int64_t check_grid(std::string_view op, int dimensions, std::int64_t batch_size,
+                        const SparseAxes& shape) {
+  if (dimensions < 1 || dimensions > sparse_max_dimensions) {
+    throw ArgumentError(op, "spatial_shape", "of 1 to 4 axes", std::to_string(dimensions));
+  }
+  if (batch_size < 0 || batch_size > int32_limit) {
+    throw ArgumentError(op, "batch_size", "from 0 to 2^31 - 1", std::to_string(batch_size));
+  }
+  check_axes(op, "spatial_shape", shape, dimensions, 1);
+  std::int64_t cells = batch_size;
+  for (int d = 0; d < dimensions; ++d) {
+    if (__builtin_mul_overflow(cells, shape[d], &cells)) {
+      throw ArgumentError(op, "the grid", "of fewer than 2^63 cells",
+                          std::to_string(batch_size) + " times " + axes_text(shape, dimensions));
+    }
+  }
+  return cells;
+}
+
+std::int64_t check_sites(std::string_view op, const SparseSites& sites, Device device) {
+  check_grid(op, sites.dimensions, sites.batch_size, sites.shape);
+  const std::int64_t rows = sites.keys.count;
+  check_row_count(op, rows);
+  check_buffer(op, "keys", sites.keys, DType::int64, rows, device);
+  check_buffer(op, "indices", sites.indices, DType::int32, rows * (1 + sites.dimensions), device);
+  if (sites.order.present()) check_buffer(op, "order", sites.order, DType::int32, rows, device);
+  return rows;
+}
+
+std::int64_t check_window(std::string_view op, const SparseWindow& window, int dimensions) {
+  check_axes(op, "kernel_size", window.kernel, dimensions, 1);
+  check_axes(op, "stride", window.stride, dimensions, 1);
+  check_axes(op, "padding", window.padding, dimensions, 0);
+  check_axes(op, "dilation", window.dilation, dimensions, 1);
+  std::int64_t taps = 1;
+  for (int d = 0; d < dimensions; ++d) {
+    taps *= window.kernel[d];
+    if (taps > most_taps) {
+      throw ArgumentError(op, "kernel_size", "of at most " + std::to_string(most_taps) + " taps",
+                          axes_text(window.kernel, dimensions));
+    }
+  }
+  return taps;
+}
+
+std::int64_t check_table(std::string_view op, const SparseTable& table, Device device) {
+  if (table.taps < 1 || table.taps > most_taps) {
+    throw ArgumentError(op, "a table", "of 1 to " + std::to_string(most_taps) + " taps",
+                        std::to_string(table.taps));
+  }
+  const std::int64_t columns = table.neighbours.count / table.taps;
+  check_row_count(op, columns);
+  check_buffer(op, "neighbours", table.neighbours, DType::int32, table.taps * columns, device);
+  if (table.order.present()) check_buffer(op, "order", table.order, DType::int32, columns, device);
+  return columns;
+}
+
+void check_order(std::string_view op, const Buffer& order) {
+  if (!order.present() || order.count == 0) return;
+  std::uint32_t largest = 0;
+  for (const std::uint32_t row : std::span(static_cast<std::uint32_t*>(order.data), order.count)) {
+    largest = std::max(largest, row);
+  }
+  if (largest >= order.count) {
+    throw ArgumentError(op, "order", "a permutation of " + std::to_string(order.count) + " rows",
+                        "row " + std::to_string(static_cast<std::int32_t>(largest)));
+  }
+}
+
+}  // namespace pumice

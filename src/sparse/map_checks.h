@@ -1,0 +1,26 @@
+// Argument checks for sites, windows and tables. Each throws an ArgumentError.
+#pragma once
+
+#include <string_view>
+
+#include "pumice/sparse.h"
+
+namespace pumice {
+
+// Returns the number of cells in the whole batch.
+std::int64_t check_grid(std::string_view op, int dimensions, std::int64_t batch_size,
+                        const SparseAxes& shape);
+
+// Returns the number of rows.
+std::int64_t check_sites(std::string_view op, const SparseSites& sites, Device device);
+
+// Returns the number of taps.
+std::int64_t check_window(std::string_view op, const SparseWindow& window, int dimensions);
+
+// Returns the number of columns.
+std::int64_t check_table(std::string_view op, const SparseTable& table, Device device);
+
+// Kernels write where an order points. Reads the order, which must be on the CPU.
+void check_order(std::string_view op, const Buffer& order);
+
+}  // namespace pumice

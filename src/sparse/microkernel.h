@@ -1,0 +1,155 @@
+// The register tile that all three convolution passes share, and access to rows of any dtype.
+#pragma once
+
+#include <cstdint>
+
+#include "formats/floating.h"
+#include "sparse/conv_jobs.h"
+
+namespace pumice::PUMICE_TARGET {
+
+// A tile's sums, one line of its right operand and one broadcast value fill the registers.
+constexpr int tile_height = 6;
+#if defined(PUMICE_TARGET_AVX512) || defined(PUMICE_TARGET_NEON)
+constexpr int tile_vectors = 4;
+#else
+constexpr int tile_vectors = 2;
+#endif
+constexpr std::int64_t panel_width = std::int64_t{tile_vectors} * lanes;
+
+template <int height, int vectors>
+struct RegisterTile {
+  Floats sums[height][vectors] = {};
+
+  // Adds the outer product of left(0), ..., left(height - 1) and the floats at `right`.
+  template <class Left>
+  PUMICE_INLINE void add_product(const Left& left, const float* right) {
+    Floats line[vectors];
+    PUMICE_UNROLL
+    for (int v = 0; v < vectors; ++v) line[v] = load(right + (std::int64_t{v} * lanes));
+    PUMICE_UNROLL
+    for (int r = 0; r < height; ++r) {
+      const auto factor = broadcast<Floats>(left(r));
+      PUMICE_UNROLL
+      for (int v = 0; v < vectors; ++v) sums[r][v] = fma(factor, line[v], sums[r][v]);
+    }
+  }
+
+  template <class Row>
+  PUMICE_INLINE void add_to(const Row& row) const {
+    PUMICE_UNROLL
+    for (int r = 0; r < height; ++r) {
+      float* to = row(r);
+      PUMICE_UNROLL
+      for (int v = 0; v < vectors; ++v, to += lanes) store(to, load(to) + sums[r][v]);
+    }
+  }
+};
+
+// Calls Kernel<height, vectors>::run(arguments...).
+template <template <int, int> class Kernel, int most_height = tile_height,
+          int most_vectors = tile_vectors, class... Arguments>
+PUMICE_INLINE void run_tile(std::int64_t height, std::int64_t vectors,
+                            const Arguments&... arguments) {
+  if constexpr (most_height > 1) {
+    if (height < most_height) {
+      return run_tile<Kernel, most_height - 1, most_vectors>(height, vectors, arguments...);
+    }
+  }
+  if constexpr (most_vectors > 1) {
+    if (vectors < most_vectors) {
+      return run_tile<Kernel, most_height, most_vectors - 1>(height, vectors, arguments...);
+    }
+  }
+  Kernel<most_height, most_vectors>::run(arguments...);
+}
+
+// How many of `left` rows the next tile takes. A tile of under four rows waits on its own sums, so
+// the last two share what remains.
+PUMICE_INLINE std::int64_t next_height(std::int64_t left) {
+  return left >= 2 * std::int64_t{tile_height} ? tile_height
+         : left > tile_height                  ? (left + 1) / 2
+                                               : left;
+}
+
+PUMICE_INLINE std::int64_t panel_vectors(std::int64_t outputs, std::int64_t first_output) {
+  return ceil_div(smaller(outputs - first_output, panel_width), lanes);
+}
+
+PUMICE_INLINE constexpr std::int64_t element_size(DType dtype) {
+  return dtype == DType::float32 ? 4 : 2;
+}
+
+PUMICE_INLINE const void* element_at(const void* data, DType dtype, std::int64_t offset) {
+  return static_cast<const char*>(data) + (offset * element_size(dtype));
+}
+
+PUMICE_INLINE void widen(float* to, const void* from, DType dtype, std::int64_t count) {
+  with_format(dtype, [&]<class Format>(Format) {
+    const auto* stored = static_cast<const typename Format::Storage*>(from);
+    std::int64_t i = 0;
+    for (; i + lanes <= count; i += lanes) store(to + i, Format::load(stored + i));
+    for (; i < count; ++i) to[i] = Format::decode(stored[i]);
+  });
+}
+
+PUMICE_INLINE void narrow(void* to, DType dtype, std::int64_t offset, const float* from,
+                          std::int64_t count) {
+  with_format(dtype, [&]<class Format>(Format) {
+    auto* stored = static_cast<typename Format::Storage*>(to) + offset;
+    std::int64_t i = 0;
+    for (; i + lanes <= count; i += lanes) Format::store(stored + i, load(from + i));
+    for (; i < count; ++i) stored[i] = Format::encode(from[i]);
+  });
+}
+
+// An input row as floats: where it lies if it can be, and else widened into `stage`.
+PUMICE_INLINE const float* input_row(const ConvShape& shape, const void* input, std::int64_t row,
+                                     float* stage) {
+  const std::int64_t width = shape.input_width();
+  if (shape.dtype == DType::float32) return static_cast<const float*>(input) + (row * width);
+  widen(stage, element_at(input, shape.dtype, row * width), shape.dtype, width);
+  return stage;
+}
+
+PUMICE_INLINE void widen_by_group(const ConvShape& shape, float* to, const void* from, DType dtype,
+                                  std::int64_t row) {
+  for (std::int64_t group = 0; group < shape.groups; ++group) {
+    widen(to + (group * shape.padded_outputs()),
+          element_at(from, dtype, ((row * shape.groups) + group) * shape.outputs), dtype,
+          shape.outputs);
+  }
+}
+
+PUMICE_INLINE void add_elementwise_product(float* sums, const float* a, const float* b,
+                                           std::int64_t count) {
+  std::int64_t i = 0;
+  for (; i + lanes <= count; i += lanes) {
+    store(sums + i, fma(load(a + i), load(b + i), load(sums + i)));
+  }
+  for (; i < count; ++i) sums[i] = fma(a[i], b[i], sums[i]);
+}
+
+PUMICE_INLINE std::int64_t row_of_column(const ConvTable& table, std::int64_t column) {
+  return table.order == nullptr ? column : table.order[column];
+}
+
+struct Pair {
+  std::int32_t input_row;
+  std::int32_t column;
+};
+
+// Lists the pairs among some columns of one line, without a branch, and returns the list's end.
+// A row that the input does not have counts as missing.
+PUMICE_INLINE Pair* list_pairs(const ConvTable& table, std::int64_t line, std::int64_t begin,
+                               std::int64_t end, std::int64_t input_rows, Pair* pairs) {
+  const std::int32_t* rows = table.neighbours + (line * table.columns);
+  for (std::int64_t column = begin; column < end; ++column) {
+    const std::int32_t row = rows[column];
+    *pairs = {.input_row = row, .column = static_cast<std::int32_t>(column)};
+    pairs += std::int64_t{as_unsigned(row)} < input_rows ? 1 : 0;
+  }
+  return pairs;
+}
+
+}  // namespace pumice::PUMICE_TARGET

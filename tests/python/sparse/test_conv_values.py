@@ -1,0 +1,114 @@
+import pytest
+import torch
+
+from sparse.conv_reference import ALGORITHMS, KINDS, Layer, relative_error
+
+# Rounding the result once errs by at most half a unit in the last place.
+TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2**-8, torch.float16: 2**-11}
+
+
+def plane(kind, inputs, outputs, groups=1, shape=(15, 22), **options):
+    stride = [1, 1] if kind == "submanifold" else [2, 1]
+    return Layer(
+        kind, list(shape), [3, 3], stride, [1, 1], [1, 1], inputs, outputs, groups, **options
+    )
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("dimensions", [1, 2, 3, 4])
+@pytest.mark.parametrize("kind", KINDS)
+def test_random_geometries_match_dense_float64(kind, dimensions, seed):
+    Layer.random(kind, dimensions, seed).check()
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "groups"),
+    [(1, 1, 1), (3, 16, 1), (7, 9, 1), (13, 33, 1), (65, 15, 1), (8, 81, 1), (32, 48, 2),
+     (10, 35, 5), (19, 19, 19), (32, 32, 32), (4, 12, 4)],
+)  # fmt: skip
+def test_widths_around_the_vectors_and_panels(cpu_backend, dtype, inputs, outputs, groups):
+    plane("submanifold", inputs, outputs, groups, density=0.45).check(dtype, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", KINDS)
+def test_sixteen_bit_results_are_rounded_once(kind, dtype):
+    layer = plane(kind, 24, 24)
+    tensors = layer.draw(dtype)
+    for algorithm in ALGORITHMS:
+        narrow = layer.sparse(*tensors, algorithm=algorithm).features
+        wide = layer.sparse(*(each.float() for each in tensors), algorithm=algorithm).features
+        assert torch.equal(narrow, wide.to(dtype))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_enough_rows_for_many_tasks(kind):
+    plane(kind, 3, 5, shape=(190, 230), density=0.45).check()
+
+
+def test_more_taps_than_a_mask_has_bits():
+    Layer("submanifold", [7, 8, 9], [5, 5, 5], [1] * 3, [2] * 3, [1] * 3, 3, 9).check()
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_bits_do_not_depend_on_the_thread_count(kind, algorithm):
+    layer = plane(kind, 5, 6, shape=(190, 230), density=0.45)
+    tensors = layer.draw()
+    previous = torch.get_num_threads()
+    results = []
+    try:
+        for threads in 1, 2, 5:
+            torch.set_num_threads(threads)
+            y = layer.sparse(*tensors, algorithm=algorithm)
+            grads = torch.autograd.grad(y.features, tensors, y.features.detach())
+            results.append([y.indices, y.features, *grads])
+    finally:
+        torch.set_num_threads(previous)
+    for other in results[1:]:
+        assert all(map(torch.equal, results[0], other))
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_second_derivatives(kind, algorithm):
+    layer = plane(kind, 4, 6, groups=2)
+    tensors = layer.draw()
+    exact = [each.detach().double().requires_grad_() for each in tensors]
+
+    def penalty_gradients(output, inputs):
+        grads = torch.autograd.grad(output.square().sum(), inputs, create_graph=True)
+        return torch.autograd.grad(sum(each.square().sum() for each in grads), inputs)
+
+    actual = penalty_gradients(layer.sparse(*tensors, algorithm=algorithm).features, tensors)
+    expected = penalty_gradients(layer.reference(*exact)[0], exact)
+    assert max(map(relative_error, actual, expected)) < 1e-5
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_nan_reaches_only_its_neighbours_and_its_group(algorithm):
+    layer = plane("submanifold", 6, 10, groups=2)
+    features, weight, bias = (each.detach() for each in layer.draw())
+    features[5, 4] = torch.nan
+    near = (layer.indices[:, 1:] - layer.indices[5, 1:]).abs().amax(1) <= 1
+    near &= layer.indices[:, 0] == layer.indices[5, 0]
+    output = layer.sparse(features, weight, bias, algorithm=algorithm).features
+    assert torch.equal(output.isnan(), near[:, None] & (torch.arange(10) >= 5))
+
+
+def test_tensors_of_any_strides():
+    layer = plane("strided", 6, 10, groups=2)
+    tensors = layer.draw()
+
+    def scattered(tensor):
+        reverse = list(range(tensor.ndim))[::-1]
+        return torch.stack([tensor.permute(reverse)] * 2, -1)[..., 0].permute(reverse)
+
+    def results(arrange):
+        y = layer.sparse(*map(arrange, tensors)).features
+        return y, *torch.autograd.grad(y, tensors, arrange(y.detach()))
+
+    expected = results(torch.clone)
+    layer.indices = scattered(layer.indices)
+    assert all(map(torch.equal, results(scattered), expected))
