@@ -211,7 +211,7 @@ void sparse_conv(const SparseConv& arguments, const Buffer& workspace, Stream /*
     const ConvJob job{.shape = shape,
                       .table = table,
                       .input = input.data,
-                      .input_rows = input.sizes[0],
+                      .input_rows = static_cast<std::uint32_t>(input.sizes[0]),
                       .packed_weight = packed,
                       .carried = &table == tables.data() ? nullptr : carried,
                       .bias = bias.data,
@@ -237,7 +237,7 @@ void sparse_conv_weight_gradient(const SparseWeightGradient& arguments, const Bu
     const WeightGradientJob job{.shape = shape,
                                 .table = table,
                                 .input = input.data,
-                                .input_rows = input.sizes[0],
+                                .input_rows = static_cast<std::uint32_t>(input.sizes[0]),
                                 .grad_output = grad_output.data};
     for (std::int64_t first_run = 0; first_run < plan.runs; first_run += plan.copies) {
       const std::int64_t runs = std::min(plan.copies, plan.runs - first_run);

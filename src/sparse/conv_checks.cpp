@@ -39,6 +39,7 @@ void check_features(std::string_view op, std::string_view argument, const Tensor
 void check_convolution(std::string_view op, const SparseRoute& route, const TensorView& input,
                        const TensorView& weight, const TensorView& output) {
   check_features(op, "features", input);
+  check_row_count(op, input.sizes[0]);
   check_like_input(op, "weight", weight, input);
   check_like_input(op, "output", output, input);
   check_features(op, "output", output);

@@ -1,7 +1,5 @@
 // The output of a tile of rows, by either algorithm. Input rows are read through pointers; 16-bit
 // ones are widened a few at a time. Sums are float32 and are rounded once.
-//
-// Packed weights are [taps, groups, panels of outputs, inputs, the panel's width].
 #include "sparse/microkernel.h"
 
 namespace pumice::PUMICE_TARGET {
@@ -11,7 +9,8 @@ namespace {
 constexpr std::int64_t batch_taps = 32;
 // The pairs that meet each panel of weights in turn, while their rows are in the L1 cache.
 constexpr std::int64_t block_pairs = 48;
-static_assert(batch_taps * tile_height <= conv_staged_rows && block_pairs <= conv_staged_rows);
+static_assert(batch_taps * tile_height <= conv_staged_rows &&
+              block_pairs + tile_height <= conv_staged_rows);
 
 // For each of `taps` taps in turn: tile_height rows, and the weights that they meet.
 struct Operands {
@@ -21,47 +20,28 @@ struct Operands {
   float* const* sums;
 };
 
-struct Panel {
-  std::int64_t first_input;
-  std::int64_t inputs;
-  std::int64_t first_weight;
-  std::int64_t first_sum;
-};
-
 template <int height, int vectors>
 struct Multiply {
-  [[gnu::noinline]] static void run(const Operands& operands, const Panel& panel) {
+  [[gnu::noinline]] static void run(const Operands& operands, const Panel& panel,
+                                    std::int64_t inputs) {
     RegisterTile<height, vectors> tile;
-    const std::int64_t end = panel.first_input + panel.inputs;
+    const std::int64_t first = panel.group * inputs;
     std::int64_t tap = 0;
     do {
       const float* rows[height];
       PUMICE_UNROLL
       for (int r = 0; r < height; ++r) rows[r] = operands.rows[(tap * tile_height) + r];
       const float* weights = operands.weights[tap] + panel.first_weight;
-      std::int64_t i = panel.first_input;
+      std::int64_t i = first;
       do {
         tile.add_product([&](int r) { return rows[r][i]; }, weights);
         weights += std::int64_t{vectors} * lanes;
-      } while (++i < end);
+      } while (++i < first + inputs);
     } while (++tap < operands.taps);
-    tile.add_to([&](int r) { return operands.sums[r] + panel.first_sum; });
+    tile.add_to(
+        [sums = operands.sums, offset = panel.first_sum](int r) { return sums[r] + offset; });
   }
 };
-
-template <class Visit>
-PUMICE_INLINE void for_each_panel(const ConvShape& shape, const Visit& visit) {
-  for (std::int64_t group = 0; group < shape.groups; ++group) {
-    for (std::int64_t output = 0; output < shape.outputs; output += panel_width) {
-      const std::int64_t first_sum = (group * shape.padded_outputs()) + output;
-      visit(Panel{.first_input = group * shape.inputs,
-                  .inputs = shape.inputs,
-                  .first_weight = first_sum * shape.inputs,
-                  .first_sum = first_sum},
-            panel_vectors(shape.outputs, output));
-    }
-  }
-}
 
 class Tile {
  public:
@@ -72,7 +52,8 @@ class Tile {
         end_(smaller(first_column + conv_tile_rows, job.table.columns)),
         sums_(scratch),
         stage_(scratch + (conv_tile_rows * shape_.padded_width())),
-        stage_width_(round_up(shape_.input_width(), conv_padding)) {}
+        stage_width_(round_up(shape_.input_width(), conv_padding)),
+        prefetches_a_tile_(ceil_div(tile_height, panel_count(shape_))) {}
 
   void run_pair_lists() const {
     start(begin_, end_);
@@ -81,9 +62,11 @@ class Tile {
       Pair pairs[batch_taps * conv_tile_rows];
       Pair* starts[batch_taps + 1] = {pairs};
       for (std::int64_t i = 0; i < lines; ++i) {
+        prefetch_line(first + i + 2);
         starts[i + 1] = list_pairs(job_.table, first + i, begin_, end_, job_.input_rows, starts[i]);
       }
       for (std::int64_t i = 0; i < lines; ++i) {
+        prefetch_output(first + i);
         for (const Pair* block = starts[i]; block < starts[i + 1];) {
           const std::int64_t left = starts[i + 1] - block;
           const std::int64_t count = left < block_pairs + tile_height ? left : block_pairs;
@@ -115,6 +98,23 @@ class Tile {
   }
   [[nodiscard]] const float* input_of(std::int64_t row, std::int64_t place) const {
     return input_row(shape_, job_.input, row, stage_ + (place * stage_width_));
+  }
+
+  // The lines are too many streams for the processor to follow.
+  void prefetch_line(std::int64_t line) const {
+    if (line >= job_.table.taps) return;
+    prefetch_row(job_.table.neighbours + (line * job_.table.columns) + begin_, 0,
+                 (end_ - begin_) * std::int64_t{sizeof(std::int32_t)});
+  }
+
+  // Each line fetches its share of the rows that `finish` will write.
+  void prefetch_output(std::int64_t line) const {
+    const std::int64_t share = ceil_div(conv_tile_rows, job_.table.taps);
+    const std::int64_t first = begin_ + (line * share);
+    for (std::int64_t column = first; column < smaller(first + share, end_); ++column) {
+      prefetch_row(job_.output, row_of_column(job_.table, column),
+                   shape_.output_width() * element_size(job_.output_dtype));
+    }
   }
 
   void start(std::int64_t begin, std::int64_t end) const {
@@ -159,20 +159,15 @@ class Tile {
     }
     const std::int64_t row_bytes = shape_.input_width() * element_size(shape_.dtype);
     const Pair* ahead = pairs + count;
-    const std::int64_t panels = shape_.groups * ceil_div(shape_.outputs, panel_width);
-    const std::int64_t share = ceil_div(tile_height, panels);
     const Pair* limit = ahead + smaller(last - ahead, block_pairs);
-    for_each_panel(shape_, [&](const Panel& panel, std::int64_t vectors) {
+    for_each_panel(shape_, 0, shape_.groups, [&](const Panel& panel) {
       for (std::int64_t i = 0; i < count;) {
-        for (std::int64_t j = 0; j < share && ahead < limit; ++j, ++ahead) {
-          const char* row = static_cast<const char*>(job_.input) + (ahead->input_row * row_bytes);
-          for (std::int64_t byte = 0; byte < row_bytes; byte += 64)
-            __builtin_prefetch(row + byte, 0, 2);
+        for (std::int64_t j = 0; j < prefetches_a_tile_ && ahead < limit; ++j, ++ahead) {
+          prefetch_row(job_.input, ahead->input_row, row_bytes);
         }
         const std::int64_t height = next_height(count - i);
-        run_tile<Multiply>(
-            height, vectors,
-            Operands{.rows = rows + i, .weights = &weights, .taps = 1, .sums = sums + i}, panel);
+        const Operands operands{.rows = rows + i, .weights = &weights, .taps = 1, .sums = sums + i};
+        run_tile<Multiply>(height, panel.vectors, operands, panel, shape_.inputs);
         i += height;
       }
     });
@@ -191,7 +186,7 @@ class Tile {
       bool any = false;
       for (std::int64_t r = 0; r < height; ++r) {
         const std::int64_t place = (taps * tile_height) + r;
-        const bool present = std::int64_t{as_unsigned(neighbours[r])} < job_.input_rows;
+        const bool present = as_unsigned(neighbours[r]) < job_.input_rows;
         rows[place] = present ? input_of(neighbours[r], place) : zeros;
         any |= present;
       }
@@ -208,8 +203,8 @@ class Tile {
       }
     } else if (taps > 0) {
       const Operands operands{.rows = rows, .weights = weights, .taps = taps, .sums = sums};
-      for_each_panel(shape_, [&](const Panel& panel, std::int64_t vectors) {
-        run_tile<Multiply>(height, vectors, operands, panel);
+      for_each_panel(shape_, 0, shape_.groups, [&](const Panel& panel) {
+        run_tile<Multiply>(height, panel.vectors, operands, panel, shape_.inputs);
       });
     }
     return line;
@@ -222,30 +217,24 @@ class Tile {
   float* sums_;
   float* stage_;
   std::int64_t stage_width_;
+  std::int64_t prefetches_a_tile_;
 };
 
 }  // namespace
 
 void pack_weight(const ConvShape& shape, const StridedWeight& weight, float* packed,
                  std::int64_t group, std::int64_t first_input) {
-  const std::int64_t end_input = smaller(first_input + conv_weight_block, shape.inputs);
   with_format(shape.dtype, [&]<class Format>(Format) {
-    for (std::int64_t output = 0; output < shape.outputs; output += panel_width) {
-      const std::int64_t width = panel_vectors(shape.outputs, output) * lanes;
-      const std::int64_t count = smaller(width, shape.outputs - output);
-      const auto* source = static_cast<const typename Format::Storage*>(weight.data) +
-                           (group * weight.group_stride) + (output * weight.output_stride);
-      float* panel = packed + (((group * shape.padded_outputs()) + output) * shape.inputs);
-      for (std::int64_t tap = 0; tap < shape.taps; ++tap) {
-        for (std::int64_t input = first_input; input < end_input; ++input) {
-          const auto* from = source + (tap * weight.tap_stride) + (input * weight.input_stride);
-          float* to = panel + (tap * shape.tap_size()) + (input * width);
-          for (std::int64_t i = 0; i < count; ++i)
-            to[i] = Format::decode(from[i * weight.output_stride]);
-          for (std::int64_t i = count; i < width; ++i) to[i] = 0;
-        }
-      }
-    }
+    const auto* stored = static_cast<const typename Format::Storage*>(weight.data);
+    const std::int64_t stride = weight.output_stride;
+    for_each_weight_line(shape, weight, group, first_input,
+                         [&](std::int64_t to, std::int64_t from, const Panel& panel) {
+                           const std::int64_t width = panel.vectors * lanes;
+                           const std::int64_t count = smaller(width, shape.outputs - panel.output);
+                           for (std::int64_t i = 0; i < count; ++i)
+                             packed[to + i] = Format::decode(stored[from + (i * stride)]);
+                           for (std::int64_t i = count; i < width; ++i) packed[to + i] = 0;
+                         });
   });
 }
 

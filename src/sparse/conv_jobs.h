@@ -63,7 +63,7 @@ struct ConvJob {
   ConvShape shape;
   ConvTable table;
   const void* input;
-  std::int64_t input_rows;
+  std::uint32_t input_rows;
   const float* packed_weight;
   // Sums start from these float32 rows if there are any, and else from the bias, or from zero.
   const float* carried;
@@ -76,7 +76,7 @@ struct WeightGradientJob {
   ConvShape shape;
   ConvTable table;
   const void* input;
-  std::int64_t input_rows;
+  std::uint32_t input_rows;
   const void* grad_output;
 };
 
@@ -97,7 +97,7 @@ PUMICE_DECLARE_KERNEL(void convolve_pair_lists(const ConvJob& job, std::int64_t 
 PUMICE_DECLARE_KERNEL(void convolve_implicitly(const ConvJob& job, std::int64_t first_column,
                                                float* scratch))
 
-// Adds to one tap's `partial`, which is [groups, inputs, padded outputs].
+// Adds to one tap's `partial`, which is laid out like its packed weights.
 PUMICE_DECLARE_KERNEL(void add_weight_gradient(const WeightGradientJob& job, std::int64_t line,
                                                std::int64_t first_column, float* partial,
                                                float* scratch))

@@ -28,13 +28,13 @@ void check_axes(std::string_view op, std::string_view argument, const SparseAxes
   }
 }
 
+}  // namespace
+
 void check_row_count(std::string_view op, std::int64_t rows) {
   if (rows > int32_limit) {
     throw ArgumentError(op, "the number of rows", "below 2^31", std::to_string(rows));
   }
 }
-
-}  // namespace
 
 std::int64_t check_grid(std::string_view op, int dimensions, std::int64_t batch_size,
                         const SparseAxes& shape) {

@@ -7,6 +7,8 @@
 
 namespace pumice {
 
+void check_row_count(std::string_view op, std::int64_t rows);
+
 // Returns the number of cells in the whole batch.
 std::int64_t check_grid(std::string_view op, int dimensions, std::int64_t batch_size,
                         const SparseAxes& shape);

@@ -72,8 +72,57 @@ PUMICE_INLINE std::int64_t next_height(std::int64_t left) {
                                                : left;
 }
 
-PUMICE_INLINE std::int64_t panel_vectors(std::int64_t outputs, std::int64_t first_output) {
-  return ceil_div(smaller(outputs - first_output, panel_width), lanes);
+// As many outputs of one group as a tile is wide. A tap's packed weights, or its partial gradient,
+// are its panels one after another, each [inputs, vectors * lanes].
+struct Panel {
+  std::int64_t group;
+  std::int64_t output;  // the first, within the group
+  std::int64_t vectors;
+  std::int64_t first_sum;
+  std::int64_t first_weight;
+};
+
+template <class Visit>
+PUMICE_INLINE void for_each_panel(const ConvShape& shape, std::int64_t first_group,
+                                  std::int64_t end_group, const Visit& visit) {
+  for (std::int64_t group = first_group; group < end_group; ++group) {
+    for (std::int64_t output = 0; output < shape.outputs; output += panel_width) {
+      const std::int64_t first_sum = (group * shape.padded_outputs()) + output;
+      visit(Panel{.group = group,
+                  .output = output,
+                  .vectors = ceil_div(smaller(shape.outputs - output, panel_width), lanes),
+                  .first_sum = first_sum,
+                  .first_weight = first_sum * shape.inputs});
+    }
+  }
+}
+
+PUMICE_INLINE std::int64_t panel_count(const ConvShape& shape) {
+  return shape.groups * ceil_div(shape.outputs, panel_width);
+}
+
+// Visits one task's share of a weight: the lines of each panel of `group` that belong to some
+// inputs. `visit` gets a line's offsets among packed and among strided weights, and its panel.
+template <class Visit>
+PUMICE_INLINE void for_each_weight_line(const ConvShape& shape, const StridedWeight& weight,
+                                        std::int64_t group, std::int64_t first_input,
+                                        const Visit& visit) {
+  const std::int64_t end_input = smaller(first_input + conv_weight_block, shape.inputs);
+  for_each_panel(shape, group, group + 1, [&](const Panel& panel) {
+    const std::int64_t origin =
+        (group * weight.group_stride) + (panel.output * weight.output_stride);
+    for (std::int64_t tap = 0; tap < shape.taps; ++tap) {
+      for (std::int64_t input = first_input; input < end_input; ++input) {
+        visit((tap * shape.tap_size()) + panel.first_weight + (input * panel.vectors * lanes),
+              origin + (tap * weight.tap_stride) + (input * weight.input_stride), panel);
+      }
+    }
+  });
+}
+
+PUMICE_INLINE void prefetch_row(const void* rows, std::int64_t row, std::int64_t row_bytes) {
+  const char* from = static_cast<const char*>(rows) + (row * row_bytes);
+  for (std::int64_t byte = 0; byte < row_bytes; byte += 64) __builtin_prefetch(from + byte, 0, 2);
 }
 
 PUMICE_INLINE constexpr std::int64_t element_size(DType dtype) {
@@ -139,15 +188,29 @@ struct Pair {
   std::int32_t column;
 };
 
-// Lists the pairs among some columns of one line, without a branch, and returns the list's end.
-// A row that the input does not have counts as missing.
+// A bit for each of `count` neighbours, up to 32. A row that the input lacks counts as missing.
+PUMICE_INLINE std::uint32_t presence(const std::int32_t* rows, std::uint32_t count,
+                                     std::uint32_t input_rows) {
+  std::uint32_t bits = 0;
+  for (std::uint32_t i = 0; i < count; ++i)
+    bits |= (as_unsigned(rows[i]) < input_rows ? 1U : 0U) << i;
+  return bits;
+}
+
+// Lists the pairs among some columns of one line, and returns the list's end.
 PUMICE_INLINE Pair* list_pairs(const ConvTable& table, std::int64_t line, std::int64_t begin,
-                               std::int64_t end, std::int64_t input_rows, Pair* pairs) {
+                               std::int64_t end, std::uint32_t input_rows, Pair* pairs) {
   const std::int32_t* rows = table.neighbours + (line * table.columns);
-  for (std::int64_t column = begin; column < end; ++column) {
-    const std::int32_t row = rows[column];
-    *pairs = {.input_row = row, .column = static_cast<std::int32_t>(column)};
-    pairs += std::int64_t{as_unsigned(row)} < input_rows ? 1 : 0;
+  for (std::int64_t first = begin; first < end; first += 64) {
+    std::uint64_t bits = 0;
+    for (std::int64_t half = first; half < smaller(first + 64, end); half += 32) {
+      const auto count = static_cast<std::uint32_t>(smaller(end - half, 32));
+      bits |= std::uint64_t{presence(rows + half, count, input_rows)} << (half - first);
+    }
+    for (; bits != 0; bits &= bits - 1) {
+      const std::int64_t column = first + __builtin_ctzll(bits);
+      *pairs++ = {.input_row = rows[column], .column = static_cast<std::int32_t>(column)};
+    }
   }
   return pairs;
 }
