@@ -37,6 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--only", default="", metavar="TEXT", help="run the cases whose name contains this")
     add("--threads", type=_positive, metavar="N", help="CPU threads (default: torch's choice)")
     add("--repeats", type=_positive, default=21, metavar="N", help="timings each (default: 21)")
+    add("--scan", metavar="FILE", help="voxels for the sparse family (default: a generated street)")
     add("--skip-slow", action="store_true", help="leave out peers that are slow to start or run")
     add("--small", action="store_true", help="tiny sizes: checks results, but times mean little")
 
@@ -65,10 +66,12 @@ def _info(options: argparse.Namespace) -> int:
 
 
 def _bench(options: argparse.Namespace) -> int:
-    from pumice._bench._case import Settings
-    from pumice._bench._command import UsageError, run_benchmarks
+    from pumice._bench._case import Settings, UsageError
+    from pumice._bench._command import run_benchmarks
 
-    settings = Settings(options.device, options.small, options.skip_slow, options.repeats)
+    settings = Settings(
+        options.device, options.small, options.skip_slow, options.repeats, options.scan
+    )
     try:
         correct = run_benchmarks(
             options.families, settings, options.only, options.threads, options.json

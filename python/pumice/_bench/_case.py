@@ -6,14 +6,19 @@ from dataclasses import dataclass
 import torch
 
 
+class UsageError(Exception):
+    """The request cannot be met, and nothing has run."""
+
+
 @dataclass(frozen=True)
 class Settings:
-    """A family obeys `device` and `small`; the harness takes care of the rest."""
+    """A family obeys `device`, `small` and `scan`; the harness takes care of the rest."""
 
     device: str = "cpu"
     small: bool = False
     skip_slow: bool = False
     repeats: int = 21
+    scan: str | None = None
 
 
 @dataclass(frozen=True)
@@ -54,11 +59,14 @@ class Case:
     Attributes:
         bytes_moved: What Pumice's call must read plus what it must write.
         build: Makes any shared inputs, and returns Pumice followed by its peers.
+        flops: For a case bound by arithmetic, counts the operations needed. The case is then held
+            against the rate of a dense matmul, and each contender's peak memory is measured.
     """
 
     name: str
     bytes_moved: int
     build: Callable[[], Sequence[Contender]]
+    flops: Callable[[], int] | None = None
 
 
 def require_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:

@@ -13,12 +13,8 @@ import torch
 
 from pumice import _bench, _info
 from pumice._bench import _report
-from pumice._bench._case import Case, Settings
-from pumice._bench._measure import copy_bandwidth, measure
-
-
-class UsageError(Exception):
-    """The request cannot be met, and nothing has run."""
+from pumice._bench._case import Case, Settings, UsageError
+from pumice._bench._measure import copy_bandwidth, matmul_rate, measure
 
 
 def run_benchmarks(
@@ -46,7 +42,9 @@ def run_benchmarks(
     records = []
     for family, case in cases:
         torch.manual_seed(0)
-        records.append(_report.summarize(family, case, measure(case, settings), bandwidth))
+        outcomes = measure(case, settings)
+        rate = matmul_rate(settings) if case.flops else None
+        records.append(_report.summarize(family, case, outcomes, bandwidth, rate))
         print(f"\n{_report.format_case(records[-1])}", flush=True)
         gc.collect()  # optimizers and graphs hold their tensors in reference cycles
 

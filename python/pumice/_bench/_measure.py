@@ -9,11 +9,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 import torch
 
 from pumice._bench._case import Case, Contender, Settings, Trial
+from pumice._bench._memory import peak_bytes
 
 # A shorter call is timed in a batch that lasts this long, to drown the clock's own cost.
 _BATCH_SECONDS = 2e-3
@@ -31,6 +33,7 @@ class Outcome:
     error: str | None = None
     version: str | None = None
     calls: int = 1
+    peak_bytes: int | None = None
     samples: list[float] = field(default_factory=list)
 
     @property
@@ -50,6 +53,8 @@ def measure(case: Case, settings: Settings) -> list[Outcome]:
                 trial = contender.prepare()
                 trial.check()
                 entries.append((trial, outcome, _calibrate(trial, outcome, settings)))
+                if case.flops is not None:
+                    outcome.peak_bytes = peak_bytes(trial, settings.device)
         if outcomes[0].status != "ok":
             return outcomes
 
@@ -69,6 +74,17 @@ def copy_bandwidth(settings: Settings) -> float:
     target = torch.zeros_like(source)
     times = [_seconds(lambda: target.copy_(source), 1, settings.device) for _ in range(9)]
     return 2 * source.nbytes / statistics.median(times)
+
+
+def matmul_rate(settings: Settings) -> float:
+    """Floating-point operations a second, when torch multiplies large float32 matrices."""
+    size = 128 if settings.small else 2048
+    matrix = torch.randn(size, size, device=settings.device)
+    product = torch.zeros_like(matrix)
+    multiply = partial(torch.mm, matrix, matrix, out=product)
+    return (
+        2 * size**3 / statistics.median(_seconds(multiply, 1, settings.device) for _ in range(15))
+    )
 
 
 def _admit(contender: Contender, settings: Settings) -> Outcome:

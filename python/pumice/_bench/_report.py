@@ -10,7 +10,13 @@ from pumice._bench._measure import Outcome
 Record = dict[str, Any]
 
 
-def summarize(family: str, case: Case, outcomes: Sequence[Outcome], bandwidth: float) -> Record:
+def summarize(
+    family: str,
+    case: Case,
+    outcomes: Sequence[Outcome],
+    bandwidth: float,
+    matmul_rate: float | None = None,
+) -> Record:
     """A speedup is the peer's median over Pumice's: above 1, Pumice is the faster."""
     own = outcomes[0].median
     peers = [
@@ -18,11 +24,15 @@ def summarize(family: str, case: Case, outcomes: Sequence[Outcome], bandwidth: f
         for peer in outcomes[1:]
     ]
     best = min((p for p in peers if p["speedup"]), key=lambda p: p["speedup"], default=None)
+    flops = case.flops() if case.flops and own else None
     return {
         "family": family,
         "case": case.name,
         "bytes_moved": case.bytes_moved,
         "bandwidth_share": case.bytes_moved / own / bandwidth if own else None,
+        "flops": flops,
+        "matmul_rate": matmul_rate,
+        "matmul_share": flops / own / matmul_rate if flops and own and matmul_rate else None,
         "best_peer": best["name"] if best else None,
         "speedup": best["speedup"] if best else None,
         "pumice": _fields(outcomes[0]),
@@ -51,7 +61,8 @@ def format_case(record: Record) -> str:
         elif row["status"] != "ok":
             text = row["status"]
         else:
-            text = f"{_duration(row['median']):>10}  {_remark(row, record)}"
+            peak = "" if row["peak_bytes"] is None else f"peak {row['peak_bytes'] / 1e6:5.0f} MB  "
+            text = f"{_duration(row['median']):>10}  {peak}{_remark(row, record)}"
         lines.append(f"  {row['name']:<{width}}  {text}".rstrip())
     return "\n".join(lines)
 
@@ -61,6 +72,9 @@ def _fields(outcome: Outcome) -> Record:
 
 
 def _remark(row: Record, record: Record) -> str:
+    if row is record["pumice"] and record["matmul_share"] is not None:
+        rate = record["matmul_rate"] / 1e9
+        return f"{record['matmul_share']:7.0%} of dense matmul's {rate:.0f} GFLOP/s"
     if row is record["pumice"]:
         return f"{record['bandwidth_share']:7.0%} of copy bandwidth"
     if row["speedup"] is None:

@@ -1,0 +1,183 @@
+"""The large network of spconv's own test, built three ways from one list of weights.
+
+Weights are [outputs, *kernel, inputs]. Each builder returns the network and its parameters.
+"""
+
+import importlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pumice._bench._scan import Scan
+from pumice.sparse import SparseTensor, functional
+
+
+class Layer(NamedTuple):
+    """All but submanifold layers have stride 2. A pool gives max(0, inputs), as spconv's does."""
+
+    kind: Literal["submanifold", "down", "pool", "up"]
+    outputs: int
+    kernel: int = 3
+    padding: int = 0
+
+
+def _level(*channels: int) -> list[Layer]:
+    return [Layer("submanifold", each, padding=1) for each in channels]
+
+
+INPUTS = 3
+LAYERS = [
+    *_level(32, 32, 64, 64), Layer("down", 64, 3, 1),
+    *_level(96, 96), Layer("down", 96, 2),
+    *_level(128, 128), Layer("pool", 128, 2),
+    *_level(160, 160), Layer("pool", 160, 2),
+    *_level(192, 192), Layer("pool", 192, 2),
+    *_level(224, 224), Layer("up", 128, 2), Layer("up", 64, 2),
+]  # fmt: skip
+
+# From features and their cells to the output's features and indices.
+Network = Callable[[Tensor, Scan], tuple[Tensor, Tensor]]
+
+
+def draw_weights() -> list[Tensor]:
+    """Scaled for some ten neighbours, so that values keep their size from layer to layer."""
+    inputs = [INPUTS, *(layer.outputs for layer in LAYERS)]
+    return [
+        torch.randn(layer.outputs, *[layer.kernel] * 3, width) / (10 * width) ** 0.5
+        for layer, width in zip(LAYERS, inputs, strict=False)
+        if layer.kind != "pool"
+    ]
+
+
+def with_pumice(weights: Sequence[Tensor]) -> tuple[Network, list[Tensor]]:
+    parameters = [each.clone().requires_grad_() for each in weights]
+
+    def network(features: Tensor, scan: Scan) -> tuple[Tensor, Tensor]:
+        x = SparseTensor(features, scan.indices, scan.shape, scan.batch_size)
+        remaining, finer = iter(parameters), []
+        for kind, _, kernel, padding in LAYERS:
+            if kind == "pool":
+                finer.append(x.with_features(x.features.new_empty(len(x.features), 0)))
+                x = functional.max_pool(x, kernel)
+                x = x.with_features(x.features.relu())
+                continue
+            weight = next(remaining).movedim(-1, 1)
+            if kind == "submanifold":
+                x = functional.submanifold_conv(x, weight)
+            elif kind == "down":
+                x = functional.conv(x, weight, None, 2, padding)
+            else:
+                x = functional.inverse_conv(x, finer.pop(), weight.transpose(0, 1), None, 2)
+        return x.features, x.indices
+
+    return network, parameters
+
+
+def with_spconv(weights: Sequence[Tensor]) -> tuple[Network, list[Tensor]]:
+    spconv: Any = importlib.import_module("spconv.pytorch")
+    # The CPU build's backward pass asks torch for a CUDA stream, which it then does not use.
+    spconv.ops.get_current_stream = lambda: 0
+    modules, inputs, level = [], INPUTS, 0
+    for kind, outputs, kernel, padding in LAYERS:
+        level += {"submanifold": 0, "up": -1}.get(kind, 1)
+        key = {"submanifold": f"at {level}", "up": f"to {level + 1}"}.get(kind, f"to {level}")
+        options = {"indice_key": key, "algo": spconv.ConvAlgo.Native}
+        if kind == "pool":
+            modules.append(spconv.SparseMaxPool3d(kernel, 2, **options))
+        elif kind == "down":
+            modules.append(
+                spconv.SparseConv3d(inputs, outputs, kernel, 2, padding, bias=False, **options)
+            )
+        else:
+            module = spconv.SubMConv3d if kind == "submanifold" else spconv.SparseInverseConv3d
+            modules.append(module(inputs, outputs, kernel, bias=False, **options))
+        inputs = outputs
+    model = spconv.SparseSequential(*modules)
+    for parameter, weight in zip(model.parameters(), weights, strict=True):
+        parameter.detach().copy_(weight)
+
+    def network(features: Tensor, scan: Scan) -> tuple[Tensor, Tensor]:
+        y = model(spconv.SparseConvTensor(features, scan.indices, scan.shape, scan.batch_size))
+        return y.features, y.indices
+
+    return network, list(model.parameters())
+
+
+class Pairs(NamedTuple):
+    """For each tap, the input rows and the output rows that it joins."""
+
+    taps: list[tuple[Tensor, Tensor]]
+    output: Scan
+
+
+def with_torch(weights: Sequence[Tensor]) -> tuple[Network, list[Tensor]]:
+    """Gather, matmul and scatter in plain torch. It shares no code with Pumice's layers."""
+    parameters = [each.clone().requires_grad_() for each in weights]
+
+    def network(x: Tensor, scan: Scan) -> tuple[Tensor, Tensor]:
+        remaining = iter(parameters)
+        for layer, (taps, cells) in zip(LAYERS, find_pairs(scan), strict=True):
+            y = x.new_zeros(len(cells.indices), layer.outputs)
+            if layer.kind == "pool":
+                sources, targets = map(torch.cat, zip(*taps, strict=True))
+                x = y.scatter_reduce(
+                    0, targets[:, None].expand(-1, layer.outputs), x[sources], "amax"
+                )
+                continue
+            for (sources, targets), weight in zip(
+                taps, next(remaining).flatten(1, 3).unbind(1), strict=True
+            ):
+                y.index_add_(0, targets, x.index_select(0, sources) @ weight.T)
+            x = y
+        return x, cells.indices
+
+    return network, parameters
+
+
+def find_pairs(scan: Scan) -> list[Pairs]:
+    found: list[Pairs] = []
+    finer = []
+    for previous, layer in itertools.pairwise([None, *LAYERS]):
+        assert layer is not None
+        if layer.kind == "up":
+            taps, scan = finer.pop()
+            found.append(Pairs([(targets, sources) for sources, targets in taps], scan))
+        elif layer.kind == "submanifold" and previous is not None and previous.kind == layer.kind:
+            found.append(found[-1])
+        else:
+            found.append(_pairs(scan, layer))
+            if layer.kind != "submanifold":
+                finer.append((found[-1].taps, scan))
+            scan = found[-1].output
+    return found
+
+
+def keys_of(indices: Tensor, shape: Sequence[int]) -> Tensor:
+    batch, z, y, x = indices.long().T
+    return ((batch * shape[0] + z) * shape[1] + y) * shape[2] + x
+
+
+def _pairs(scan: Scan, layer: Layer) -> Pairs:
+    stride = 1 if layer.kind == "submanifold" else 2
+    shape = tuple((n + 2 * layer.padding - layer.kernel) // stride + 1 for n in scan.shape)
+    reached = []
+    for tap in itertools.product(range(layer.kernel), repeat=3):
+        scaled = scan.indices[:, 1:] + layer.padding - torch.tensor(tap)
+        inside = (scaled >= 0) & (scaled % stride == 0) & (scaled // stride < torch.tensor(shape))
+        (rows,) = inside.all(1).nonzero().T
+        cells = torch.cat([scan.indices[rows, :1], scaled[rows] // stride], 1)
+        reached.append((rows, keys_of(cells, shape)))
+    output = scan
+    if layer.kind != "submanifold":
+        keys = torch.cat([keys for _, keys in reached]).unique()
+        output = Scan(torch.stack(torch.unravel_index(keys, (scan.batch_size, *shape)), 1), shape)
+    known, order = keys_of(output.indices, shape).sort()
+    taps = []
+    for rows, keys in reached:
+        places = torch.searchsorted(known, keys).clamp(max=max(len(known) - 1, 0))
+        hit = known[places] == keys
+        taps.append((rows[hit], order[places[hit]]))
+    return Pairs(taps, output)
