@@ -45,13 +45,13 @@ struct TaskQueue {
   std::exception_ptr failure{};
 };
 
-void drain(std::int64_t /*begin*/, std::int64_t /*end*/, void* context) {
+void drain(std::int64_t worker, std::int64_t /*end*/, void* context) {
   auto& queue = *static_cast<TaskQueue*>(context);
   try {
     for (std::int64_t first = queue.next; first < queue.count;) {
       const std::int64_t end = first + 1 + ((queue.count - first - 1) / (4 * queue.workers));
       if (!queue.next.compare_exchange_weak(first, end)) continue;
-      for (std::int64_t task = first; task < end; ++task) queue.body(task, queue.context);
+      for (std::int64_t task = first; task < end; ++task) queue.body(task, worker, queue.context);
       first = queue.next;
     }
   } catch (...) {
@@ -71,10 +71,10 @@ void set_thread_pool(ThreadPool pool) {
 
 int thread_count() { return current_pool().thread_count(); }
 
-void run_tasks(std::int64_t count, TaskBody body, const void* context) {
-  const std::int64_t workers = count < 2 ? 1 : std::min<std::int64_t>(count, thread_count());
+void run_tasks(std::int64_t count, std::int64_t most_workers, TaskBody body, const void* context) {
+  const std::int64_t workers = count < 2 ? 1 : std::min<std::int64_t>({count, most_workers, thread_count()});
   if (workers < 2) {
-    for (std::int64_t task = 0; task < count; ++task) body(task, context);
+    for (std::int64_t task = 0; task < count; ++task) body(task, 0, context);
     return;
   }
   TaskQueue queue{.count = count, .workers = workers, .body = body, .context = context};

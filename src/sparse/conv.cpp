@@ -1,7 +1,6 @@
 // Cuts a convolution and its gradients into tasks. No cut depends on the thread count, and each
 // sum has one owner, so the bits do not depend on it either.
 #include <algorithm>
-#include <atomic>
 #include <memory>
 #include <vector>
 
@@ -96,11 +95,8 @@ class Workers {
 
   template <class Body>
   void run(std::int64_t tasks, const Body& body) const {
-    std::atomic<std::int64_t> next = 0;
-    parallel_tasks(count_, [&](std::int64_t worker) {
-      for (std::int64_t task = next++; task < tasks; task = next++) {
-        body(task, scratch_ + (worker * scratch_size_));
-      }
+    parallel_worker_tasks(tasks, count_, [&](std::int64_t task, std::int64_t worker) {
+      body(task, scratch_ + (worker * scratch_size_));
     });
   }
 

@@ -54,16 +54,17 @@ class _Workload:
             one.repeated(self.copies),
             reference,
         )
-        ours = Contender("pumice", partial(trial, networks.with_pumice, 1e-4))
+        ours = Contender("pumice", partial(trial, networks.with_pumice))
         if self.copies > 1:
             return [ours]
         return [
             ours,
-            # On several threads, its results vary from run to run.
-            Contender("spconv", partial(trial, networks.with_spconv, 0.1), requires="spconv"),
+            Contender(
+                "spconv", partial(trial, networks.with_spconv, races=True), requires="spconv"
+            ),
             Contender(
                 "torch gather, matmul, scatter",
-                partial(trial, networks.with_torch, 1e-4),
+                partial(trial, networks.with_torch),
                 slow=True,
             ),
         ]
@@ -87,12 +88,18 @@ class _Workload:
         scan: Scan,
         reference: list[Tensor],
         build: _Builder,
-        tolerance: float,
+        races: bool = False,
     ) -> Trial:
+        """A contender that `races` is right on one thread only, and is checked so."""
         run = partial(self._results, *build(weights), features, scan)
 
         def check() -> None:
-            indices, output, *grads = run()
+            threads = torch.get_num_threads()
+            torch.set_num_threads(1 if races else threads)
+            try:
+                indices, output, *grads = run()
+            finally:
+                torch.set_num_threads(threads)
             cells, expected, *expected_grads = reference
             # The output's cells are eight times the size of the input's.
             cells = Scan(cells, (0, 0, self._one().shape[2] // 8)).repeated(self.copies).indices
@@ -100,9 +107,9 @@ class _Workload:
             expected_keys, expected_order = networks.keys_of(cells, scan.shape).sort()
             if not torch.equal(keys, expected_keys):
                 raise ValueError("wrong result: the output has other cells")
-            require_close(output[order], expected.repeat(self.copies, 1)[expected_order], tolerance)
+            require_close(output[order], expected.repeat(self.copies, 1)[expected_order], 1e-5)
             # Rounding can change which row wins a max pool, and so where its gradient goes.
             for grad, expected_grad in zip(grads, expected_grads, strict=True):
-                require_close(grad, expected_grad, max(tolerance, 1e-2))
+                require_close(grad, expected_grad, 1e-2)
 
         return Trial(run, check)

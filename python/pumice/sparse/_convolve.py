@@ -80,6 +80,12 @@ def _routes(
             raise ValueError(
                 f"{_OP}: expected {name} to be of shape {shape}, got {list(tensor.shape)}"
             )
+    # The dispatcher would send a meta weight to the fake kernel, which computes nothing.
+    for name, tensor in ("features", features), ("weight", weight), ("bias", bias):
+        if tensor is not None and tensor.device != map.input.keys.device:
+            raise ValueError(
+                f"{_OP}: expected {name} to be on {map.input.keys.device}, got {tensor.device}"
+            )
     # A CPU's tile of a few rows is as fast on gathered pairs, which need no zeros and no sort.
     algorithm = algorithm or "pair_lists"
     goes_back = features.requires_grad and torch.is_grad_enabled()

@@ -68,6 +68,9 @@ class Sites:
         _C.sparse_decode(sites.arguments())
         return sites
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "maps": {}}
+
     def __len__(self) -> int:
         return self.keys.shape[0]
 
@@ -91,9 +94,12 @@ class Sites:
 
 def _grid(spatial_shape: Sequence[int], batch_size: int) -> tuple[tuple[int, ...], int]:
     try:
-        return tuple(map(operator.index, spatial_shape)), operator.index(batch_size)
+        shape, batch_size = tuple(map(operator.index, spatial_shape)), operator.index(batch_size)
+        if all(abs(size) < 2**63 for size in (*shape, batch_size)):
+            return shape, batch_size
     except TypeError:
-        raise ValueError(
-            "SparseTensor: expected spatial_shape to be a sequence of integers and batch_size an "
-            f"integer, got {spatial_shape!r} and {batch_size!r}"
-        ) from None
+        pass
+    raise ValueError(
+        "SparseTensor: expected spatial_shape to be a sequence of integers and batch_size an "
+        f"integer, all below 2^31, got {spatial_shape!r} and {batch_size!r}"
+    )

@@ -96,6 +96,11 @@ class SparseTensor:
             return NotImplemented
         if self._coordinates is not other._coordinates:
             _check_same_sites(self, other)
+        if self._features.shape != other._features.shape:
+            raise ValueError(
+                "SparseTensor: expected both terms of a sum to have the same channels, "
+                f"got {self._features.shape[1]} and {other._features.shape[1]}"
+            )
         return self.with_features(self._features + other._features)
 
     def __repr__(self) -> str:
