@@ -7,13 +7,13 @@
 #include "core/huge_pages.h"
 #include "pumice/error.h"
 #include "sparse/backend.h"
+#include "sparse/ranges.h"
 #include "sparse/row_checks.h"
-#include "sparse/voxel_sort.h"
+#include "sparse/row_keys.h"
 
 namespace pumice {
 namespace {
 
-constexpr std::int64_t rows_a_task = 1024;
 // A tile is zeroed and then filled while it is still in the cache.
 constexpr std::int64_t bytes_a_tile = 1 << 18;
 // Rows that go to the channels' planes together, so that neighbours share each cache line's visit.
@@ -77,15 +77,15 @@ Layout checked_layout(std::string_view op, const TensorView& dense) {
 }
 
 // Each row's key is the sum of its indices times `strides`.
-KeyedRows locate(std::string_view op, const Buffer& features, const Buffer& indices,
-                 const TensorView& dense, const std::int64_t* strides) {
+RowKeys locate(std::string_view op, const Buffer& features, const Buffer& indices,
+               const TensorView& dense, const std::int64_t* strides) {
   const int columns = dense.rank - 1;
   const std::int64_t count = indices.count / columns;
   check_row_count(op, "indices", count);
   check_buffer(op, "indices", indices, DType::int32, count * columns, dense.device);
   check_buffer(op, "features", features, dense.dtype, count * dense.sizes[columns], dense.device);
-  KeyedRows rows = std::make_unique_for_overwrite<KeyedRow[]>(count);
-  parallel_runs(count, 4 * rows_a_task, [&](std::int64_t begin, std::int64_t end) {
+  RowKeys rows(count);
+  parallel_ranges(count, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t row = begin; row < end; ++row) {
       const auto* const index = static_cast<const std::int32_t*>(indices.data) + (row * columns);
       std::int64_t key = 0;
@@ -98,7 +98,7 @@ KeyedRows locate(std::string_view op, const Buffer& features, const Buffer& indi
         }
         key += index[column] * strides[column];
       }
-      rows[row] = {.key = key, .row = static_cast<std::int32_t>(row)};
+      rows.set(row, key);
     }
   });
   return rows;
@@ -115,22 +115,22 @@ struct Exchange {
 };
 
 template <bool to_dense, std::int64_t element>
-void exchange_elements(Exchange job, const KeyedRow* begin, const KeyedRow* end) {
-  const auto copy = [&](const KeyedRow& row, std::int64_t channel, std::int64_t bytes) {
+void exchange_elements(Exchange job, const RowKeys& rows, std::int64_t begin, std::int64_t end) {
+  const auto copy = [&](std::int64_t place, std::int64_t channel, std::int64_t bytes) {
     const std::int64_t at =
-        ((row.key - job.first_key) * job.key_stride) + (channel * job.channel_stride);
+        ((rows.key(place) - job.first_key) * job.key_stride) + (channel * job.channel_stride);
     char* const cell = job.dense + (at * element);
-    char* const feature = job.features + (((row.row * job.channels) + channel) * element);
+    char* const feature = job.features + (((rows.row(place) * job.channels) + channel) * element);
     std::memcpy(to_dense ? cell : feature, to_dense ? feature : cell, bytes);
   };
   if (job.channel_stride == 1) {
-    for (; begin < end; ++begin) copy(*begin, 0, job.channels * element);
+    for (; begin < end; ++begin) copy(begin, 0, job.channels * element);
     return;
   }
   while (begin < end) {
-    const KeyedRow* const stop = begin + smaller(rows_a_group, end - begin);
+    const std::int64_t stop = begin + smaller(rows_a_group, end - begin);
     for (std::int64_t channel = 0; channel < job.channels; ++channel) {
-      for (const KeyedRow* row = begin; row < stop; ++row) copy(*row, channel, element);
+      for (std::int64_t place = begin; place < stop; ++place) copy(place, channel, element);
     }
     begin = stop;
   }
@@ -159,16 +159,9 @@ void scatter_to_dense(std::string_view op, const Buffer& features, const Buffer&
   std::array<std::int64_t, TensorView::max_rank> strides{};
   strides[dense.rank - 2] = 1;
   for (int d = dense.rank - 2; d > 0; --d) strides[d - 1] = strides[d] * dense.sizes[d];
-  KeyedRows rows = locate(op, features, indices, dense, strides.data());
+  RowKeys rows = locate(op, features, indices, dense, strides.data());
   if (dense.count() == 0) return;
-  const std::span sorted = [&] {
-    const std::int64_t count = features.count / layout.channels;
-    sort_by_key(rows, count, layout.entries * layout.cells);
-    return std::span(rows.get(), count);
-  }();
-  const auto first_from = [&](std::int64_t key) {
-    return std::to_address(std::ranges::lower_bound(sorted, key, {}, &KeyedRow::key));
-  };
+  rows.sort(layout.entries * layout.cells);
 
   advise_huge_pages(dense.data, dense.count() * layout.element);
   const std::int64_t planes = layout.channels_last ? 1 : layout.channels;
@@ -185,8 +178,8 @@ void scatter_to_dense(std::string_view op, const Buffer& features, const Buffer&
                        .channel_stride = layout.channel_stride(),
                        .key_stride = cell_stride,
                        .first_key = (entry * layout.cells) + begin};
-    exchange_for<true>(dense.dtype)(job, first_from(job.first_key),
-                                    first_from(job.first_key + end - begin));
+    exchange_for<true>(dense.dtype)(job, rows, rows.place_of(job.first_key),
+                                    rows.place_of(job.first_key + end - begin));
   });
 }
 
@@ -194,7 +187,7 @@ void gather_from_dense(std::string_view op, const TensorView& dense, const Buffe
                        const Buffer& features, Stream /*stream*/) {
   sparse_backend(op, dense.device);
   check_rank(op, dense);
-  const KeyedRows rows = locate(op, features, indices, dense, dense.strides.data());
+  const RowKeys rows = locate(op, features, indices, dense, dense.strides.data());
   if (features.count == 0) return;
   const Exchange job{.dense = static_cast<char*>(dense.data),
                      .features = static_cast<char*>(features.data),
@@ -202,10 +195,9 @@ void gather_from_dense(std::string_view op, const TensorView& dense, const Buffe
                      .channel_stride = dense.strides[dense.rank - 1],
                      .key_stride = 1};
   advise_huge_pages(features.data, features.count * size_of(features.dtype));
-  parallel_runs(features.count / job.channels, rows_a_task,
-                [&](std::int64_t begin, std::int64_t end) {
-                  exchange_for<false>(dense.dtype)(job, rows.get() + begin, rows.get() + end);
-                });
+  parallel_ranges(features.count / job.channels, [&](std::int64_t begin, std::int64_t end) {
+    exchange_for<false>(dense.dtype)(job, rows, begin, end);
+  });
 }
 
 void find_active_cells(std::string_view op, const TensorView& dense, const Buffer& active,

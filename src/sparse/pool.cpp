@@ -5,8 +5,8 @@
 #include "core/checks.h"
 #include "core/huge_pages.h"
 #include "sparse/backend.h"
+#include "sparse/ranges.h"
 #include "sparse/row_checks.h"
-#include "sparse/voxel_sort.h"
 
 namespace pumice {
 namespace {
@@ -66,10 +66,12 @@ void run(Backend backend, const PoolJob& job) {
   if (job.channels == 0 || job.lists.count == 0) return;
   advise_huge_pages(job.result, job.lists.count * job.channels * size_of(job.dtype));
   const std::int64_t rows_a_list = ceil_div(job.rows + 1, job.lists.count);
-  parallel_runs(job.lists.count, ceil_div(elements_a_task, job.channels * rows_a_list),
-                [&](std::int64_t begin, std::int64_t end) {
-                  PUMICE_CPU_KERNEL(backend, pool_short_lists)(job, begin, end);
-                });
+  parallel_ranges(
+      job.lists.count,
+      [&](std::int64_t begin, std::int64_t end) {
+        PUMICE_CPU_KERNEL(backend, pool_short_lists)(job, begin, end);
+      },
+      ceil_div(elements_a_task, job.channels * rows_a_list));
   if (job.lists.slots > piece_length) run_long_lists(backend, job);
 }
 

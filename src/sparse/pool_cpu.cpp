@@ -1,11 +1,16 @@
 // Reduces lists of rows. Each element of the result is accumulated in float32, in the order of its
 // list, and written once; so no two threads share an element, and every back end gives the same
 // bits.
+#include <type_traits>
+
 #include "formats/floating.h"
 #include "sparse/row_kernels.h"
 
 namespace pumice::PUMICE_TARGET {
 namespace {
+
+template <class F>
+constexpr int width_of = std::is_same_v<F, float> ? 1 : lanes;
 
 // The members of one list, or of one piece of it, that are rows.
 struct Rows {
@@ -32,7 +37,7 @@ PUMICE_INLINE void collect(Rows& found, const PoolJob& job, std::int64_t list, s
 template <class Format, class F>
 PUMICE_INLINE F read(const void* matrix, std::int64_t at) {
   const auto* const from = static_cast<const Format::Storage*>(matrix) + at;
-  if constexpr (sizeof(F) == sizeof(float)) {
+  if constexpr (width_of<F> == 1) {
     return Format::decode(*from);
   } else {
     return Format::load(from);
@@ -42,7 +47,7 @@ PUMICE_INLINE F read(const void* matrix, std::int64_t at) {
 template <class Format, class F>
 PUMICE_INLINE void write(void* matrix, std::int64_t at, F value) {
   auto* const to = static_cast<Format::Storage*>(matrix) + at;
-  if constexpr (sizeof(F) == sizeof(float)) {
+  if constexpr (width_of<F> == 1) {
     *to = Format::encode(value);
   } else {
     Format::store(to, value);
@@ -93,7 +98,7 @@ struct Destination {
 template <class Format, PoolRule rule, class F, int vectors>
 PUMICE_INLINE void reduce_channels(const PoolJob& job, const Rows& found, std::int64_t channel,
                                    const Destination& to) {
-  constexpr std::int64_t width = sizeof(F) == sizeof(float) ? 1 : lanes;
+  constexpr std::int64_t width = width_of<F>;
   const bool from_lowest = rule == PoolRule::max && found.count > 0;
   F values[vectors];
   Int<F> winners[vectors];
@@ -123,23 +128,25 @@ PUMICE_INLINE void reduce_channels(const PoolJob& job, const Rows& found, std::i
   }
 }
 
+// Needs at least one F of channels. The last F may overlap the one before it.
+template <class Format, PoolRule rule, class F>
+PUMICE_INLINE void reduce_with(const PoolJob& job, const Rows& found, const Destination& to) {
+  constexpr std::int64_t width = width_of<F>;
+  std::int64_t channel = 0;
+  for (; channel + (4 * width) <= job.channels; channel += 4 * width) {
+    reduce_channels<Format, rule, F, 4>(job, found, channel, to);
+  }
+  for (; channel < job.channels; channel += width) {
+    reduce_channels<Format, rule, F, 1>(job, found, smaller(channel, job.channels - width), to);
+  }
+}
+
 template <class Format, PoolRule rule>
 void reduce(const PoolJob& job, const Rows& found, const Destination& to) {
-  constexpr int block = 4 * lanes;
-  const std::int64_t channels = job.channels;
-  std::int64_t channel = 0;
-  if (channels < lanes) {
-    for (; channel < channels; ++channel) {
-      reduce_channels<Format, rule, float, 1>(job, found, channel, to);
-    }
-    return;
-  }
-  for (; channel + block <= channels; channel += block) {
-    reduce_channels<Format, rule, Floats, 4>(job, found, channel, to);
-  }
-  // The last vector may overlap the one before it.
-  for (; channel < channels; channel += lanes) {
-    reduce_channels<Format, rule, Floats, 1>(job, found, smaller(channel, channels - lanes), to);
+  if (job.channels >= lanes) {
+    reduce_with<Format, rule, Floats>(job, found, to);
+  } else if constexpr (lanes > 1) {
+    reduce_with<Format, rule, float>(job, found, to);
   }
 }
 
@@ -169,8 +176,8 @@ Reduce* reduction_for(const PoolJob& job) {
 void pool_short_lists(const PoolJob& job, std::int64_t begin, std::int64_t end) {
   Reduce* const run = reduction_for(job);
   const std::int64_t row_bytes = job.channels * (job.dtype == DType::float32 ? 4 : 2);
-  const bool wants_winners = job.record && job.rule == PoolRule::max;
-  const bool wants_counts = job.record && job.rule == PoolRule::mean;
+  const bool wants_winners = job.record != nullptr && job.rule == PoolRule::max;
+  const bool wants_counts = job.record != nullptr && job.rule == PoolRule::mean;
   Rows found;
   for (std::int64_t list = begin; list < end; ++list) {
     if (job.lists.length(list) > piece_length) continue;

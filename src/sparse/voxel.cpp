@@ -11,13 +11,12 @@
 #include "core/huge_pages.h"
 #include "pumice/error.h"
 #include "sparse/backend.h"
+#include "sparse/ranges.h"
 #include "sparse/row_checks.h"
-#include "sparse/voxel_sort.h"
+#include "sparse/row_keys.h"
 
 namespace pumice {
 namespace {
-
-constexpr std::int64_t rows_a_task = 2048;
 
 std::int32_t* integers(const Buffer& buffer) { return static_cast<std::int32_t*>(buffer.data); }
 
@@ -78,12 +77,12 @@ void check(std::string_view op, const Voxelize& arguments) {
 }
 
 // A point in no voxel gets the key `outside`.
-KeyedRows keys_of_points(Backend backend, const Voxelize& arguments, std::int64_t outside) {
+RowKeys keys_of_points(Backend backend, const Voxelize& arguments, std::int64_t outside) {
   const TensorView& points = arguments.points;
   const auto* const batch = static_cast<const std::int64_t*>(arguments.batch.data);
-  KeyedRows rows = std::make_unique_for_overwrite<KeyedRow[]>(points.sizes[0]);
-  parallel_runs(points.sizes[0], rows_a_task, [&](std::int64_t begin, std::int64_t end) {
-    std::array<std::int64_t, rows_a_task> keys{};
+  RowKeys rows(points.sizes[0]);
+  parallel_ranges(points.sizes[0], [&](std::int64_t begin, std::int64_t end) {
+    std::array<std::int64_t, range_length> keys{};
     if (batch) std::copy(batch + begin, batch + end, keys.begin());
     for (std::int64_t axis = 0; axis < points.sizes[1]; ++axis) {
       const std::int64_t offset = axis * points.strides[1] * size_of(points.dtype);
@@ -97,7 +96,7 @@ KeyedRows keys_of_points(Backend backend, const Voxelize& arguments, std::int64_
     }
     for (std::int64_t i = begin; i < end; ++i) {
       const std::int64_t key = keys[i - begin];
-      rows[i] = {.key = key < 0 ? outside : key, .row = static_cast<std::int32_t>(i)};
+      rows.set(i, key < 0 ? outside : key);
     }
   });
   return rows;
@@ -106,15 +105,15 @@ KeyedRows keys_of_points(Backend backend, const Voxelize& arguments, std::int64_
 // Counts the i in [0, count) for which `chosen(i)`, and calls `visit(i, how many came before)`.
 template <class Chosen, class Visit>
 std::int32_t number_chosen(std::int64_t count, const Chosen& chosen, const Visit& visit) {
-  std::vector<std::int32_t> before(ceil_div(count, rows_a_task) + 1);
-  parallel_runs(count, rows_a_task, [&](std::int64_t begin, std::int64_t end) {
+  std::vector<std::int32_t> before(ceil_div(count, range_length) + 1);
+  parallel_ranges(count, [&](std::int64_t begin, std::int64_t end) {
     std::int32_t found = 0;
     for (std::int64_t i = begin; i < end; ++i) found += chosen(i) ? 1 : 0;
-    before[(begin / rows_a_task) + 1] = found;
+    before[(begin / range_length) + 1] = found;
   });
   std::partial_sum(before.begin(), before.end(), before.begin());
-  parallel_runs(count, rows_a_task, [&](std::int64_t begin, std::int64_t end) {
-    std::int32_t next = before[begin / rows_a_task];
+  parallel_ranges(count, [&](std::int64_t begin, std::int64_t end) {
+    std::int32_t next = before[begin / range_length];
     for (std::int64_t i = begin; i < end; ++i) {
       if (chosen(i)) visit(i, next++);
     }
@@ -122,9 +121,33 @@ std::int32_t number_chosen(std::int64_t count, const Chosen& chosen, const Visit
   return before.back();
 }
 
-std::int64_t first_with_key(const KeyedRows& rows, std::int64_t count, std::int64_t key) {
-  return std::ranges::lower_bound(rows.get(), rows.get() + count, key, {}, &KeyedRow::key) -
-         rows.get();
+struct GatherJob {
+  Lists lists;
+  const char* input;
+  const char* filler;
+  char* output;
+  std::int64_t rows;
+  std::int64_t slots;
+  std::int64_t bytes;  // of a row
+  bool filler_for_each_list;
+};
+
+template <std::int64_t known_bytes>
+void copy_lists(GatherJob job, std::int64_t begin, std::int64_t end) {
+  const std::int64_t bytes = known_bytes > 0 ? known_bytes : job.bytes;
+  for (std::int64_t list = begin; list < end; ++list) {
+    char* const to = job.output + (list * job.slots * bytes);
+    const char* const absent = job.filler + (job.filler_for_each_list ? list * bytes : 0);
+    const std::int32_t* const members = job.lists.first(list);
+    const std::int64_t length = smaller(job.lists.length(list), job.slots);
+    std::int64_t slot = 0;
+    for (; slot < length; ++slot) {
+      const std::int64_t row = members[slot * job.lists.slot_stride];
+      const bool is_row = row >= 0 && row < job.rows;
+      std::memcpy(to + (slot * bytes), is_row ? job.input + (row * bytes) : absent, bytes);
+    }
+    for (; slot < job.slots; ++slot) std::memcpy(to + (slot * bytes), absent, bytes);
+  }
 }
 
 }  // namespace
@@ -139,20 +162,20 @@ std::int64_t voxelize(std::string_view op, const Voxelize& arguments, Stream /*s
   std::int32_t* const voxel_of = integers(arguments.voxel_of_point);
   std::int32_t* const members = integers(arguments.members);
 
-  KeyedRows rows = keys_of_points(backend, arguments, outside);
-  sort_by_key(rows, count, outside);
-  const std::int64_t inside = first_with_key(rows, count, outside);
-  parallel_runs(count, rows_a_task, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t i = begin; i < end; ++i) members[i] = rows[i].row;
+  RowKeys rows = keys_of_points(backend, arguments, outside);
+  rows.sort(outside);
+  const std::int64_t inside = rows.place_of(outside);
+  parallel_ranges(count, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i) members[i] = rows.row(i);
     std::fill(voxel_of + begin, voxel_of + end, -1);
   });
 
-  const auto opens_voxel = [&](std::int64_t i) { return i == 0 || rows[i].key != rows[i - 1].key; };
+  const auto opens_voxel = [&](std::int64_t i) { return i == 0 || rows.key(i) != rows.key(i - 1); };
   const auto write_voxel = [&](std::int64_t start, std::int64_t voxel) {
     if (voxel >= room) return;
-    std::int64_t key = rows[start].key;
+    std::int64_t key = rows.key(start);
     std::int64_t end = start;
-    for (; end < inside && rows[end].key == key; ++end) voxel_of[members[end]] = voxel;
+    for (; end < inside && rows.key(end) == key; ++end) voxel_of[members[end]] = voxel;
     integers(arguments.spans)[2 * voxel] = start;
     integers(arguments.spans)[(2 * voxel) + 1] = end - start;
     for (std::int64_t column = columns - 1; column >= 0; --column) {
@@ -165,7 +188,7 @@ std::int64_t voxelize(std::string_view op, const Voxelize& arguments, Stream /*s
   }
   // The sort is stable, so the point that opens a voxel is its earliest.
   std::vector<std::int32_t> starts(count, -1);
-  parallel_runs(inside, rows_a_task, [&](std::int64_t begin, std::int64_t end) {
+  parallel_ranges(inside, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t i = begin; i < end; ++i) starts[members[i]] = opens_voxel(i) ? i : -1;
   });
   const std::int64_t voxels = number_chosen(
@@ -188,23 +211,23 @@ void group_rows(std::string_view op, const TensorView& group_of_row, const Buffe
   check_buffer(op, "spans", spans, DType::int32, 2 * groups, device);
 
   const auto* const numbers = static_cast<const std::int32_t*>(group_of_row.data);
-  KeyedRows rows = std::make_unique_for_overwrite<KeyedRow[]>(count);
-  parallel_runs(count, rows_a_task, [&](std::int64_t begin, std::int64_t end) {
+  RowKeys rows(count);
+  parallel_ranges(count, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t i = begin; i < end; ++i) {
       const std::int64_t group = numbers[i * group_of_row.strides[0]];
       if (group < -1 || group >= groups) refuse_number(op, "a row's group", -1, groups, group, i);
-      rows[i] = {.key = group < 0 ? groups : group, .row = static_cast<std::int32_t>(i)};
+      rows.set(i, group < 0 ? groups : group);
     }
   });
-  sort_by_key(rows, count, groups);
-  parallel_runs(count, rows_a_task, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t i = begin; i < end; ++i) integers(members)[i] = rows[i].row;
+  rows.sort(groups);
+  parallel_ranges(count, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i) integers(members)[i] = rows.row(i);
   });
-  parallel_runs(groups, rows_a_task, [&](std::int64_t begin, std::int64_t end) {
-    std::int64_t next = first_with_key(rows, count, begin);
+  parallel_ranges(groups, [&](std::int64_t begin, std::int64_t end) {
+    std::int64_t next = rows.place_of(begin);
     for (std::int64_t group = begin; group < end; ++group) {
       const std::int64_t start = next;
-      while (next < count && rows[next].key == group) ++next;
+      while (next < count && rows.key(next) == group) ++next;
       integers(spans)[2 * group] = start;
       integers(spans)[(2 * group) + 1] = next - start;
     }
@@ -227,25 +250,22 @@ void gather_rows(std::string_view op, const TensorView& input, const RowLists& l
   const std::int64_t fillers = filler.count == channels ? 1 : checked.count;
   check_buffer(op, "filler", filler, input.dtype, fillers * channels, input.device);
 
-  const std::int64_t slots = output.sizes[1];
-  const std::int64_t bytes = channels * size_of(input.dtype);
-  advise_huge_pages(output.data, checked.count * slots * bytes);
-  const auto copy_lists = [&](std::int64_t begin, std::int64_t end) {
-    char* to = static_cast<char*>(output.data) + (begin * slots * bytes);
-    for (std::int64_t list = begin; list < end; ++list) {
-      const char* const absent =
-          static_cast<const char*>(filler.data) + (fillers == 1 ? 0 : list * bytes);
-      const std::int32_t* const members = checked.first(list);
-      const std::int64_t length = checked.length(list);
-      for (std::int64_t slot = 0; slot < slots; ++slot, to += bytes) {
-        const std::int64_t row = slot < length ? members[slot * checked.slot_stride] : -1;
-        const bool is_row = row >= 0 && row < input.sizes[0];
-        std::memcpy(to, is_row ? static_cast<const char*>(input.data) + (row * bytes) : absent,
-                    bytes);
-      }
-    }
-  };
-  parallel_runs(checked.count, ceil_div(rows_a_task, slots), copy_lists);
+  const GatherJob job{.lists = checked,
+                      .input = static_cast<const char*>(input.data),
+                      .filler = static_cast<const char*>(filler.data),
+                      .output = static_cast<char*>(output.data),
+                      .rows = input.sizes[0],
+                      .slots = output.sizes[1],
+                      .bytes = channels * size_of(input.dtype),
+                      .filler_for_each_list = fillers > 1};
+  advise_huge_pages(output.data, checked.count * job.slots * job.bytes);
+  // A call to memcpy costs several times what copying a point of a few floats does.
+  constexpr std::array copiers = {copy_lists<0>,  copy_lists<4>,  copy_lists<8>,
+                                  copy_lists<12>, copy_lists<16>, copy_lists<20>};
+  const auto copy = copiers[job.bytes % 4 == 0 && job.bytes <= 20 ? job.bytes / 4 : 0];
+  parallel_ranges(
+      checked.count, [&](std::int64_t begin, std::int64_t end) { copy(job, begin, end); },
+      ceil_div(range_length, job.slots));
 }
 
 }  // namespace pumice

@@ -7,7 +7,13 @@ from typing import Literal, get_args
 
 from torch import Tensor, nn
 
-from pumice.sparse._modules import Pointwise, _Convolution, _InverseConv, _SubmanifoldConv
+from pumice.sparse._modules import (
+    Pointwise,
+    _Convolution,
+    _ConvTranspose,
+    _InverseConv,
+    _SubmanifoldConv,
+)
 from pumice.sparse._pool import _MaxPool
 
 # spconv's names: K is the output channels, C the input channels and RS the kernel's axes.
@@ -105,7 +111,7 @@ def _native_weight(key: str, weight: Tensor, layer: _Convolution, layout: str) -
 def _warn_of_difference(name: str, module: nn.Module) -> None:
     if isinstance(module, _MaxPool):
         difference = "spconv's max pooling gives 0 for negative values; put a ReLU beside it"
-    elif hasattr(module, "output_padding") and isinstance(module, _Convolution):
+    elif isinstance(module, _ConvTranspose):
         if all(d == 1 or k == 1 for d, k in zip(module.dilation, module.kernel_size, strict=True)):
             return
         difference = "spconv leaves dilation out of a transposed convolution's size, and crops it"

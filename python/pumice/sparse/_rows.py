@@ -83,14 +83,16 @@ class _Pool(torch.autograd.Function):
             record = reverse.new_empty((lists.count_of_lists, columns))
         output = reduce(op, rows, lists, reduction, record)
         compared = (rows, output) if reduction == Reduction.max_or_zero else (None, None)
-        ctx.save_for_backward(reverse, record, *compared)
-        ctx.op, ctx.reduction = op, reduction
+        ctx.save_for_backward(record, *compared)
+        # A cached table may date from inference mode, and could then not be saved.
+        ctx.op, ctx.reverse, ctx.reduction = op, reverse, reduction
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        reverse, record, input, output = ctx.saved_tensors
+        reverse = ctx.reverse
+        record, input, output = ctx.saved_tensors
         grad = grad_output.new_empty((len(reverse), grad_output.shape[1]))
         _C.pool_rows_backward(
             ctx.op, ctx.reduction, plain(grad_output), reverse, record, input, output, grad

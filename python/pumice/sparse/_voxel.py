@@ -210,8 +210,8 @@ def _grid(
         shape = _per_axis("spatial_shape", spatial_shape, len(size))
     if not all(each.is_integer() and 1 <= each < 2**31 for each in shape):
         raise ValueError(
-            f"voxelize: expected a whole number of cells from 1 to 2^31 - 1 on each axis, got {shape} "
-            f"with origin {corner} and voxel_size {size}"
+            f"voxelize: expected a whole number of cells from 1 to 2^31 - 1 on each axis, "
+            f"got {shape} with origin {corner} and voxel_size {size}"
         )
     return corner, [int(each) for each in shape]
 
