@@ -25,4 +25,5 @@ class Adapter:
 ADAPTERS: dict[str, Adapter] = {
     "bitsandbytes": Adapter("pumice.compat._bitsandbytes", "0.50.2", overlays=("optim",)),
     "apex": Adapter("pumice.compat._apex", "0.1", also=("fast_layer_norm",)),
+    "spconv": Adapter("pumice.compat._spconv", "2.3.8", also=("cumm",)),
 }

@@ -1,22 +1,16 @@
 """The specification that the adapter is tested against, in float64."""
 
 import math
-import subprocess
-import sys
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from compat import scripts
+
 HERE = Path(__file__).parent
 NESTED = "__bnb_optimizer_quant_state__"
-
-
-def run_script(name, *arguments):
-    """In its own process, where the adapter and the real package cannot disturb other tests."""
-    command = [sys.executable, str(HERE / "scripts" / name), *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+run_script = partial(scripts.run, HERE)
 
 
 def step_with(optimizer, *gradients):

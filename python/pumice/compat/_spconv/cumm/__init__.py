@@ -1,0 +1,1 @@
+"""The one module of cumm that spconv's users import."""

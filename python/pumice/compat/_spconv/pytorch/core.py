@@ -1,0 +1,198 @@
+"""spconv's tensor. Its users change its parts freely, so each layer checks them on entry."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pumice.compat._spconv.core import ConvAlgo
+from pumice.sparse import SparseTensor, _dense
+from pumice.sparse._maps import NeighbourMap
+from pumice.sparse._sites import Sites, outside_graph
+
+__all__ = ["ConvAlgo", "IndiceData", "SparseConvTensor"]
+
+_warned_of_duplicates = False
+
+
+class IndiceData:
+    """What an `indice_key` names: a layer's geometry, and the cells on either side of it."""
+
+    def __init__(self, map: NeighbourMap, is_subm: bool, algo: ConvAlgo | None) -> None:
+        self._map = map
+        self.is_subm = is_subm
+        self.algo = algo
+        self.spatial_shape = list(map.input.spatial_shape)
+        self.out_spatial_shape = list(map.output.spatial_shape)
+        self.ksize, self.stride, self.padding, self.dilation = (list(each) for each in map.window)
+
+    @property
+    def indices(self) -> Tensor:
+        return self._map.input.indices.clone()
+
+    @property
+    def out_indices(self) -> Tensor:
+        return self._map.output.indices.clone()
+
+
+@dataclass
+class _Checked:
+    """The sites last found for a tensor. Its shallow copies share this, and so their maps."""
+
+    sites: Sites | None = None
+
+
+class SparseConvTensor:
+    def __init__(
+        self,
+        features: Tensor,
+        indices: Tensor,
+        spatial_shape: Sequence[int],
+        batch_size: int,
+        grid: Tensor | None = None,
+        voxel_num: Tensor | None = None,
+        indice_dict: dict[Any, IndiceData] | None = None,
+        benchmark: bool = False,
+        permanent_thrust_allocator: bool = False,
+        enable_timer: bool = False,
+        force_algo: ConvAlgo | None = None,
+    ) -> None:
+        if benchmark or enable_timer:
+            warnings.warn(
+                "SparseConvTensor: Pumice records no timings; use torch.profiler", stacklevel=2
+            )
+        self._features = features
+        self.indices = indices
+        self.spatial_shape = [int(size) for size in spatial_shape]
+        self.batch_size = batch_size
+        self.grid = grid
+        self.voxel_num = voxel_num
+        self.indice_dict = {} if indice_dict is None else indice_dict
+        self.benchmark = benchmark
+        self.benchmark_record: dict[str, Any] = {}
+        self.force_algo = force_algo
+        self._checked = _Checked()
+
+    @classmethod
+    @outside_graph
+    def from_dense(cls, x: Tensor) -> "SparseConvTensor":
+        """From [batch, *cells, channels]."""
+        sites, features = _dense.from_dense(x, channels_first=False)
+        tensor = cls(features, sites.indices.clone(), sites.spatial_shape, sites.batch_size)
+        tensor._checked.sites = sites
+        return tensor
+
+    @property
+    def features(self) -> Tensor:
+        return self._features
+
+    @features.setter
+    def features(self, value: Tensor) -> None:
+        raise ValueError(
+            "SparseConvTensor: features cannot be assigned; write x = x.replace_feature(features)"
+        )
+
+    @property
+    def spatial_size(self) -> int:
+        return math.prod(self.spatial_shape)
+
+    def shadow_copy(self) -> "SparseConvTensor":
+        return self.replace_feature(self._features)
+
+    def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
+        """The row count may differ, until the next layer."""
+        tensor = object.__new__(SparseConvTensor)
+        tensor.__dict__.update(self.__dict__)
+        tensor._features = feature
+        return tensor
+
+    def select_by_index(self, valid_indices: Tensor) -> "SparseConvTensor":
+        tensor = self.replace_feature(self._features[valid_indices])
+        tensor.indices, tensor.indice_dict = self.indices[valid_indices], {}
+        return tensor
+
+    def find_indice_pair(self, key: Any) -> IndiceData | None:
+        return None if key is None else self.indice_dict.get(key)
+
+    @outside_graph
+    def dense(self, channels_first: bool = True) -> Tensor:
+        sites = self._sites()
+        if sites.duplicates:
+            merged = SparseTensor(
+                self._features, sites.indices, sites.spatial_shape, sites.batch_size,
+                duplicates="first",
+            )  # fmt: skip
+            return merged.to_dense(channels_first=channels_first)
+        return _dense.to_dense(self._features, sites, channels_first)
+
+    def minus(self) -> "SparseConvTensor":
+        return self.replace_feature(-self._features)
+
+    def __add__(self, other: "SparseConvTensor | Tensor") -> "SparseConvTensor":
+        """Row by row: the indices are not compared."""
+        if isinstance(other, SparseConvTensor):
+            return self.replace_feature(self._features + other._features)
+        if isinstance(other, Tensor):
+            return self.replace_feature(self._features + other)
+        return NotImplemented
+
+    __radd__ = __add__
+
+    def __repr__(self) -> str:
+        return f"SparseConvTensor[shape={self._features.shape}]"
+
+    @outside_graph
+    def _sites(self, key: Any = None) -> Sites:
+        """Checks the tensor as it now is. Sites, and their maps, are reused only if still true."""
+        entry = self.find_indice_pair(key)
+        grid = (self.indices, self.spatial_shape, self.batch_size)
+        for sites in self._checked.sites, None if entry is None else entry._map.output:
+            if sites is not None and sites.matches(*grid):
+                break
+        else:
+            sites = Sites.index(*grid, allow_duplicates=True)
+            _warn_of_duplicates(sites)
+        if self._checked.sites is None:
+            self._checked.sites = sites
+        elif self._checked.sites is not sites:
+            self._checked = _Checked(sites)
+
+        features = self._features
+        if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != len(sites):
+            received = (
+                list(features.shape) if torch.is_tensor(features) else type(features).__name__
+            )
+            raise ValueError(
+                f"SparseConvTensor: expected features to be of shape [{len(sites)}, channels], "
+                f"a row for each row of indices, got {received}"
+            )
+        return sites
+
+    @outside_graph
+    def _after(self, map: NeighbourMap, key: Any, entry: IndiceData | None) -> "SparseConvTensor":
+        """A layer's output, but for its features."""
+        output = self.shadow_copy()
+        output.indice_dict = dict(self.indice_dict)
+        if key is not None and entry is not None:
+            output.indice_dict[key] = entry
+        if map.output is not self._checked.sites:
+            output.indices = map.output.indices.clone()
+            output.spatial_shape = list(map.output.spatial_shape)
+            output._checked = _Checked(map.output)
+        return output
+
+
+def _warn_of_duplicates(sites: Sites) -> None:
+    global _warned_of_duplicates
+    if sites.duplicates and not _warned_of_duplicates:
+        warnings.warn(
+            f"SparseConvTensor: {sites.duplicates} rows lie in the cell of an earlier row. The "
+            "first row stands for each cell; a later one keeps its place but has no neighbours. "
+            "This warning is given once.",
+            stacklevel=2,
+        )
+        _warned_of_duplicates = True

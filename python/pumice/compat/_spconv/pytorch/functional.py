@@ -1,0 +1,36 @@
+"""Sums of tensors whose cells differ."""
+
+import torch
+
+from pumice.compat._spconv.pytorch.core import SparseConvTensor
+from pumice.sparse import SparseTensor
+from pumice.sparse._sites import outside_graph
+
+
+@outside_graph
+def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
+    """Has the rows of the longest tensor, and then the cells that only the others have.
+
+    If there are no such cells, it keeps that tensor's keys, so that inverse layers still work.
+    """
+    grids = [(x.batch_size, list(x.spatial_shape), x.features.shape[1]) for x in tens]
+    if not grids or any(each != grids[0] for each in grids):
+        raise ValueError(
+            "sparse_add: expected tensors that agree in batch size, spatial shape and channels, "
+            f"got {grids}"
+        )
+    terms = sorted(tens, key=lambda x: -len(x.indices))
+    longest = terms[0]
+    total = SparseTensor(
+        torch.cat([x.features for x in terms]),
+        torch.cat([x._sites().indices for x in terms]),
+        longest.spatial_shape,
+        longest.batch_size,
+        duplicates="sum",
+    )
+    if torch.equal(total.indices, longest.indices):
+        return longest.replace_feature(total.features)
+    return SparseConvTensor(total.features, total.indices, total.spatial_shape, total.batch_size)
+
+
+sparse_add_hash_based = sparse_add

@@ -1,0 +1,99 @@
+"""The base class of sparse layers, and the containers and wrappers around ordinary ones."""
+
+from collections import OrderedDict
+from typing import Any
+
+from torch import nn
+
+from pumice.compat._spconv.pytorch.core import SparseConvTensor
+
+
+class SparseModule(nn.Module):
+    """SparseSequential hands these the sparse tensor, and other modules its features.
+
+    mmdetection3d replaces this class's `_version` and `_load_from_state_dict`, so no subclass may
+    define them.
+    """
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__()
+        self.name = name
+        self._sparse_unique_name = ""
+
+
+class _OnFeatures(nn.Module):
+    def forward(self, input: Any) -> Any:
+        if isinstance(input, SparseConvTensor):
+            return input.replace_feature(super().forward(input.features))
+        return super().forward(input)
+
+
+class SparseBatchNorm(_OnFeatures, nn.BatchNorm1d):
+    pass
+
+
+class SparseSyncBatchNorm(_OnFeatures, nn.SyncBatchNorm):
+    pass
+
+
+class SparseReLU(_OnFeatures, nn.ReLU):
+    pass
+
+
+class SparseIdentity(_OnFeatures, nn.Identity):
+    pass
+
+
+def is_spconv_module(module: nn.Module) -> bool:
+    return isinstance(module, (SparseModule, SparseBatchNorm, SparseReLU))
+
+
+class SparseSequential(SparseModule):
+    def __init__(self, *args: Any, **kwargs: nn.Module) -> None:
+        super().__init__()
+        named = len(args) == 1 and isinstance(args[0], OrderedDict)
+        for name, module in args[0].items() if named else enumerate(args):
+            self.add_module(str(name), module)
+        for name, module in kwargs.items():
+            if name in self._modules:
+                raise ValueError(f"SparseSequential: the name {name!r} is taken")
+            self.add_module(name, module)
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+    def __getitem__(self, idx: int) -> Any:
+        return list(self._modules.values())[idx]
+
+    def add(self, module: nn.Module, name: str | None = None) -> None:
+        if name is None:
+            name = str(len(self))
+            if name in self._modules:
+                raise KeyError(f"SparseSequential: the name {name!r} is taken")
+        self.add_module(name, module)
+
+    def forward(self, input: Any) -> Any:
+        for module in self._modules.values():
+            assert module is not None
+            if is_spconv_module(module) or not isinstance(input, SparseConvTensor):
+                input = module(input)
+            elif input.indices.shape[0] > 0:
+                input = input.replace_feature(module(input.features))
+        return input
+
+
+class ToDense(SparseModule):
+    def forward(self, x: SparseConvTensor) -> Any:
+        return x.dense()
+
+
+class RemoveGrid(SparseModule):
+    def forward(self, x: SparseConvTensor) -> SparseConvTensor:
+        x.grid = None
+        return x
+
+
+def assign_name_for_sparse_modules(module: nn.Module) -> None:
+    for name, child in module.named_modules():
+        if isinstance(child, SparseModule):
+            child._sparse_unique_name = name

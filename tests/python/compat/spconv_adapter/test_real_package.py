@@ -1,0 +1,28 @@
+"""Against the installed spconv, on one thread, since on more its results vary."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from compat.spconv_adapter.support import run_script
+
+DATA = Path(os.environ.get("PUMICE_TEST_DATA", Path(__file__).parents[5] / "shared" / "data"))
+
+
+def assert_matches(count, *arguments):
+    errors = json.loads(run_script("beside_real.py", *arguments).splitlines()[-1])
+    assert len(errors) == count
+    assert {name: error for name, error in errors.items() if not error < 1e-5} == {}
+
+
+def test_signatures_draws_voxels_and_every_kind_of_layer():
+    assert_matches(152)
+
+
+@pytest.mark.slow
+def test_layer_by_layer_on_a_street_scan():
+    scan = DATA / "spconv_scene.npz"
+    assert scan.is_file(), "set PUMICE_TEST_DATA to the folder that holds spconv_scene.npz"
+    assert_matches(60, scan)
