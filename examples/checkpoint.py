@@ -1,13 +1,12 @@
 """Saves and restores a run: its settings, weights, optimizer state and history."""
 
-import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from corpus import InputError
+from common import InputError, replacing
 
 FORMAT = 1
 
@@ -48,17 +47,8 @@ def save(
         "optimizer": optimizer.state_dict(),
         "history": asdict(history),
     }
-    partial = path.with_suffix(".partial")
-    try:
-        with partial.open("wb") as file:
-            torch.save(contents, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, RuntimeError) as error:  # torch reports a full disk as the latter
-        raise InputError(f"cannot write {path}: {error}") from error
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as file:
+        torch.save(contents, file)
 
 
 def restore(

@@ -9,6 +9,8 @@ from pydoc_data.topics import topics
 import torch
 from torch import Tensor
 
+from common import InputError
+
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 BYTE_ORDER_MARKS = {
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
@@ -16,10 +18,6 @@ BYTE_ORDER_MARKS = {
     (codecs.BOM_UTF8,): "utf-8",
 }
 VALIDATION_TOKENS = 8192
-
-
-class InputError(Exception):
-    """Something that the user can put right."""
 
 
 def python_reference() -> str:

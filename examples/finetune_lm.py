@@ -12,13 +12,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import pumice.optim
 import torch
 from torch import nn
 
 import checkpoint
+import pumice.optim
 import report
-from corpus import Corpus, InputError, python_reference, read_text
+from common import InputError
+from corpus import Corpus, python_reference, read_text
 from models import ByteModel, PretrainedModel
 from training import MAX_GRAD_NORM, train
 

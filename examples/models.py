@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from corpus import InputError
+from common import InputError
 from small_gpt import SmallGPT
 
 

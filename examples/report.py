@@ -6,6 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from checkpoint import History
+from common import replacing
 
 
 def table(histories: dict[str, History]) -> str:
@@ -33,6 +34,5 @@ def plot(histories: dict[str, History], title: str, path: Path) -> None:
         points = list(validation), list(validation.values())
         axes.plot(*points, marker, color=color, mew=2, ms=8, label=f"{name}, validation", zorder=3)
     axes.legend()
-    partial = path.with_suffix(".partial")
-    figure.savefig(partial, format="png", dpi=120)
-    partial.replace(path)
+    with replacing(path) as file:
+        figure.savefig(file, format="png", dpi=120)

@@ -14,7 +14,8 @@ from tqdm import tqdm
 
 import checkpoint
 from checkpoint import History, Settings
-from corpus import Corpus, InputError
+from common import InputError, warmup_and_decay
+from corpus import Corpus
 
 MAX_GRAD_NORM = 1.0
 SECONDS_BETWEEN_SAVES = 120
@@ -90,12 +91,6 @@ def validate(model: nn.Module, corpus: Corpus, settings: Settings, device: torch
     total = sum(len(batch) * next_token_loss(model, batch).item() for batch in batches)
     model.train()
     return total / len(corpus.validation)
-
-
-def warmup_and_decay(step: int, steps: int) -> float:
-    """Rises to 1 over the first tenth of the steps, then falls in a line towards 0."""
-    warmup = math.ceil(steps / 10)
-    return min(step / warmup, (steps + 1 - step) / (steps + 1 - warmup))
 
 
 def state_bytes(optimizer: torch.optim.Optimizer) -> int:

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from corpus import Corpus, InputError, python_reference, read_text
+from common import InputError
+from corpus import Corpus, python_reference, read_text
 
 TEXT = "Café au lait\nnaïve €5\n"
 

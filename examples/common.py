@@ -1,0 +1,34 @@
+"""What the examples share."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+
+class InputError(Exception):
+    """Something that the user can put right."""
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file to write. What was at `path` stays whole until the new contents are on the disk."""
+    partial = path.with_suffix(".partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:  # torch reports a full disk as the latter
+        raise InputError(f"cannot write {path}: {error}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def warmup_and_decay(step: int, steps: int) -> float:
+    """Rises to 1 over the first tenth of the steps, then falls in a line towards 0."""
+    warmup = math.ceil(steps / 10)
+    return min(step / warmup, (steps + 1 - step) / (steps + 1 - warmup))

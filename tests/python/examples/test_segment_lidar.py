@@ -1,0 +1,154 @@
+import re
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from matplotlib.image import imread
+
+import segment_lidar
+from lidar import cloud, files, learning, report, scene
+from lidar.unet import UNet
+
+OFFSET = np.array([770_000.0, 6_277_000.0, 20.0])
+
+
+@pytest.fixture(autouse=True)
+def _small_and_in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, value in ("WIDTH", 80), ("DEPTH", 40), ("PULSES", 3):
+        monkeypatch.setattr(scene, name, value)
+
+
+@pytest.fixture
+def arrays():
+    return {name: array for name, array in asdict(scene.generate(0)).items() if array is not None}
+
+
+def write_las(path, arrays):
+    import laspy
+
+    points = laspy.create(point_format=6, file_version="1.4")
+    points.header.offsets, points.header.scales = OFFSET, [0.001] * 3
+    points.xyz = arrays["xyz"] + OFFSET
+    points.classification = arrays["label"]
+    for name in files.OPTIONAL:
+        points[name] = arrays[name].astype(np.uint16 if name == "intensity" else np.uint8)
+    points.write(path)
+
+
+def refusal(capsys, *arguments):
+    assert segment_lidar.main(["--steps", "1", *arguments]) == 1
+    assert not Path("runs").exists()
+    return capsys.readouterr().err
+
+
+def test_it_learns_the_generated_scene(capsys):
+    assert segment_lidar.main(["--steps", "60", "--batch-size", "2", "--lr", "0.01"]) == 0
+    printed = re.search(r"ground, vegetation, building: (\S+)", capsys.readouterr().out)
+    assert float(printed[1]) > 0.7
+
+    folder = Path("runs/lidar-scene")
+    assert {path.name for path in folder.iterdir()} == {
+        "model.pt",
+        "prediction.npz",
+        "prediction.png",
+    }
+    assert imread(folder / "prediction.png").std() > 0.05
+    saved, survey = np.load(folder / "prediction.npz"), scene.generate(0)
+    held_out, _ = cloud.hold_out(survey, None)
+    assert sorted(saved["point"]) == np.flatnonzero(held_out).tolist()
+    assert (saved["prediction"] == cloud.classes_of(survey.label[saved["point"]])).mean() > 0.85
+    checkpoint = torch.load(folder / "model.pt", weights_only=True)
+    model = UNet(cloud.FEATURES, len(cloud.CLASSES), checkpoint["voxel_size"]).eval()
+    model.load_state_dict(checkpoint["model"])
+    again = learning.predict(model, cloud.Area(survey, held_out, 0.5))
+    assert again.tolist() == saved["prediction"].tolist()
+
+
+@pytest.mark.parametrize("name", ["survey.las", "survey.LAZ", "survey.npz"])
+def test_each_format_keeps_map_coordinates(name, arrays):
+    if name.endswith("npz"):
+        np.savez(name, **arrays | {"xyz": ((arrays["xyz"] + OFFSET) * 100).round().astype(int)})
+    else:
+        write_las(name, arrays)
+    survey = files.read(Path(name), None)
+    for key in "label", "return_number", "number_of_returns":
+        assert np.array_equal(getattr(survey, key), arrays[key])
+    area = cloud.Area(survey, np.ones(len(survey.xyz), dtype=bool), 0.5)
+    expected = arrays["xyz"][area.rows] - arrays["xyz"].min(0)
+    assert np.abs(area.xyz.numpy() - expected).max() < 0.011
+
+
+def test_tiles_are_held_out_whole(arrays):
+    tile = (arrays["xyz"][:, 1] // 7).astype(int)
+    np.savez("tiles.npz", xyz=arrays["xyz"], label=arrays["label"], tile=tile)
+    survey = files.read(Path("tiles.npz"), None)
+    assert np.array_equal(cloud.hold_out(survey, None)[0], tile >= 4)
+    assert np.array_equal(cloud.hold_out(survey, [2, 0])[0], (tile == 0) | (tile == 2))
+
+
+def test_blocks_cover_every_point_once(monkeypatch):
+    monkeypatch.setattr(learning, "BLOCK", 30)
+    survey = scene.generate(0)
+    area = cloud.Area(survey, survey.label > 0, 0.5)
+    area.features = torch.eye(4)[area.classes]
+    assert torch.equal(learning.predict(lambda xyz, features: features, area), area.classes)
+
+
+def test_height_above_the_lowest_point_nearby():
+    xyz = torch.tensor([[0, 0, 1.0], [1.5, 1.5, 4], [2.5, 0, 6], [9, 9, 3]])
+    assert cloud.height_above_lowest(xyz, 1.0).tolist() == [0, 3, 2, 0]
+
+
+def test_iou_leaves_out_unlabelled_points_and_absent_classes():
+    classes, predicted = torch.tensor([0, 0, 0, 1, 3, -1]), torch.tensor([0, 0, 1, 1, 0, 0])
+    assert report.iou(classes, predicted) == {"ground": 0.5, "vegetation": 0.5, "other": 0}
+    assert report.table(classes, predicted).endswith("Mean IoU of ground, vegetation: 0.500")
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("label", None, "needs the arrays xyz and label"),
+        ("label", lambda x: x[1:], "label must be of shape"),
+        ("label", lambda x: x + 0.5, "label must hold integers"),
+        ("label", lambda x: x * 0 + 1, "its area has the codes [1]"),
+        ("label", lambda x: x.astype(object), "not an npz file of plain arrays"),
+        ("xyz", lambda x: x[:, :2], "xyz must be of shape [points, 3]"),
+        ("xyz", lambda x: x[:0], "has no points"),
+        ("xyz", lambda x: x * [1, np.nan, 1], "xyz is not finite at point 0"),
+        ("xyz", lambda x: x * 1e4, "check --unit"),
+        ("xyz", lambda x: x * [0, 1, 1], "no labelled point to test on"),
+    ],
+)
+def test_bad_arrays(name, change, message, arrays, capsys):
+    array = arrays.pop(name)
+    np.savez("bad.npz", **arrays, **({name: change(array)} if change else {}))
+    assert message in refusal(capsys, "bad.npz")
+
+
+def test_bad_files(arrays, capsys, monkeypatch):
+    assert "there is no file" in refusal(capsys, "absent.laz")
+    assert "not a .las, .laz or .npz" in refusal(capsys, "cloud.ply")
+    assert "some of the cloud's tiles" in refusal(capsys, "--hold-out", "1")
+    for name in "cut.las", "cut.laz":
+        write_las(name, arrays)
+        Path(name).write_bytes(Path(name).read_bytes()[:-3000])
+        assert name in refusal(capsys, name)
+    assert "cut.las" in refusal(capsys, "--out", "cut.las/results")
+    monkeypatch.setitem(sys.modules, "laspy", None)
+    assert "pip install" in refusal(capsys, "cut.las")
+
+
+def test_a_failed_write_keeps_the_earlier_file(capsys, monkeypatch):
+    def fill_the_disk(contents, file):
+        file.write(b"half")
+        raise OSError("No space left on device")
+
+    Path("model.pt").write_bytes(b"earlier")
+    monkeypatch.setattr(torch, "save", fill_the_disk)
+    assert "cannot write model.pt: No space" in refusal(capsys, "--out", ".")
+    assert {path.name: path.read_bytes() for path in Path().iterdir()} == {"model.pt": b"earlier"}
