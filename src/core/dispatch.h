@@ -61,3 +61,10 @@ Kernel* choose_kernel(Backend backend, Kernel* scalar, Kernel* avx2, Kernel* avx
       backend, ::pumice::scalar::name, PUMICE_IF_X86(::pumice::avx2::name),        \
       PUMICE_IF_X86(::pumice::avx512::name), PUMICE_IF_NEON(::pumice::neon::name), \
       PUMICE_IF_SIMT(::pumice::simt::name), PUMICE_IF_CUDA(::pumice::cuda::name))
+
+// The same for a kernel that has only a *_cpu.cpp. It is null for the other back ends.
+#define PUMICE_CPU_KERNEL(backend, name)                                                    \
+  ::pumice::choose_kernel<decltype(::pumice::scalar::name)>(                                \
+      backend, ::pumice::scalar::name, PUMICE_IF_X86(::pumice::avx2::name),                 \
+      PUMICE_IF_X86(::pumice::avx512::name), PUMICE_IF_NEON(::pumice::neon::name), nullptr, \
+      nullptr)

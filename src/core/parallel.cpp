@@ -72,7 +72,8 @@ void set_thread_pool(ThreadPool pool) {
 int thread_count() { return current_pool().thread_count(); }
 
 void run_tasks(std::int64_t count, std::int64_t most_workers, TaskBody body, const void* context) {
-  const std::int64_t workers = count < 2 ? 1 : std::min<std::int64_t>({count, most_workers, thread_count()});
+  const std::int64_t workers =
+      count < 2 ? 1 : std::min<std::int64_t>({count, most_workers, thread_count()});
   if (workers < 2) {
     for (std::int64_t task = 0; task < count; ++task) body(task, 0, context);
     return;

@@ -17,10 +17,3 @@ inline Backend sparse_backend(std::string_view op, Device device) {
 }
 
 }  // namespace pumice
-
-// The copy of kernel `name` for a back end that sparse_backend returned.
-#define PUMICE_CPU_KERNEL(backend, name)                                                    \
-  ::pumice::choose_kernel<decltype(::pumice::scalar::name)>(                                \
-      backend, ::pumice::scalar::name, PUMICE_IF_X86(::pumice::avx2::name),                 \
-      PUMICE_IF_X86(::pumice::avx512::name), PUMICE_IF_NEON(::pumice::neon::name), nullptr, \
-      nullptr)

@@ -16,6 +16,7 @@ from pumice.sparse._sites import outside_graph
 _OP = "sparse_conv"
 
 
+@outside_graph
 def convolve(
     features: Tensor,
     weight: Tensor,
@@ -61,7 +62,6 @@ def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if eligible else tensor
 
 
-@outside_graph
 def _routes(
     features: Tensor,
     weight: Tensor,

@@ -14,7 +14,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def outside_graph(function: _Function) -> _Function:
-    """Hides a function from torch.compile. torch.compiler.disable would import the compiler now."""
+    """Makes a function one graph break. Unlike torch.compiler.disable, imports nothing until called.
+
+    Maps depend on the indices' values and live in Python objects, so no graph can hold them.
+    """
     return cast(_Function, torch._disable_dynamo(function))
 
 

@@ -23,6 +23,17 @@ TEST(Parallel, RunsEveryTaskOnce) {
   }
 }
 
+TEST(Parallel, AWorkerRunsOneTaskAtATime) {
+  for (const int workers : {1, 2, 5}) {
+    std::vector<std::atomic<int>> running(workers);
+    parallel_worker_tasks(200, workers, [&](std::int64_t, std::int64_t worker) {
+      EXPECT_EQ(++running.at(worker), 1);
+      std::this_thread::yield();
+      --running.at(worker);
+    });
+  }
+}
+
 TEST(Parallel, RethrowsWhatATaskThrew) {
   const auto fail_once = [](std::int64_t task) {
     if (task == 37) throw std::range_error("planted");

@@ -53,10 +53,3 @@ void for_each_instruction_set(const Body& body) {
 }
 
 }  // namespace pumice::test
-
-// PUMICE_KERNEL for a test kernel that has no CUDA copy.
-#define PUMICE_CPU_KERNEL(backend, name)                                                    \
-  ::pumice::choose_kernel<decltype(::pumice::scalar::name)>(                                \
-      backend, ::pumice::scalar::name, PUMICE_IF_X86(::pumice::avx2::name),                 \
-      PUMICE_IF_X86(::pumice::avx512::name), PUMICE_IF_NEON(::pumice::neon::name), nullptr, \
-      nullptr)

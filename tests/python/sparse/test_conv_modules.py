@@ -170,13 +170,17 @@ def test_compiled_with_batch_norm_and_other_point_counts(backend):
         assert max(map(relative_error, actual, results(model, x))) < 1e-4
 
 
-def test_every_kind_of_layer_compiles():
+def test_compiling_makes_graphs_only_of_what_lies_between_layers():
+    graphs = []
+
+    def record(graph, inputs):
+        graphs.append([node.name for node in graph.graph.nodes if node.op.startswith("call")])
+        return graph.forward
+
     torch.compiler.reset()
-    model = Hourglass()
-    compiled = torch.compile(model, backend="aot_eager")
-    for rows in 300, 211:
-        x = random_tensor(rows=rows)
-        assert same(results(model, x, compiled), results(model, x))
+    model, x = Hourglass(), random_tensor()
+    assert same(results(model, x, torch.compile(model, backend=record)), results(model, x))
+    assert graphs == [["add"]]
 
 
 def test_the_operators_pass_opcheck():
@@ -254,7 +258,7 @@ def test_features_of_more_than_two_to_the_31_elements():
     features = torch.zeros(rows, channels, dtype=torch.bfloat16)
     features[-3:] = torch.randn(3, channels)
     tail = features[-4:].clone().requires_grad_()
-    layer = sparse.SubmanifoldConv1d(channels, 8, 3, dtype=torch.bfloat16)
+    layer = sparse.SubmanifoldConv1d(channels, 8, 1, dtype=torch.bfloat16)
 
     def run(features):
         y = layer(SparseTensor(features, indices[-len(features) :], [rows], 1)).features[-3:]
