@@ -52,7 +52,7 @@ class Tile {
         end_(smaller(first_column + conv_tile_rows, job.table.columns)),
         sums_(scratch),
         stage_(scratch + (conv_tile_rows * shape_.padded_width())),
-        stage_width_(round_up(shape_.input_width(), conv_padding)),
+        stage_width_(conv_stage_width(shape_.input_width())),
         prefetches_a_tile_(ceil_div(tile_height, panel_count(shape_))) {}
 
   void run_pair_lists() const {
@@ -97,7 +97,8 @@ class Tile {
     return job_.packed_weight + (tap * shape_.tap_size());
   }
   [[nodiscard]] const float* input_of(std::int64_t row, std::int64_t place) const {
-    return input_row(shape_, job_.input, row, stage_ + (place * stage_width_));
+    return input_row(shape_, job_.input, row, shape_.dtype == DType::float32,
+                     stage_ + (place * stage_width_));
   }
 
   // The lines are too many streams for the processor to follow.
@@ -225,7 +226,7 @@ class Tile {
 void pack_weight(const ConvShape& shape, const StridedWeight& weight, float* packed,
                  std::int64_t group, std::int64_t first_input) {
   with_format(shape.dtype, [&]<class Format>(Format) {
-    const auto* stored = static_cast<const typename Format::Storage*>(weight.data);
+    const auto* stored = static_cast<const Format::Storage*>(weight.data);
     const std::int64_t stride = weight.output_stride;
     for_each_weight_line(shape, weight, group, first_input,
                          [&](std::int64_t to, std::int64_t from, const Panel& panel) {

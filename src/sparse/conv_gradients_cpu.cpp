@@ -8,7 +8,7 @@ namespace {
 
 // The pairs that a tile sums before it adds to memory.
 constexpr std::int64_t block_pairs = 64;
-static_assert(block_pairs <= conv_staged_rows && block_pairs <= conv_tile_rows);
+static_assert(block_pairs <= conv_staged_rows && 2 * block_pairs <= conv_tile_rows);
 
 struct PairRows {
   const float* input;
@@ -34,23 +34,30 @@ struct OuterProducts {
   }
 };
 
+// A tile reads the same few floats of every row. Rows that are a multiple of 512 bytes apart would
+// crowd those into an eighth of the L1 cache.
+PUMICE_INLINE bool reads_in_place(const ConvShape& shape, std::int64_t width) {
+  return shape.dtype == DType::float32 && (shape.depthwise || width % 128 != 0);
+}
+
 // A vector may not reach past the end of a row.
 PUMICE_INLINE bool reads_gradient_in_place(const ConvShape& shape) {
-  return shape.dtype == DType::float32 && shape.outputs % lanes == 0;
+  return reads_in_place(shape, shape.output_width()) && shape.outputs % lanes == 0;
 }
 
 void locate_rows(const WeightGradientJob& job, const Pair* pairs, float* scratch, Block& block) {
   const ConvShape shape = job.shape;
   float* input_stage = scratch + (conv_tile_rows * shape.padded_width());
-  const std::int64_t stage_width = round_up(shape.input_width(), conv_padding);
   for (std::int64_t i = 0; i < block.count; ++i) {
     PairRows& rows = block.rows[i];
-    rows.input = input_row(shape, job.input, pairs[i].input_row, input_stage + (i * stage_width));
+    rows.input =
+        input_row(shape, job.input, pairs[i].input_row, reads_in_place(shape, shape.input_width()),
+                  input_stage + (i * conv_stage_width(shape.input_width())));
     const std::int64_t row = row_of_column(job.table, pairs[i].column);
     if (reads_gradient_in_place(shape)) {
       rows.gradient = static_cast<const float*>(job.grad_output) + (row * shape.output_width());
     } else {
-      float* stage = scratch + (i * shape.padded_width());
+      float* stage = scratch + (i * conv_stage_width(shape.padded_width()));
       widen_by_group(shape, stage, job.grad_output, shape.dtype, row);
       rows.gradient = stage;
     }
@@ -111,7 +118,7 @@ void unpack_weight_gradient(const ConvShape& shape, const float* partials, std::
                             std::int64_t first_input) {
   const std::int64_t copy_size = shape.taps * shape.tap_size();
   with_format(shape.dtype, [&]<class Format>(Format) {
-    auto* stored = static_cast<typename Format::Storage*>(weight.data);
+    auto* stored = static_cast<Format::Storage*>(weight.data);
     const std::int64_t stride = weight.output_stride;
     for_each_weight_line(shape, weight, group, first_input,
                          [&](std::int64_t from, std::int64_t to, const Panel& panel) {

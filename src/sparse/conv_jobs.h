@@ -80,11 +80,16 @@ struct WeightGradientJob {
   const void* grad_output;
 };
 
+// The distance between rows in a buffer: an odd number of cache lines, so that they use every set.
+PUMICE_INLINE std::int64_t conv_stage_width(std::int64_t width) {
+  return round_up(width, conv_padding) | conv_padding;
+}
+
 // A thread's scratch memory, in floats: this many rows as wide as the output, then as the input.
 // It must start as zeros.
 PUMICE_INLINE std::int64_t conv_scratch_size(const ConvShape& shape) {
   return (conv_tile_rows * shape.padded_width()) +
-         ((conv_staged_rows + 1) * round_up(shape.input_width(), conv_padding));
+         ((conv_staged_rows + 1) * conv_stage_width(shape.input_width()));
 }
 
 // Packing and unpacking take these many inputs of one group in a task.

@@ -37,6 +37,12 @@ std::uint64_t line_of(const SparseSites& sites, std::int64_t batch, const Sparse
   return key;
 }
 
+// The tap that lies `distance` cells after the first, or -1. Most layers need no division.
+std::int64_t tap_at(std::int64_t distance, std::int64_t dilation) {
+  if (dilation == 1) return distance;
+  return distance % dilation == 0 ? distance / dilation : -1;
+}
+
 struct Linker {
   const SparseSites& coarse;
   const SparseSites& fine;
@@ -84,12 +90,8 @@ struct Linker {
       if (cursor == nullptr) cursor = std::lower_bound(keys, end, lowest);
       while (cursor != end && *cursor < lowest) ++cursor;
       for (const std::int64_t* key = cursor; key != end && *key <= highest; ++key) {
-        std::int64_t tap = *key - line - at[last];
-        if (key != cursor && key[0] == key[-1]) continue;
-        if (dilation != 1) {
-          if (tap % dilation != 0) continue;
-          tap /= dilation;
-        }
+        const std::int64_t tap = tap_at(*key - line - at[last], dilation);
+        if (tap < 0 || (key != cursor && key[0] == key[-1])) continue;
         to[(tap * columns) + column] = row_at(fine, key - keys);
       }
     }

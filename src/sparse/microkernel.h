@@ -67,9 +67,8 @@ PUMICE_INLINE void run_tile(std::int64_t height, std::int64_t vectors,
 // How many of `left` rows the next tile takes. A tile of under four rows waits on its own sums, so
 // the last two share what remains.
 PUMICE_INLINE std::int64_t next_height(std::int64_t left) {
-  return left >= 2 * std::int64_t{tile_height} ? tile_height
-         : left > tile_height                  ? (left + 1) / 2
-                                               : left;
+  if (left <= tile_height) return left;
+  return smaller(tile_height, (left + 1) / 2);
 }
 
 // As many outputs of one group as a tile is wide. A tap's packed weights, or its partial gradient,
@@ -135,7 +134,7 @@ PUMICE_INLINE const void* element_at(const void* data, DType dtype, std::int64_t
 
 PUMICE_INLINE void widen(float* to, const void* from, DType dtype, std::int64_t count) {
   with_format(dtype, [&]<class Format>(Format) {
-    const auto* stored = static_cast<const typename Format::Storage*>(from);
+    const auto* stored = static_cast<const Format::Storage*>(from);
     std::int64_t i = 0;
     for (; i + lanes <= count; i += lanes) store(to + i, Format::load(stored + i));
     for (; i < count; ++i) to[i] = Format::decode(stored[i]);
@@ -145,18 +144,18 @@ PUMICE_INLINE void widen(float* to, const void* from, DType dtype, std::int64_t 
 PUMICE_INLINE void narrow(void* to, DType dtype, std::int64_t offset, const float* from,
                           std::int64_t count) {
   with_format(dtype, [&]<class Format>(Format) {
-    auto* stored = static_cast<typename Format::Storage*>(to) + offset;
+    auto* stored = static_cast<Format::Storage*>(to) + offset;
     std::int64_t i = 0;
     for (; i + lanes <= count; i += lanes) Format::store(stored + i, load(from + i));
     for (; i < count; ++i) stored[i] = Format::encode(from[i]);
   });
 }
 
-// An input row as floats: where it lies if it can be, and else widened into `stage`.
+// An input row as floats: where it lies, or else widened into `stage`.
 PUMICE_INLINE const float* input_row(const ConvShape& shape, const void* input, std::int64_t row,
-                                     float* stage) {
+                                     bool in_place, float* stage) {
   const std::int64_t width = shape.input_width();
-  if (shape.dtype == DType::float32) return static_cast<const float*>(input) + (row * width);
+  if (in_place) return static_cast<const float*>(input) + (row * width);
   widen(stage, element_at(input, shape.dtype, row * width), shape.dtype, width);
   return stage;
 }

@@ -62,7 +62,7 @@ def load_scan(path: str) -> Scan:
 
 
 def street_scan(small: bool) -> Scan:
-    """What a spinning lidar sees of a road, parked cars and house fronts, in 5 x 5 x 10 cm cells."""
+    """What a spinning lidar sees of a road, cars and house fronts, in 5 x 5 x 10 cm cells."""
     draws = torch.Generator().manual_seed(0)
     beams, turns = (12, 40) if small else (96, 2600)
     azimuth = torch.linspace(0, 0.02 if small else 2 * math.pi, turns)

@@ -139,9 +139,8 @@ def with_torch(weights: Sequence[Tensor]) -> tuple[Network, list[Tensor]]:
 
 def find_pairs(scan: Scan) -> list[Pairs]:
     found: list[Pairs] = []
-    finer = []
-    for previous, layer in itertools.pairwise([None, *LAYERS]):
-        assert layer is not None
+    finer: list[Pairs] = []
+    for previous, layer in zip([None, *LAYERS], LAYERS, strict=False):
         if layer.kind == "up":
             taps, scan = finer.pop()
             found.append(Pairs([(targets, sources) for sources, targets in taps], scan))
@@ -150,13 +149,13 @@ def find_pairs(scan: Scan) -> list[Pairs]:
         else:
             found.append(_pairs(scan, layer))
             if layer.kind != "submanifold":
-                finer.append((found[-1].taps, scan))
+                finer.append(Pairs(found[-1].taps, scan))
             scan = found[-1].output
     return found
 
 
 def keys_of(indices: Tensor, shape: Sequence[int]) -> Tensor:
-    batch, z, y, x = indices.long().T
+    batch, z, y, x = indices.long().unbind(1)
     return ((batch * shape[0] + z) * shape[1] + y) * shape[2] + x
 
 

@@ -28,7 +28,8 @@ Algorithm = Literal["pair_lists", "implicit_gemm", "split_implicit_gemm"]
 def check_algorithm(op: str, algorithm: Algorithm | None) -> None:
     if algorithm is not None and algorithm not in get_args(Algorithm):
         raise ValueError(
-            f"{op}: expected algorithm to be None or one of {get_args(Algorithm)}, got {algorithm!r}"
+            f"{op}: expected algorithm to be None or one of {get_args(Algorithm)}, "
+            f"got {algorithm!r}"
         )
 
 

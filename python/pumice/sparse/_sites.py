@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from pumice import _C
 
@@ -14,11 +15,11 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def outside_graph(function: _Function) -> _Function:
-    """Makes a function one graph break. Unlike torch.compiler.disable, imports nothing until called.
+    """Makes a function one graph break. torch.compiler.disable would import the compiler now.
 
     Maps depend on the indices' values and live in Python objects, so no graph can hold them.
     """
-    return cast(_Function, torch._disable_dynamo(function))
+    return cast(_Function, _disable_dynamo(function))
 
 
 @dataclass(frozen=True, eq=False)

@@ -64,10 +64,9 @@ Grid index_cells(const SparseAxes& shape, std::vector<Cell> cells) {
 }
 
 Grid random_grid(const SparseAxes& shape, int rows) {
-  std::vector<Cell> cells;
-  for (int i = 0; i < 2 * shape[0] * shape[1]; ++i) {
-    cells.push_back(
-        {i % 2, static_cast<int>(i / 2 / shape[1]), static_cast<int>(i / 2 % shape[1])});
+  std::vector<Cell> cells(2 * shape[0] * shape[1]);
+  for (int i = 0; i < std::ssize(cells); ++i) {
+    cells[i] = {i % 2, static_cast<int>(i / 2 / shape[1]), static_cast<int>(i / 2 % shape[1])};
   }
   std::shuffle(cells.begin(), cells.end(), std::mt19937(rows));
   cells.resize(rows);
@@ -102,7 +101,7 @@ struct Numbers {
   [[nodiscard]] std::vector<std::uint8_t> encoded() const {
     std::vector<std::uint8_t> result(values.size() * size_of(dtype));
     scalar::with_format(dtype, [&]<class Format>(Format) {
-      std::ranges::transform(values, reinterpret_cast<typename Format::Storage*>(result.data()),
+      std::ranges::transform(values, reinterpret_cast<Format::Storage*>(result.data()),
                              [](float x) { return Format::encode(x); });
     });
     return result;
@@ -220,7 +219,14 @@ constexpr SparseWindow centred{.kernel = {3, 3}, .padding = {1, 2}, .dilation = 
 constexpr SparseWindow strided{
     .kernel = {3, 2}, .stride = {2, 3}, .padding = {1, 0}, .dilation = {1, 2}};
 
-TEST(SparseConv, EveryWidthAndDtype) {
+class SparseLayer : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (runs_cuda_kernels(cpu_backend())) GTEST_SKIP() << "sparse operators have no CUDA kernels";
+  }
+};
+
+TEST_F(SparseLayer, EveryWidthAndDtype) {
   Grid grid = random_grid({5, 7}, 29);
   for (const DType dtype : {DType::float32, DType::bfloat16, DType::float16}) {
     for (const Channels channels : {Channels{1, 1, 3},
@@ -229,21 +235,23 @@ TEST(SparseConv, EveryWidthAndDtype) {
                                     {1, 7, 35},
                                     {3, 5, 2},
                                     {2, 48, 7},
-                                    {21, 1, 1}}) {
+                                    {21, 1, 1},
+                                    {1, 128, 2},
+                                    {1, 2, 128}}) {
       SCOPED_TRACE(to_string(dtype) + ", " + std::to_string(channels.outputs) + " outputs");
       check_layer(grid, grid, centred, true, channels, dtype);
     }
   }
 }
 
-TEST(SparseConv, SeveralTilesAndNone) {
+TEST_F(SparseLayer, SeveralTilesAndNone) {
   for (const int rows : {0, 1, 530}) {
     Grid grid = random_grid({20, 21}, rows);
     check_layer(grid, grid, centred, true, {1, 3, 2}, DType::float32);
   }
 }
 
-TEST(SparseConv, MoreTapsThanABatch) {
+TEST_F(SparseLayer, MoreTapsThanABatch) {
   Grid grid = random_grid({8, 8}, 100);
   check_layer(grid, grid, {.kernel = {7, 7}, .padding = {3, 3}}, true, {1, 2, 3}, DType::bfloat16);
 }
@@ -276,7 +284,7 @@ Grid spread_from(Grid& grid, const SparseAxes& shape, bool transposed) {
   return found;
 }
 
-TEST(SparseConv, StridedAndTransposed) {
+TEST_F(SparseLayer, StridedAndTransposed) {
   Grid fine = random_grid({11, 19}, 70);
   Grid below = spread_from(fine, {6, 6}, false);
   check_layer(below, fine, strided, false, {1, 9, 4}, DType::float32);
@@ -285,7 +293,7 @@ TEST(SparseConv, StridedAndTransposed) {
   check_layer(coarse, above, strided, false, {2, 3, 4}, DType::float16);
 }
 
-TEST(SparseConv, RefusesATableThatDoesNotFit) {
+TEST_F(SparseLayer, RefusesATableThatDoesNotFit) {
   Numbers x(DType::float32, 2, 1);
   Numbers y(DType::float32, 2);
   Rows neighbours{1, 7};

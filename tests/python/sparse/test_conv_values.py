@@ -25,7 +25,7 @@ def test_random_geometries_match_dense_float64(kind, dimensions, seed):
 @pytest.mark.parametrize(
     ("inputs", "outputs", "groups"),
     [(1, 1, 1), (3, 16, 1), (7, 9, 1), (13, 33, 1), (65, 15, 1), (8, 81, 1), (32, 48, 2),
-     (10, 35, 5), (19, 19, 19), (32, 32, 32), (4, 12, 4)],
+     (10, 35, 5), (19, 19, 19), (32, 32, 32), (4, 12, 4), (128, 128, 8)],
 )  # fmt: skip
 def test_widths_around_the_vectors_and_panels(cpu_backend, dtype, inputs, outputs, groups):
     plane("submanifold", inputs, outputs, groups, density=0.45).check(dtype, TOLERANCES[dtype])
