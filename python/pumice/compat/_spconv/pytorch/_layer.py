@@ -9,7 +9,7 @@ from pumice.compat._spconv.pytorch.core import IndiceData, SparseConvTensor
 from pumice.compat._spconv.pytorch.modules import SparseModule
 from pumice.sparse._checkpoints import VOXEL_COUNT
 from pumice.sparse._maps import NeighbourMap, strided_map, submanifold_map
-from pumice.sparse._sites import Sites, outside_graph
+from pumice.sparse._sites import Sites
 from pumice.sparse._window import Window
 
 
@@ -47,7 +47,6 @@ class WindowLayer(SparseModule):
     def _op(self) -> str:
         return type(self).__name__
 
-    @outside_graph
     def _check(self, input: SparseConvTensor) -> Sites:
         if not isinstance(input, SparseConvTensor):
             raise ValueError(
@@ -68,7 +67,6 @@ class WindowLayer(SparseModule):
     def _new_map(self, sites: Sites) -> NeighbourMap:
         return (submanifold_map if self.subm else strided_map)(sites, self._window())
 
-    @outside_graph
     def _plan(self, input: SparseConvTensor) -> tuple[NeighbourMap, SparseConvTensor]:
         """The layer's map, and its output but for the features."""
         sites = self._check(input)

@@ -93,6 +93,7 @@ class SparseConvolution(WindowLayer):
         channels = f"{self.in_channels}, {self.out_channels}"
         return f"{channels}, {super().extra_repr()}, bias={self.bias is not None}"
 
+    @outside_graph
     def forward(
         self, input: SparseConvTensor, add_input: SparseConvTensor | None = None
     ) -> SparseConvTensor:
@@ -123,7 +124,6 @@ class SparseConvolution(WindowLayer):
         shape = ops.get_deconv_output_size(sites.spatial_shape, *window, self.output_padding)
         return transposed_map(sites, window, shape)
 
-    @outside_graph
     def _plan_inverse(self, input: SparseConvTensor) -> tuple[NeighbourMap, SparseConvTensor]:
         sites = self._check(input)
         known = input.find_indice_pair(self.indice_key)

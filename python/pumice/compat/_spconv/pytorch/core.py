@@ -145,7 +145,6 @@ class SparseConvTensor:
     def __repr__(self) -> str:
         return f"SparseConvTensor[shape={self._features.shape}]"
 
-    @outside_graph
     def _sites(self, key: Any = None) -> Sites:
         """Checks the tensor as it now is. Sites, and their maps, are reused only if still true."""
         entry = self.find_indice_pair(key)
@@ -172,7 +171,6 @@ class SparseConvTensor:
             )
         return sites
 
-    @outside_graph
     def _after(self, map: NeighbourMap, key: Any, entry: IndiceData | None) -> "SparseConvTensor":
         """A layer's output, but for its features."""
         output = self.shadow_copy()
