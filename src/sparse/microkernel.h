@@ -196,6 +196,15 @@ PUMICE_INLINE std::uint32_t presence(const std::int32_t* rows, std::uint32_t cou
   return bits;
 }
 
+// Without BMI, counting zeros takes BSF, which AMD processors run from microcode.
+PUMICE_INLINE int lowest_bit(std::uint64_t bits) {
+#ifdef __POPCNT__
+  return __builtin_popcountll(~bits & (bits - 1));
+#else
+  return __builtin_ctzll(bits);
+#endif
+}
+
 // Lists the pairs among some columns of one line, and returns the list's end.
 PUMICE_INLINE Pair* list_pairs(const ConvTable& table, std::int64_t line, std::int64_t begin,
                                std::int64_t end, std::uint32_t input_rows, Pair* pairs) {
@@ -207,7 +216,7 @@ PUMICE_INLINE Pair* list_pairs(const ConvTable& table, std::int64_t line, std::i
       bits |= std::uint64_t{presence(rows + half, count, input_rows)} << (half - first);
     }
     for (; bits != 0; bits &= bits - 1) {
-      const std::int64_t column = first + __builtin_ctzll(bits);
+      const std::int64_t column = first + lowest_bit(bits);
       *pairs++ = {.input_row = rows[column], .column = static_cast<std::int32_t>(column)};
     }
   }
