@@ -20,7 +20,8 @@ import checkpoint
 import pumice.nn
 import pumice.optim
 import report
-from corpus import Corpus, InputError, python_reference, read_text
+from common import InputError
+from corpus import Corpus, python_reference, read_text
 from models import ByteModel, PretrainedModel
 from training import MAX_GRAD_NORM, train
 
