@@ -51,8 +51,8 @@ def _could_be(name: str, value: Any) -> bool:
         # It was an index, so only 100, which switches it off, worked as a float.
         return is_number and (isinstance(value, numbers.Integral) or value == 100)
     if name == "max_unorm":
-        # It is a fraction of the weight's norm, so a whole number above 1 is a percentile.
-        return is_number and not (isinstance(value, numbers.Integral) and int(value) > 1)
+        # It is a fraction of the weight's norm, so the integer 100 is the default percentile.
+        return is_number and not (isinstance(value, int) and value == 100)
     if name in ("block_wise", "skip_zeros", "is_paged"):
         return value is None or (isinstance(value, numbers.Integral) and value in (0, 1))
     return is_number or (value is None and name.startswith("t_"))
