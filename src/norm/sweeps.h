@@ -142,7 +142,7 @@ class Segments {
 };
 
 // Fewer elements than this are not worth waking a thread for.
-constexpr std::int64_t task_elements = 32768;
+constexpr std::int64_t task_elements = 16384;
 
 // Calls `body(span)` on runs of `count` items that hold `elements` in all. Runs are long: threads
 // that meet in a fresh huge page each clear one, and all but one are thrown away.
