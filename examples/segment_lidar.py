@@ -39,6 +39,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         value = getattr(options, name)
         if value is not None and not 0 < value < math.inf:
             parser.error(f"--{name.replace('_', '-')} must be positive and finite")
+    if options.voxel_size < 0.01:
+        parser.error("--voxel-size must be at least 0.01")
     if not 0 <= options.seed < 2**32:
         parser.error("--seed must be from 0 to 4294967295")
     if options.unit and not options.cloud:
@@ -62,6 +64,7 @@ def run(options: argparse.Namespace) -> None:
     )
     training = Area(cloud, ~held_out, options.voxel_size)
     testing = Area(cloud, held_out, options.voxel_size)
+    print(f"Training on {training.describe()}")
     options.out.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=options.out).close()  # a refusal should come before any training
 
@@ -70,10 +73,10 @@ def run(options: argparse.Namespace) -> None:
     model = train(training, options.steps, options.batch_size, options.lr)
     weights = sum(each.numel() for each in model.parameters())
     print(f"Trained {weights:,} weights in {time.perf_counter() - began:.0f} s")
+    predicted = predict(model, testing)
     with replacing(options.out / "model.pt") as file:
         torch.save({"voxel_size": options.voxel_size, "model": model.state_dict()}, file)
 
-    predicted = predict(model, testing)
     print(f"\n{report.table(testing.classes, predicted)}\n")
     with replacing(options.out / "prediction.npz") as file:
         np.savez_compressed(

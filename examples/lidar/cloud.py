@@ -15,7 +15,8 @@ from pumice import sparse
 
 # Each class's codes in the LAS standard. Every other code is "other", bar those that are ignored.
 CLASSES = {"ground": [2], "vegetation": [3, 4, 5], "building": [6], "other": []}
-IGNORED_CODES = [0, 7, 18]  # never classified, low noise, high noise
+NOISE_CODES = [7, 18]
+IGNORED_CODES = [0, *NOISE_CODES]  # 0 is never classified
 IGNORED = -1
 FEATURES = 7
 
@@ -67,10 +68,13 @@ def hold_out(cloud: Cloud, tiles: Sequence[int] | None) -> tuple[NDArray[np.bool
 
 
 class Area:
-    """Some of a cloud's points, sorted by x. Nothing in it depends on the others."""
+    """Some of a cloud's points, sorted by x. Nothing in it depends on the others.
+
+    Noise is left out: one point far below the ground would set the heights all around it.
+    """
 
     def __init__(self, cloud: Cloud, chosen: NDArray[np.bool_], voxel_size: float) -> None:
-        rows = np.flatnonzero(chosen)
+        rows = np.flatnonzero(chosen & ~np.isin(cloud.label, NOISE_CODES))
         self.rows = rows[np.argsort(cloud.xyz[rows, 0], kind="stable")]
         self.voxel_size = voxel_size
         # Map coordinates run to millions of metres, where float32 has steps of half a metre.
@@ -92,6 +96,10 @@ class Area:
             *(height_above_lowest(self.xyz, cell).log1p() for cell in (0.5, 2.0, 6.0)),
         ]
         self.features = torch.stack(columns, 1)
+
+    def describe(self) -> str:
+        counts = (int((self.classes == number).sum()) for number in range(len(CLASSES)))
+        return ", ".join(f"{count:,} {name}" for count, name in zip(counts, CLASSES, strict=True))
 
     def around(self, centre: Tensor, reach: float) -> Tensor:
         """The points within `reach` of `centre` in both x and y."""

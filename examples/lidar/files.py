@@ -12,6 +12,8 @@ from lidar.cloud import Cloud
 OPTIONAL = ("intensity", "return_number", "number_of_returns")
 # Beyond this, an area's float32 coordinates are coarser than a centimetre.
 GREATEST_EXTENT = 100_000
+LEAST_WIDTH = 2
+COARSEST_STEP = 0.05
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -27,9 +29,13 @@ def read(path: Path, unit: float | None) -> Cloud:
     check(path, arrays)
     xyz = arrays["xyz"]
     unit = unit or (0.01 if xyz.dtype.kind in "iu" else 1.0)
+    if xyz.dtype.kind == "f" and (step := np.spacing(np.abs(xyz).max()) * unit) > COARSEST_STEP:
+        raise InputError(f"{path}: xyz is {xyz.dtype}, in steps of {step:.2g} m; use float64")
     xyz = xyz.astype(np.float64) * unit
     if (extent := np.ptp(xyz, axis=0).max()) > GREATEST_EXTENT:
         raise InputError(f"{path} spans {extent / 1000:,.0f} km; check --unit, or cut it smaller")
+    if (width := np.ptp(xyz[:, :2], axis=0).max()) < LEAST_WIDTH:
+        raise InputError(f"{path} is {width:.2g} m wide; check --unit, or project degrees first")
     intensity, number, returns = (arrays.get(name, np.ones(len(xyz))) for name in OPTIONAL)
     return Cloud(xyz, arrays["label"], intensity, number, returns, arrays.get("tile"))
 

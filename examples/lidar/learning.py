@@ -72,5 +72,8 @@ def predict(model: UNet, area: Area) -> Tensor:
         centre = (torch.tensor(divmod(number, columns)) + 0.5) * side
         rows = area.around(centre, side / 2 + MARGIN * area.voxel_size)
         inside = numbers[rows] == number
-        predicted[rows[inside]] = model(area.xyz[rows], area.features[rows]).argmax(1)[inside]
+        scores = model(area.xyz[rows], area.features[rows])
+        if not scores.isfinite().all():
+            raise InputError("the model's scores are not finite; try a smaller --lr")
+        predicted[rows[inside]] = scores.argmax(1)[inside]
     return predicted

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <string>
+#include <vector>
 
 #include "core/checks.h"
 #include "pumice/error.h"
@@ -95,13 +96,13 @@ std::int64_t check_table(std::string_view op, const SparseTable& table, Device d
 
 void check_order(std::string_view op, const Buffer& order) {
   if (!order.present() || order.count == 0) return;
-  std::uint32_t largest = 0;
-  for (const std::uint32_t row : std::span(static_cast<std::uint32_t*>(order.data), order.count)) {
-    largest = std::max(largest, row);
-  }
-  if (largest >= order.count) {
-    throw ArgumentError(op, "order", "a permutation of " + std::to_string(order.count) + " rows",
-                        "row " + std::to_string(static_cast<std::int32_t>(largest)));
+  std::vector<std::uint8_t> seen(order.count);
+  for (const std::int32_t row : std::span(static_cast<std::int32_t*>(order.data), order.count)) {
+    if (row < 0 || row >= order.count || seen[row] != 0) {
+      throw ArgumentError(op, "order", "a permutation of " + std::to_string(order.count) + " rows",
+                          "row " + std::to_string(row));
+    }
+    seen[row] = 1;
   }
 }
 

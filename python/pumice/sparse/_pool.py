@@ -92,7 +92,12 @@ def _pool(
 def _sites_of(op: str, input: SparseTensor) -> Sites:
     if not isinstance(input, SparseTensor):
         raise ValueError(f"{op}: expected input to be a SparseTensor, got {type(input).__name__}")
-    return input._sites()
+    sites = input._sites()
+    if len(input.features) != len(sites):
+        raise ValueError(
+            f"{op}: expected features to have {len(sites)} rows, got {len(input.features)}"
+        )
+    return sites
 
 
 class _Pool(nn.Module):

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from pumice import _C
 from pumice._C import Reduction
@@ -89,7 +88,6 @@ class _Pool(torch.autograd.Function):
         return output
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         reverse = ctx.reverse
         record, input, output = ctx.saved_tensors
@@ -97,4 +95,19 @@ class _Pool(torch.autograd.Function):
         _C.pool_rows_backward(
             ctx.op, ctx.reduction, plain(grad_output), reverse, record, input, output, grad
         )
+        if torch.is_grad_enabled():
+            grad = _LastDerivative.apply(grad, grad_output, ctx.op)
         return grad, None, None, None, None
+
+
+class _LastDerivative(torch.autograd.Function):
+    """With torch's `once_differentiable`, `autograd.grad` would drop the term unnoticed."""
+
+    @staticmethod
+    def forward(ctx: Any, grad: Tensor, grad_output: Tensor, op: str) -> Tensor:
+        ctx.op = op
+        return grad.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise RuntimeError(f"{ctx.op}: second derivatives are not supported")

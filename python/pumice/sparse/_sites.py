@@ -92,6 +92,14 @@ class Sites:
             and torch.equal(indices, self.indices)
         )
 
+    def first_rows(self) -> Tensor:
+        """For each row, the first one in its cell."""
+        places = torch.searchsorted(self.keys, self.keys)
+        if self.order is None:
+            return places
+        order = self.order.long()
+        return torch.empty_like(order).scatter_(0, order, order[places])
+
     def same_as(self, other: "Sites") -> bool:
         return self is other or self.matches(other.indices, other.spatial_shape, other.batch_size)
 

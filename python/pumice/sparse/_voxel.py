@@ -7,7 +7,6 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from pumice import _C
 from pumice._C import Reduction
@@ -138,11 +137,12 @@ class _Devoxelize(torch.autograd.Function):
         return output[:, 0].view(rows.dtype).detach()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         op = "devoxelize_backward"
-        points = _rows.group(op, ctx.saved_tensors[0], ctx.voxels)
-        return _rows.reduce(op, grad_output, points, Reduction.sum), None, None
+        (voxel_of_point,) = ctx.saved_tensors
+        points = _rows.group(op, voxel_of_point, ctx.voxels)
+        grad = _rows.pool(op, grad_output, points, lambda: voxel_of_point[:, None], Reduction.sum)
+        return grad, None, None
 
 
 def _described(value: object) -> str:
@@ -166,6 +166,10 @@ def _check_points(points: Tensor, features: Tensor) -> None:
         raise ValueError(
             f"voxelize: expected features to be of shape [{len(points)}, channels], "
             f"got {_described(features)}"
+        )
+    if features.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        raise ValueError(
+            f"voxelize: expected features to be float32, bfloat16 or float16, got {features.dtype}"
         )
 
 

@@ -1,3 +1,4 @@
+import os
 import re
 import sys
 from dataclasses import asdict
@@ -12,6 +13,7 @@ import segment_lidar
 from lidar import cloud, files, learning, report, scene
 from lidar.unet import UNet
 
+DATA = Path(os.environ.get("PUMICE_TEST_DATA", Path(__file__).parents[4] / "shared" / "data"))
 OFFSET = np.array([770_000.0, 6_277_000.0, 20.0])
 
 
@@ -152,3 +154,30 @@ def test_a_failed_write_keeps_the_earlier_file(capsys, monkeypatch):
     monkeypatch.setattr(torch, "save", fill_the_disk)
     assert "cannot write model.pt: No space" in refusal(capsys, "--out", ".")
     assert {path.name: path.read_bytes() for path in Path().iterdir()} == {"model.pt": b"earlier"}
+
+
+@pytest.mark.parametrize(
+    ("move", "message"),
+    [
+        (lambda xyz: xyz * [1e-5, 1e-5, 1], "project degrees first"),
+        (lambda xyz: (xyz + OFFSET).astype(np.float32), "in steps of 0.5 m"),
+    ],
+)
+def test_coordinates_that_cannot_resolve_a_building_are_refused(arrays, capsys, move, message):
+    np.savez("cloud.npz", **arrays | {"xyz": move(arrays["xyz"])})
+    assert message in refusal(capsys, "cloud.npz")
+
+
+def test_noise_below_the_ground_changes_no_feature(arrays):
+    everything = np.ones(len(arrays["xyz"]), bool)
+    arrays["label"][0] = 7
+    before = cloud.Area(cloud.Cloud(**arrays), everything, 0.5).features
+    arrays["xyz"][0, 2] -= 30
+    assert torch.equal(cloud.Area(cloud.Cloud(**arrays), everything, 0.5).features, before)
+
+
+@pytest.mark.slow
+def test_it_learns_a_real_survey(capsys):
+    assert segment_lidar.main([str(DATA / "ign_lidarhd_6tiles.npz")]) == 0
+    printed = re.search(r"ground, vegetation, building: (\S+)", capsys.readouterr().out)
+    assert float(printed[1]) >= 0.75

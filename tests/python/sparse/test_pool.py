@@ -146,3 +146,12 @@ def test_refusals():
         sparse.MaxPool3d(2)(x)
     with pytest.raises(ValueError, match="SparseTensor, got Tensor"):
         sparse.GlobalMaxPool()(x.features)
+
+
+def test_a_second_derivative_is_refused_rather_than_dropped():
+    features, weight = torch.ones(1, 1, requires_grad=True), torch.ones((), requires_grad=True)
+    x = SparseTensor(features, torch.zeros(1, 2).long(), [2], 1)
+    loss = (functional.avg_pool(x, 2).features * weight).sum()
+    (grad,) = torch.autograd.grad(loss, features, create_graph=True)
+    with pytest.raises(RuntimeError, match="avg_pool: second derivatives"):
+        torch.autograd.grad(loss + grad.square().sum(), weight)

@@ -109,7 +109,7 @@ def test_devoxelize_takes_labels(dtype):
         ({"points": torch.ones(3, 5)}, r"points to be .* got torch.float32 of shape \[3, 5\]"),
         ({"points": torch.tensor([[0], [math.nan], [1]])}, r"finite.* got \[nan\] in row 1"),
         ({"features": torch.ones(2, 1)}, r"features to be of shape \[3, channels\]"),
-        ({"features": torch.ones(3, 1, dtype=torch.int64)}, "float16, got int64"),
+        ({"features": torch.ones(3, 1, dtype=torch.int64)}, "float16, got torch.int64"),
         ({"voxel_size": 0}, "voxel_size to be positive"),
         ({"voxel_size": [1, 1]}, "voxel_size to be 3 numbers"),
         ({"voxel_size": 1e-12}, r"from 1 to 2\^31 - 1 on each axis"),
@@ -131,3 +131,10 @@ def test_voxelize_refuses(change, message):
 def test_devoxelize_refuses_a_voxel_that_is_not_there(voxel):
     with pytest.raises(ValueError, match=f"below 3, the number of voxels, got {voxel}"):
         devoxelize(torch.ones(3, 2), torch.tensor([0, voxel]))
+
+
+def test_devoxelize_has_a_second_derivative():
+    values, weight = torch.ones(1, 1, requires_grad=True), torch.tensor(3.0, requires_grad=True)
+    loss = (devoxelize(values, torch.tensor([0, -1, 0])) * weight).sum()
+    (grad,) = torch.autograd.grad(loss, values, create_graph=True)
+    assert torch.autograd.grad(grad.square().sum(), weight)[0] == 24

@@ -54,8 +54,32 @@ def test_two_rows_in_one_cell(monkeypatch):
     with pytest.warns(UserWarning, match="1 rows lie in the cell of an earlier row") as caught:
         x, y = [layer(on_a_line([1.0, 10.0, 100.0], cells=[2, 3, 2])) for _ in range(2)]
     assert len(caught) == 1
-    assert x.features.flatten().tolist() == y.features.flatten().tolist() == [11, 11, 100]
+    assert x.features.flatten().tolist() == y.features.flatten().tolist() == [11, 11, 11]
     assert y.dense().flatten().tolist() == [0, 0, 11, 11, 0, 0, 0, 0]
+
+
+@pytest.mark.filterwarnings("ignore:.*rows lie in the cell")
+@pytest.mark.parametrize("cells", [[2, 3, 2, 6], [2, 2, 3, 6]])
+def test_a_second_row_in_a_cell_gets_context_from_a_coarser_level(cells):
+    layers = spconv.SparseSequential(
+        spconv.SparseConv1d(1, 1, 2, 2, bias=False, indice_key="down"),
+        spconv.SparseInverseConv1d(1, 1, 2, "down", bias=False),
+    )
+    for weight in layers.parameters():
+        nn.init.ones_(weight)
+    assert layers(on_a_line([1.0] * 4, cells=cells)).features.flatten().tolist() == [2, 2, 2, 1]
+
+
+def test_a_copys_spatial_shape_is_its_own():
+    x = on_a_line([1.0], cells=[2])
+    x.replace_feature(x.features).spatial_shape[0] *= 2
+    assert x.spatial_shape == [8]
+
+
+def test_the_helpers_that_frameworks_import():
+    assert spconv.core.expand_nd(3, 2) == [2, 2, 2]
+    spread = spconv.core.scatter_nd(torch.tensor([[1, 0]]), torch.ones(1, 2), [2, 1, 2])
+    assert spread.tolist() == [[[0, 0]], [[1, 1]]]
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])

@@ -104,6 +104,9 @@ class SparseConvolution(WindowLayer):
             map, output = self._plan_inverse(input) if self.inverse else self._plan(input)
             algorithm = _ALGORITHMS[input.force_algo or self.algo]
             features = convolve(input.features, self.weight, self.bias, map, algorithm=algorithm)
+            if map.output.duplicates:
+                # Pointcept mixes scenes without merging cells, and every row enters its loss.
+                features = features.index_select(0, map.output.first_rows())
         output = output.replace_feature(features)
         return output if add_input is None else output + add_input
 

@@ -13,10 +13,22 @@ from pumice.compat._spconv.core import ConvAlgo
 from pumice.sparse import SparseTensor, _dense
 from pumice.sparse._maps import NeighbourMap
 from pumice.sparse._sites import Sites, outside_graph
+from pumice.sparse._window import per_axis
 
-__all__ = ["ConvAlgo", "IndiceData", "SparseConvTensor"]
+__all__ = ["ConvAlgo", "IndiceData", "SparseConvTensor", "expand_nd", "scatter_nd"]
 
 _warned_of_duplicates = False
+
+
+def expand_nd(ndim: int, val: Any) -> list[int]:
+    return list(per_axis("expand_nd", "val", val, ndim, least=0))
+
+
+def scatter_nd(indices: Tensor, updates: Tensor, shape: Sequence[int]) -> Tensor:
+    """Zeros, but for `updates` at the places that the last axis of `indices` names."""
+    result = updates.new_zeros(tuple(shape))
+    result[indices.long().unbind(-1)] = updates
+    return result
 
 
 class IndiceData:
@@ -108,6 +120,7 @@ class SparseConvTensor:
         tensor = object.__new__(SparseConvTensor)
         tensor.__dict__.update(self.__dict__)
         tensor._features = feature
+        tensor.spatial_shape = [int(size) for size in self.spatial_shape]
         return tensor
 
     def select_by_index(self, valid_indices: Tensor) -> "SparseConvTensor":
@@ -189,7 +202,7 @@ def _warn_of_duplicates(sites: Sites) -> None:
     if sites.duplicates and not _warned_of_duplicates:
         warnings.warn(
             f"SparseConvTensor: {sites.duplicates} rows lie in the cell of an earlier row. The "
-            "first row stands for each cell; a later one keeps its place but has no neighbours. "
+            "first row stands for each cell; a later one keeps its place and gets the same output. "
             "This warning is given once.",
             stacklevel=2,
         )

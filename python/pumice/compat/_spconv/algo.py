@@ -1,0 +1,3 @@
+from pumice.compat._spconv.core import ConvAlgo
+
+__all__ = ["ConvAlgo"]
