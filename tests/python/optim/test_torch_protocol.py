@@ -73,6 +73,9 @@ def test_a_late_group_and_missing_gradients(case, device):
     def script(build, parameters):
         optimizer = train(build(parameters[:1]), 2)
         optimizer.add_param_group({"params": parameters[1], "lr": 0.05})
+        if type(optimizer) is torch.optim.Adagrad:
+            # torch 2.11's Adagrad makes state only in its constructor.
+            optimizer.state.update(build(parameters[1:2]).state)
         for step in range(4):
             set_gradients(parameters, step)
             parameters[step % 2].grad = None
