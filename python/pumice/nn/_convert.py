@@ -30,11 +30,14 @@ def convert_norms(model: torch.nn.Module, *, memory_efficient: bool = False) -> 
     for _, module, replacement in found:
         if replacement is not None:
             module.__class__ = replacement
-        if isinstance(module, LayerNorm | RMSNorm) or type(module).__module__ == __name__:
-            vars(module)["memory_efficient"] = memory_efficient or vars(module).get(
-                "memory_efficient", False
-            )
+            vars(module).setdefault("memory_efficient", False)
+        if memory_efficient and _is_pumices(module):
+            vars(module)["memory_efficient"] = True
     return [name for name, _, replacement in found if replacement is not None]
+
+
+def _is_pumices(module: torch.nn.Module) -> bool:
+    return isinstance(module, LayerNorm | RMSNorm) or type(module).__module__ == __name__
 
 
 def _replacement(module: torch.nn.Module) -> type | None:

@@ -89,10 +89,7 @@ class NativeOptimizer(torch.optim.Optimizer):
     @_disable_dynamo
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Updates every parameter that has a gradient. Gradients are not changed."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = _engine.loss_from(closure)
         # State made in inference mode could not be updated outside it.
         with torch.inference_mode(False), torch.no_grad(), _engine.scaler_released_on_error(self):
             self._check_clip_groups(self.param_groups)

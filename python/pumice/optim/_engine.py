@@ -13,7 +13,7 @@ advances, or this step's number from 1. Moments come in the order that src/optim
 
 import contextlib
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,6 +54,13 @@ class StepReport:
     skipped: Tensor | None = None
     grad_norm: Tensor | None = None
     clip_group_norms: dict[str, Tensor] = field(default_factory=dict)
+
+
+def loss_from(closure: Callable[[], float] | None) -> float | None:
+    if closure is None:
+        return None
+    with torch.enable_grad():
+        return closure()
 
 
 def step_options(**values: Any) -> _C.StepOptions:

@@ -77,10 +77,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         _C.check_step_options(self._name, self._options(group, lr))
 
     def _step(self, closure: Callable[[], float] | None) -> float | None:
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = _engine.loss_from(closure)
         with torch.no_grad(), _engine.scaler_released_on_error(self):
             # Nothing is recorded until the engine has accepted the step.
             states: dict[Tensor, State] = {}

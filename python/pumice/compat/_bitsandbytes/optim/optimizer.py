@@ -80,10 +80,7 @@ class Optimizer8bit(torch.optim.Optimizer):
     def step(self, closure: Callable[[], float]) -> float: ...
     @_disable_dynamo
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = _engine.loss_from(closure)
         places = [place for place in self._places() if place[1].grad is not None]
         if not (self._is_replaced("init_state") or self._is_replaced("update_step")):
             self._update(places)
