@@ -78,6 +78,12 @@ def test_the_error_does_not_grow_with_the_number_of_rows(kind, backend, device):
 
 
 @each_kind
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+def test_wide_rows_that_are_aligned_to_only_eight_bytes(kind, dtype, device):
+    assert_within_twice_torchs_error(kind, draw(kind, (5, 16396), dtype, device=device))
+
+
+@each_kind
 def test_the_widest_rows(kind, device):
     assert_within_twice_torchs_error(kind, draw(kind, (2, 262144), device=device))
 
