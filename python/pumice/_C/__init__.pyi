@@ -1,0 +1,7 @@
+# One stub for each file of bindings/.
+from pumice._C._norm import *  # noqa: F403
+from pumice._C._optim import *  # noqa: F403
+from pumice._C._runtime import *  # noqa: F403
+from pumice._C._sparse import *  # noqa: F403
+from pumice._C._sparse_conv import *  # noqa: F403
+from pumice._C._sparse_ops import *  # noqa: F403
