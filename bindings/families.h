@@ -10,5 +10,6 @@ void bind_norm(nanobind::module_& module);
 void bind_runtime(nanobind::module_& module);
 void bind_sparse_ops(nanobind::module_& module);
 void bind_sparse(nanobind::module_& module);
+void bind_sparse_conv(nanobind::module_& module);
 
 }  // namespace pumice::bindings

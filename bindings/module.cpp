@@ -9,4 +9,5 @@ NB_MODULE(_C, module) {
   bind_optim(module);
   bind_norm(module);
   bind_sparse(module);
+  bind_sparse_conv(module);
 }

@@ -8,9 +8,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "core/portable.h"
 #include "families.h"
-#include "pumice/error.h"
+#include "sparse_calls.h"
 #include "torch_interop.h"
 
 namespace nb = nanobind;
@@ -44,47 +43,6 @@ SparseWindow window_of(const WindowSizes& window) {
           .stride = axes_of(window[1]),
           .padding = axes_of(window[2]),
           .dilation = axes_of(window[3])};
-}
-
-SparseTable table_of(nb::handle neighbours, nb::handle order, const char* op) {
-  return {.taps = view_of(neighbours, op, "neighbours").sizes[0],
-          .neighbours = buffer_of(neighbours, op, "neighbours"),
-          .order = buffer_of(order, op, "order")};
-}
-
-std::vector<SparseTable> tables_of(const nb::list& tables, const nb::list& orders, const char* op) {
-  if (tables.size() != orders.size()) {
-    throw ArgumentError(op, "orders", "one for each table", std::to_string(orders.size()));
-  }
-  std::vector<SparseTable> result;
-  result.reserve(tables.size());
-  for (std::size_t i = 0; i < tables.size(); ++i) {
-    result.push_back(table_of(tables[i], orders[i], op));
-  }
-  return result;
-}
-
-// The workspace is a tensor made by `like`, so that torch's allocator ties it to the stream.
-template <class Arguments>
-nb::object workspace_for(const Arguments& arguments, nb::handle like, const char* op) {
-  const int size = size_of(view_of(like, op, "workspace").dtype);
-  return like.attr("new_empty")(ceil_div(workspace_bytes(arguments), size));
-}
-
-template <class Result, class Arguments>
-Result run_in(const nb::object& workspace,
-              Result (*operation)(const Arguments&, const Buffer&, Stream),
-              const Arguments& arguments, const char* op) {
-  const Buffer buffer = buffer_of(workspace, op, "workspace");
-  const Stream stream = current_stream(buffer.device);
-  const nb::gil_scoped_release unlocked;
-  return operation(arguments, buffer, stream);
-}
-
-template <class Result, class Arguments>
-Result run(Result (*operation)(const Arguments&, const Buffer&, Stream), const Arguments& arguments,
-           nb::handle like, const char* op) {
-  return run_in(workspace_for(arguments, like, op), operation, arguments, op);
 }
 
 std::pair<bool, std::int64_t> index(nb::handle indices, const nb::tuple& sites,
@@ -144,39 +102,6 @@ void sort_by_mask(nb::handle neighbours, nb::handle order, nb::handle sorted,
   run(sparse_sort_by_mask, arguments, neighbours, op);
 }
 
-void conv(nb::handle input, nb::handle weight, nb::handle bias, nb::handle output,
-          const nb::list& neighbours, const nb::list& orders, bool mirrored, bool implicit) {
-  const char* op = "sparse_conv";
-  const std::vector<SparseTable> tables = tables_of(neighbours, orders, op);
-  const SparseConv arguments{
-      .route = {.tables = tables, .mirrored = mirrored, .implicit = implicit},
-      .input = view_of(input, op, "features"),
-      .weight = view_of(weight, op, "weight"),
-      .bias = buffer_of(bias, op, "bias"),
-      .output = view_of(output, op, "output")};
-  run(sparse_conv, arguments, input, op);
-}
-
-void weight_gradient(nb::handle input, nb::handle grad_output, nb::handle grad_weight,
-                     const nb::list& neighbours, const nb::list& orders, bool mirrored,
-                     bool implicit) {
-  const char* op = "sparse_conv_weight_gradient";
-  const std::vector<SparseTable> tables = tables_of(neighbours, orders, op);
-  const SparseWeightGradient arguments{
-      .route = {.tables = tables, .mirrored = mirrored, .implicit = implicit},
-      .input = view_of(input, op, "features"),
-      .grad_output = view_of(grad_output, op, "grad_output"),
-      .grad_weight = view_of(grad_weight, op, "grad_weight")};
-  run(sparse_conv_weight_gradient, arguments, input, op);
-}
-
-void bias_gradient(nb::handle grad_output, nb::handle grad_bias) {
-  const char* op = "sparse_conv_bias_gradient";
-  const SparseBiasGradient arguments{.grad_output = view_of(grad_output, op, "grad_output"),
-                                     .grad_bias = buffer_of(grad_bias, op, "grad_bias")};
-  run(sparse_conv_bias_gradient, arguments, grad_output, op);
-}
-
 }  // namespace
 
 void bind_sparse(nb::module_& module) {
@@ -188,9 +113,6 @@ void bind_sparse(nb::module_& module) {
   module.def("sparse_link", &link);
   module.def("sparse_reverse", &reverse, value, optional, value);
   module.def("sparse_sort_by_mask", &sort_by_mask, value, optional, value, value);
-  module.def("sparse_conv", &conv, value, value, optional, value, value, value, value, value);
-  module.def("sparse_conv_weight_gradient", &weight_gradient);
-  module.def("sparse_conv_bias_gradient", &bias_gradient);
 }
 
 }  // namespace pumice::bindings
