@@ -1,0 +1,3 @@
+"""Training on several processes. See docs/distributed.md."""
+
+__all__: list[str] = []
