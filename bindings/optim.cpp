@@ -92,6 +92,18 @@ Prepared<optim::Step> prepare_step(const char* op, const Options& options, const
           .borrowed = nb::make_tuple(entries, lr, loss_scale, skip, clip_factors)};
 }
 
+void measure_step(const Prepared<optim::Step>& step, nb::handle trust_sums, nb::handle workspace) {
+  const Buffer sums = buffer_of(trust_sums, "pumice.optim", "the trust sums");
+  step.run(workspace,
+           [&](const Buffer& space, void* stream) { step.work.measure(sums, space, stream); });
+}
+
+void run_step(const Prepared<optim::Step>& step, nb::handle workspace, nb::handle trust_sums) {
+  const Buffer sums = buffer_of(trust_sums, "pumice.optim", "the trust sums");
+  step.run(workspace,
+           [&](const Buffer& space, void* stream) { step.work.run(space, stream, sums); });
+}
+
 Prepared<optim::Gradients> prepare_gradients(const char* op, const nb::list& tensors,
                                              bool writable) {
   const Device device = view_of(tensors[0], op, "a gradient").device;
@@ -120,7 +132,8 @@ void bind_options(nb::module_& module) {
       .value("adagrad", Rule::adagrad)
       .value("lion", Rule::lion)
       .value("ademamix", Rule::ademamix)
-      .value("assign", Rule::assign);
+      .value("assign", Rule::assign)
+      .value("adamax", Rule::adamax);
   nb::enum_<Trust>(module, "Trust")
       .value("none", Trust::none)
       .value("lamb", Trust::lamb)
@@ -150,10 +163,13 @@ void bind_options(nb::module_& module) {
       .def_rw("t_alpha", &Options::t_alpha)
       .def_rw("t_beta3", &Options::t_beta3)
       .def_rw("trust_coefficient", &Options::trust_coefficient)
+      .def_rw("max_weight_norm", &Options::max_weight_norm)
       .def_rw("decoupled_weight_decay", &Options::decoupled_weight_decay)
       .def_rw("bias_correction", &Options::bias_correction)
       .def_rw("grad_averaging", &Options::grad_averaging)
       .def_rw("nesterov", &Options::nesterov)
+      .def_rw("always_dampens", &Options::always_dampens)
+      .def_rw("keeps_momentum", &Options::keeps_momentum)
       .def_rw("amsgrad", &Options::amsgrad)
       .def_rw("centered", &Options::centered)
       .def_rw("maximize", &Options::maximize)
@@ -169,10 +185,8 @@ void bind_optim(nb::module_& module) {
   using Step = Prepared<optim::Step>;
   nb::class_<Step>(module, "PreparedStep")
       .def("workspace_bytes", [](const Step& step) { return step.work.workspace_bytes(); })
-      .def("run", [](const Step& step, nb::handle workspace) {
-        step.run(workspace,
-                 [&](const Buffer& space, void* stream) { step.work.run(space, stream); });
-      });
+      .def("measure", &measure_step)
+      .def("run", &run_step, nb::arg(), nb::arg().none() = nb::none());
   module.def("prepare_step", &prepare_step, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
              nb::arg().none(), nb::arg().none(), nb::arg().none());
 

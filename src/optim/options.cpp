@@ -29,6 +29,7 @@ void check_options(std::string_view op, const Options& options) {
   below_one("betas[1]", options.beta2);
   below_one("betas[2]", options.beta3);
   require(std::isfinite(options.dampening), "dampening", "finite", options.dampening);
+  require(options.max_weight_norm >= 0, "max_weight_norm", "not negative", options.max_weight_norm);
   if (options.rule == Rule::rmsprop) {
     require(options.alpha <= 1, "alpha", "in [0, 1]", options.alpha);
   }

@@ -7,17 +7,18 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <string_view>
 
 namespace pumice::optim {
 
 // `assign` stores the gradient as the one moment and leaves the weight: it encodes state.
-enum class Rule : std::uint8_t { sgd, adam, rmsprop, adagrad, lion, ademamix, assign };
+enum class Rule : std::uint8_t { sgd, adam, rmsprop, adagrad, lion, ademamix, assign, adamax };
 
 // A factor for each tensor, from whole-tensor norms. It is 1 where a norm is zero.
 enum class Trust : std::uint8_t {
   none,
-  lamb,  // |w| / |u + weight_decay * w|, which scales the decay too
+  lamb,  // min(|w|, max_weight_norm) / |u + weight_decay * w|, which scales the decay too
   lars,  // coefficient * |w| / (|g| + weight_decay * |w|); it and lr scale g ahead of the rule
   clip,  // min(1, coefficient * |w| / |u|), bitsandbytes' max_unorm
 };
@@ -39,10 +40,13 @@ struct Options {
   double t_alpha = 0;  // AdEMAMix's warm-ups, in steps; 0 for none
   double t_beta3 = 0;
   double trust_coefficient = 0;
+  double max_weight_norm = std::numeric_limits<double>::infinity();
   bool decoupled_weight_decay = false;
   bool bias_correction = true;
   bool grad_averaging = true;  // if not, Adam's mean takes the whole gradient, not 1 - beta1 of it
   bool nesterov = false;
+  bool always_dampens = false;  // also in SGD's first step, and without momentum
+  bool keeps_momentum = false;  // SGD has its moment even while the momentum is 0
   bool amsgrad = false;
   bool centered = false;
   bool maximize = false;

@@ -65,14 +65,15 @@ struct Sgd {
 
   static PUMICE_INLINE Sgd at_step(const optim::Options& options, std::int64_t step) {
     const auto mu = static_cast<float>(options.momentum);
+    const bool dampens = options.always_dampens || (options.momentum != 0 && step > 1);
     return {.momentum = {.keep = mu,
-                         .take = step == 1 ? 1.0F : static_cast<float>(1 - options.dampening)},
+                         .take = dampens ? static_cast<float>(1 - options.dampening) : 1.0F},
             .look_ahead = {.keep = options.nesterov ? mu : 1.0F,
                            .take = options.nesterov ? 1.0F : 0.0F}};
   }
   template <class F>
   PUMICE_INLINE F direction(F gradient, F* moments) const {
-    if constexpr (!with_momentum) return gradient;
+    if constexpr (!with_momentum) return gradient * momentum.take;
     moments[0] = momentum.of(moments[0], gradient);
     return look_ahead.of(moments[0], gradient);
   }
@@ -105,6 +106,29 @@ struct Adam {
   PUMICE_INLINE F direction(F gradient, F* moments) const {
     advance(gradient, moments);
     return moments[0] / divisor.of(moments[moment_count - 1]);
+  }
+};
+
+// Moments: the mean, and the decaying peak of the gradient's magnitude.
+struct AdaMax {
+  static constexpr int moment_count = 2;
+  Average first;
+  float peak_kept;
+  float correction;
+  float eps;
+
+  static PUMICE_INLINE AdaMax at_step(const optim::Options& options, std::int64_t step) {
+    const double correction = options.bias_correction ? bias_correction(options.beta1, step) : 1;
+    return {.first = Average::with_beta(options.beta1),
+            .peak_kept = static_cast<float>(options.beta2),
+            .correction = static_cast<float>(correction),
+            .eps = static_cast<float>(options.eps)};
+  }
+  template <class F>
+  PUMICE_INLINE F direction(F gradient, F* moments) const {
+    moments[0] = first.of(moments[0], gradient);
+    moments[1] = max(moments[1] * peak_kept, abs(gradient));
+    return moments[0] / ((moments[1] + eps) * correction);
   }
 };
 
@@ -234,9 +258,11 @@ PUMICE_INLINE auto with_rule(const optim::Options& options, Visit&& visit) {
   const bool momentum = options.momentum != 0;
   switch (options.rule) {
     case optim::Rule::sgd:
-      return momentum ? visit(Sgd<true>{}) : visit(Sgd<false>{});
+      return momentum || options.keeps_momentum ? visit(Sgd<true>{}) : visit(Sgd<false>{});
     case optim::Rule::adam:
       return options.amsgrad ? visit(Adam<true>{}) : visit(Adam<false>{});
+    case optim::Rule::adamax:
+      return visit(AdaMax{});
     case optim::Rule::rmsprop:
       if (options.centered) {
         return momentum ? visit(RmsProp<true, true>{}) : visit(RmsProp<true, false>{});

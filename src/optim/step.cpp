@@ -158,13 +158,13 @@ void Step::run_one_by_one(StepJob job, Stream stream) const {
     job.list.entries = &entry;
     job.list.entry_count = 1;
     PUMICE_KERNEL(backend_, optimizer_step)(job, stream);
+    if (job.trust_sums != nullptr) ++job.trust_sums;
   }
 }
 
-void Step::run(const Buffer& workspace, void* stream) const {
+StepJob Step::job_in(const Buffer& workspace) const {
   StepJob job = job_;
   job.list = tensors_.list();
-  if (job.list.entry_count == 0) return;
   const WorkspaceLayout layout(job.list, job, backend_);
   check_workspace(op_, workspace, layout.end, device_);
   auto* base = static_cast<char*>(workspace.data);
@@ -172,7 +172,33 @@ void Step::run(const Buffer& workspace, void* stream) const {
   job.chunk_sums = reinterpret_cast<TrustSums<float>*>(base + layout.chunk_sums);
   job.spare_scales = reinterpret_cast<float*>(base + layout.spare_scales);
   job.list_copy = base + layout.list_copy;
+  return job;
+}
 
+TrustSums<double>* Step::checked_sums(const Buffer& trust_sums) const {
+  if (job_.options.trust == Trust::none) {
+    throw ArgumentError(op_, "a step with trust sums", "one with a trust ratio", "one without");
+  }
+  check_buffer(op_, "the trust sums", trust_sums, DType::float64,
+               std::int64_t{2} * tensors_.list().entry_count, device_);
+  return static_cast<TrustSums<double>*>(trust_sums.data);
+}
+
+void Step::measure(const Buffer& trust_sums, const Buffer& workspace, void* stream) const {
+  if (tensors_.list().entry_count == 0) return;
+  StepJob job = job_in(workspace);
+  job.trust_sums = checked_sums(trust_sums);
+  job.only_measures = true;
+  PUMICE_KERNEL(backend_, optimizer_step)(job, {.device = device_, .handle = stream});
+}
+
+void Step::run(const Buffer& workspace, void* stream, const Buffer& trust_sums) const {
+  if (tensors_.list().entry_count == 0) return;
+  StepJob job = job_in(workspace);
+  if (trust_sums.present()) {
+    job.trust_sums = checked_sums(trust_sums);
+    job.probes = job.spare_count > 0;
+  }
   const Stream queue{.device = device_, .handle = stream};
   if (weights_share_memory()) {
     run_one_by_one(job, queue);

@@ -56,12 +56,19 @@ class Step {
   void add(const Parameter& parameter);
 
   [[nodiscard]] std::int64_t workspace_bytes() const;
-  void run(const Buffer& workspace, void* stream) const;
+
+  // For shards, whose trust ratios need the norms of the whole tensors. `measure` writes nothing
+  // but `trust_sums`: two float64 for each parameter, the squared norms of its weight and of its
+  // ratio's divisor. The caller adds them up across the shards, and gives them to `run`.
+  void measure(const Buffer& trust_sums, const Buffer& workspace, void* stream) const;
+  void run(const Buffer& workspace, void* stream, const Buffer& trust_sums = {}) const;
 
  private:
   MomentEntry add_moment(const Moment& moment, std::int64_t count);
   template <class T>
   T* single_value(const char* argument, const Buffer& buffer, DType dtype) const;
+  [[nodiscard]] StepJob job_in(const Buffer& workspace) const;
+  [[nodiscard]] TrustSums<double>* checked_sums(const Buffer& trust_sums) const;
   [[nodiscard]] bool weights_share_memory() const;
   void run_one_by_one(StepJob job, Stream stream) const;
 

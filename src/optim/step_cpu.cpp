@@ -222,7 +222,8 @@ void finish_probe(const optim::StepJob& job, int index) {
     sums.weight += job.chunk_sums[chunk].weight;
     sums.divisor += job.chunk_sums[chunk].divisor;
   }
-  apply_trust(job, index, sums);
+  take_probed_sums(job, index, sums);
+  if (job.only_measures) return;
   for (const MomentEntry& moment : entry.moments) {
     if (!moment.has_wide_scales()) continue;
     for (std::int64_t i = 0; i < moment.scale_count; ++i) trade_wide_scale(job, moment, i);
@@ -238,7 +239,7 @@ void optimizer_step(const optim::StepJob& job, Stream /*stream*/) {
     run_pass<Pass::probe>(job);
     for (int index = 0; index < job.list.entry_count; ++index) finish_probe(job, index);
   }
-  run_pass<Pass::update>(job);
+  if (!job.only_measures) run_pass<Pass::update>(job);
 }
 
 #ifdef PUMICE_TARGET_SCALAR

@@ -213,7 +213,8 @@ __global__ void finish_probes(__grid_constant__ GridConstant<StepJob> job) {
   }
   sums.weight = block_sum(sums.weight, shared_memory<double>());
   sums.divisor = block_sum(sums.divisor, shared_memory<double>());
-  if (threadIdx.x == 0) apply_trust(job, index, sums);
+  if (threadIdx.x == 0) take_probed_sums(job, index, sums);
+  if (job.only_measures) return;
   for (const MomentEntry& moment : entry.moments) {
     if (!moment.has_wide_scales()) continue;
     for (std::int64_t i = threadIdx.x; i < moment.scale_count; i += block_threads) {
@@ -251,7 +252,7 @@ void optimizer_step(const StepJob& job, Stream stream) {
         {.blocks = tensors, .threads = block_threads, .shared_bytes = block_warps * sizeof(double)},
         stream, on_device);
   }
-  run_pass<Pass::update>("optimizer update", on_device, stream);
+  if (!job.only_measures) run_pass<Pass::update>("optimizer update", on_device, stream);
 }
 
 }  // namespace pumice::PUMICE_TARGET

@@ -4,6 +4,8 @@
 //   probe    each chunk, only for a trust ratio or a scale wider than a tile: measure the update
 //            without writing it; then each tensor: fold the measurements in
 //   update   each chunk: one pass over weight, gradient and moments
+//
+// A job that only measures stops after the probe, and writes nothing but its sums.
 #pragma once
 
 #include "core/dispatch.h"
@@ -77,6 +79,9 @@ struct StepJob {
   TensorList<ParameterEntry> list;
   int moment_count;
   bool probes;
+  bool only_measures;
+  // One for each entry: what a job that only measures writes, and any other takes its ratios from.
+  TrustSums<double>* trust_sums;
   // Single values in the device's memory, each optional.
   const float* lr;
   const float* loss_scale;

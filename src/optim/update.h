@@ -35,32 +35,6 @@ PUMICE_INLINE float learning_rate(const optim::StepJob& job) {
   return job.lr != nullptr ? *job.lr : static_cast<float>(job.options.lr);
 }
 
-PUMICE_INLINE void begin_step(const optim::StepJob& job, int index) {
-  const optim::ParameterEntry& entry = job.list.entries[index];
-  const optim::Options& options = job.options;
-  optim::Factors& factors = job.factors[index];
-  factors.skipped = job.skip != nullptr && *job.skip != 0;
-  if (factors.skipped) return;
-
-  const std::int64_t step = entry.step_counter != nullptr ? ++*entry.step_counter : entry.step;
-  factors.noise_key = derive_key(derive_key(0, entry.identity), step);
-
-  double gain = options.maximize ? -1 : 1;
-  if (job.loss_scale != nullptr) gain /= *job.loss_scale;
-  if (entry.clip_factor != nullptr) gain *= *entry.clip_factor;
-  factors.gradient_gain = static_cast<float>(gain);
-
-  const auto decay = static_cast<float>(options.weight_decay);
-  factors.step_size = learning_rate(job);
-  factors.coupled_decay = options.decoupled_weight_decay ? 0 : decay;
-  factors.shrink = options.decoupled_weight_decay ? factors.step_size * decay : 0;
-  with_rule(options, [&](auto kind) {
-    const auto rule = decltype(kind)::at_step(options, step);
-    static_assert(sizeof rule <= sizeof factors.rule);
-    memcpy(factors.rule, &rule, sizeof rule);
-  });
-}
-
 PUMICE_INLINE void apply_trust(const optim::StepJob& job, int index,
                                optim::TrustSums<double> sums) {
   const optim::Options& options = job.options;
@@ -80,13 +54,51 @@ PUMICE_INLINE void apply_trust(const optim::StepJob& job, int index,
     factors.coupled_decay *= gain;
     factors.step_size = 1;
   } else if (defined && options.trust == optim::Trust::lamb) {
-    const auto ratio = static_cast<float>(weight / divisor);
+    const double capped = ::fmin(weight, options.max_weight_norm);
+    const auto ratio = static_cast<float>(capped > 0 ? capped / divisor : 1);
     factors.step_size *= ratio;
     factors.shrink *= ratio;
   } else if (defined && options.trust == optim::Trust::clip) {
     factors.step_size *=
         static_cast<float>(::fmin(1.0, options.trust_coefficient * weight / divisor));
   }
+}
+
+PUMICE_INLINE void begin_step(const optim::StepJob& job, int index) {
+  const optim::ParameterEntry& entry = job.list.entries[index];
+  const optim::Options& options = job.options;
+  optim::Factors& factors = job.factors[index];
+  factors.skipped = job.skip != nullptr && *job.skip != 0;
+  if (job.only_measures) job.trust_sums[index] = {};
+  if (factors.skipped) return;
+
+  const std::int64_t step = entry.step_counter != nullptr ? *entry.step_counter + 1 : entry.step;
+  if (entry.step_counter != nullptr && !job.only_measures) *entry.step_counter = step;
+  factors.noise_key = derive_key(derive_key(0, entry.identity), step);
+
+  double gain = options.maximize ? -1 : 1;
+  if (job.loss_scale != nullptr) gain /= *job.loss_scale;
+  if (entry.clip_factor != nullptr) gain *= *entry.clip_factor;
+  factors.gradient_gain = static_cast<float>(gain);
+
+  const auto decay = static_cast<float>(options.weight_decay);
+  factors.step_size = learning_rate(job);
+  factors.coupled_decay = options.decoupled_weight_decay ? 0 : decay;
+  factors.shrink = options.decoupled_weight_decay ? factors.step_size * decay : 0;
+  with_rule(options, [&](auto kind) {
+    const auto rule = decltype(kind)::at_step(options, step);
+    static_assert(sizeof rule <= sizeof factors.rule);
+    memcpy(factors.rule, &rule, sizeof rule);
+  });
+  if (job.trust_sums != nullptr && !job.only_measures) {
+    apply_trust(job, index, job.trust_sums[index]);
+  }
+}
+
+PUMICE_INLINE void take_probed_sums(const optim::StepJob& job, int index,
+                                    optim::TrustSums<double> sums) {
+  if (job.only_measures) job.trust_sums[index] = sums;
+  if (job.trust_sums == nullptr) apply_trust(job, index, sums);
 }
 
 // Afterwards the state holds the new scale, and the spare one the old.
