@@ -64,6 +64,19 @@ PUMICE_DEVICE_INLINE bool warp_any(bool vote, CallSite site = CallSite::here()) 
   return warp_ballot(vote, site) != 0;
 }
 
+// Bit i says whether lane i has this lane's `value`.
+PUMICE_DEVICE_INLINE std::uint32_t warp_match(std::int32_t value,
+                                              [[maybe_unused]] CallSite site = CallSite::here()) {
+#ifdef __CUDACC__
+  return __match_any_sync(all_lanes, value);
+#else
+  const std::int32_t* values = executor::exchange(value, site);
+  std::uint32_t same = 0;
+  for (int lane = 0; lane < warp_size; ++lane) same |= (values[lane] == value ? 1U : 0U) << lane;
+  return same;
+#endif
+}
+
 template <class T>
 PUMICE_DEVICE_INLINE T warp_sum(T value, CallSite site = CallSite::here()) {
 #ifdef __CUDACC__
@@ -103,6 +116,31 @@ PUMICE_DEVICE_INLINE T block_sum(T value, T* scratch, CallSite site = CallSite::
   value = lane_index() < static_cast<int>(blockDim.x / warp_size) ? scratch[lane_index()] : T{};
   block_barrier(site);
   return warp_sum(value, site);
+}
+
+struct PrefixSum {
+  std::int32_t before;  // of the threads with lower indices
+  std::int32_t total;
+};
+
+// `scratch` is as for block_sum.
+PUMICE_DEVICE_INLINE PrefixSum block_prefix_sum(std::int32_t value, std::int32_t* scratch,
+                                                CallSite site = CallSite::here()) {
+  std::int32_t through = value;
+  PUMICE_UNROLL
+  for (int distance = 1; distance < warp_size; distance *= 2) {
+    const std::int32_t earlier = shuffle(through, lane_index() - distance + warp_size, site);
+    if (lane_index() >= distance) through += earlier;
+  }
+  if (lane_index() == warp_size - 1) scratch[warp_index()] = through;
+  block_barrier(site);
+  PrefixSum sum{.before = through - value, .total = 0};
+  for (int warp = 0; warp < static_cast<int>(blockDim.x / warp_size); ++warp) {
+    if (warp < warp_index()) sum.before += scratch[warp];
+    sum.total += scratch[warp];
+  }
+  block_barrier(site);
+  return sum;
 }
 
 }  // namespace pumice::PUMICE_TARGET

@@ -77,11 +77,41 @@ void launch_kernel(const char* name, const void* kernel, const LaunchShape& shap
 }
 
 void fill_zero_async(void* data, std::int64_t bytes, Stream stream) {
+  fill_bytes_async(data, 0, bytes, stream);
+}
+
+void fill_bytes_async(void* data, std::uint8_t value, std::int64_t bytes, Stream stream) {
   if (bytes == 0) return;
-  const DeviceGuard guard(stream.device, "fill_zero_async");
-  check(cudaMemsetAsync(data, 0, static_cast<std::size_t>(bytes),
+  constexpr const char* op = "fill_bytes_async";
+  const DeviceGuard guard(stream.device, op);
+  check(cudaMemsetAsync(data, value, static_cast<std::size_t>(bytes),
                         static_cast<cudaStream_t>(stream.handle)),
-        "fill_zero_async", "clear memory");
+        op, "fill memory");
+}
+
+void* allocate_async(std::int64_t bytes, Stream stream) {
+  constexpr const char* op = "allocate_async";
+  const DeviceGuard guard(stream.device, op);
+  void* data = nullptr;
+  check(cudaMallocAsync(&data, static_cast<std::size_t>(bytes),
+                        static_cast<cudaStream_t>(stream.handle)),
+        op, "allocate scratch memory");
+  return data;
+}
+
+void free_async(void* data, Stream stream) noexcept try {
+  const DeviceGuard guard(stream.device, "free_async");
+  cudaFreeAsync(data, static_cast<cudaStream_t>(stream.handle));
+} catch (const BackendError&) {  // NOLINT(bugprone-empty-catch): sticky, as for the guard.
+}
+
+void copy_to_host(void* to, const void* from, std::int64_t bytes, Stream stream) {
+  constexpr const char* op = "read_from_device";
+  const DeviceGuard guard(stream.device, op);
+  auto* const queue = static_cast<cudaStream_t>(stream.handle);
+  check(cudaMemcpyAsync(to, from, static_cast<std::size_t>(bytes), cudaMemcpyDeviceToHost, queue),
+        op, "copy to the host");
+  check(cudaStreamSynchronize(queue), op, "finish the stream's work");
 }
 
 int multiprocessor_count(Device device) {

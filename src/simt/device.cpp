@@ -1,8 +1,23 @@
 #include "simt/device.h"
 
+#include <atomic>
+
 #include "pumice/error.h"
 
 namespace pumice {
+namespace {
+
+std::atomic<std::int64_t> device_reads = 0;
+
+}  // namespace
+
+void read_from_device(Backend backend, void* to, const void* from, std::int64_t bytes,
+                      Stream stream) {
+  ++device_reads;
+  PUMICE_DEVICE_KERNEL(backend, copy_to_host)(to, from, bytes, stream);
+}
+
+std::int64_t count_of_device_reads() { return device_reads; }
 
 void check_launch(const char* name, const LaunchShape& shape, std::int64_t parameter_bytes) {
   const auto check = [name](const char* what, std::int64_t value, std::int64_t least,

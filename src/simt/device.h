@@ -32,9 +32,22 @@ struct LaunchShape {
 void check_launch(const char* name, const LaunchShape& shape, std::int64_t parameter_bytes);
 
 PUMICE_DECLARE_KERNEL(void fill_zero_async(void* data, std::int64_t bytes, Stream stream))
+PUMICE_DECLARE_KERNEL(void fill_bytes_async(void* data, std::uint8_t value, std::int64_t bytes,
+                                            Stream stream))
+// Memory for the work queued on `stream` between the two calls. Neither waits.
+PUMICE_DECLARE_KERNEL(void* allocate_async(std::int64_t bytes, Stream stream))
+PUMICE_DECLARE_KERNEL(void free_async(void* data, Stream stream) noexcept)
+// Waits for the stream. Call it through read_from_device.
+PUMICE_DECLARE_KERNEL(void copy_to_host(void* to, const void* from, std::int64_t bytes,
+                                        Stream stream))
 PUMICE_DECLARE_KERNEL(int multiprocessor_count(Device device))
 // The address at which kernels see pinned host memory. Legal while a graph is being captured.
 PUMICE_DECLARE_KERNEL(void* device_pointer_for(void* host))
+
+// The library's only wait for a device. Tests count the calls.
+void read_from_device(Backend backend, void* to, const void* from, std::int64_t bytes,
+                      Stream stream);
+std::int64_t count_of_device_reads();
 
 namespace cuda {
 
@@ -46,3 +59,9 @@ std::string describe_build_and_devices();
 
 }  // namespace cuda
 }  // namespace pumice
+
+// As PUMICE_KERNEL, for a function that only CUDA and the executor have.
+#define PUMICE_DEVICE_KERNEL(backend, name)                                              \
+  ::pumice::choose_kernel<decltype(::pumice::cuda::name)>(                               \
+      backend, nullptr, nullptr, nullptr, nullptr, PUMICE_IF_SIMT(::pumice::simt::name), \
+      PUMICE_IF_CUDA(::pumice::cuda::name))

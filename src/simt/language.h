@@ -44,4 +44,32 @@ using executor::CallSite;
 PUMICE_DEVICE_INLINE int lane_index() { return static_cast<int>(threadIdx.x % warp_size); }
 PUMICE_DEVICE_INLINE int warp_index() { return static_cast<int>(threadIdx.x / warp_size); }
 
+PUMICE_DEVICE_INLINE int popcount(std::uint32_t bits) {
+#ifdef __CUDACC__
+  return __popc(bits);
+#else
+  return __builtin_popcount(bits);
+#endif
+}
+
+// `bits` must not be zero.
+PUMICE_DEVICE_INLINE int lowest_set_bit(std::uint32_t bits) {
+#ifdef __CUDACC__
+  return __ffs(static_cast<int>(bits)) - 1;
+#else
+  return __builtin_ctz(bits);
+#endif
+}
+
+// A device-side assertion: the card prints the message, and every later CUDA call of the process
+// fails. It is for what would otherwise be a silent wrong result. The executor's launch throws.
+PUMICE_DEVICE_INLINE void fail_on_device(const char* message,
+                                         [[maybe_unused]] CallSite site = CallSite::here()) {
+#ifdef __CUDACC__
+  __assert_fail(message, "pumice", 0, "");
+#else
+  executor::fail(message, site);
+#endif
+}
+
 }  // namespace pumice::PUMICE_TARGET

@@ -79,7 +79,7 @@ PUMICE_DEVICE_INLINE void prefetch_to_l2([[maybe_unused]] const void* address) {
 #endif
 }
 
-// Both return the old value. There are none for floats, whose sums would depend on the order.
+// All return the old value. There are none for floats, whose sums would depend on the order.
 PUMICE_DEVICE_INLINE std::int32_t atomic_max(std::int32_t* target, std::int32_t value) {
 #ifdef __CUDACC__
   return atomicMax(target, value);
@@ -96,6 +96,43 @@ PUMICE_DEVICE_INLINE std::int32_t atomic_add(std::int32_t* target, std::int32_t 
 #else
   const std::int32_t old = *target;
   *target = static_cast<std::int32_t>(std::int64_t{old} + value);
+  return old;
+#endif
+}
+
+PUMICE_DEVICE_INLINE std::int64_t atomic_add(std::int64_t* target, std::int64_t value) {
+#ifdef __CUDACC__
+  using Bits = unsigned long long;
+  return static_cast<std::int64_t>(
+      atomicAdd(reinterpret_cast<Bits*>(target), static_cast<Bits>(value)));
+#else
+  const std::int64_t old = *target;
+  *target = old + value;
+  return old;
+#endif
+}
+
+PUMICE_DEVICE_INLINE std::uint32_t atomic_or(std::uint32_t* target, std::uint32_t bits) {
+#ifdef __CUDACC__
+  return atomicOr(target, bits);
+#else
+  const std::uint32_t old = *target;
+  *target = old | bits;
+  return old;
+#endif
+}
+
+// Writes `value` if the old value is `expected`.
+PUMICE_DEVICE_INLINE std::int64_t atomic_compare_exchange(std::int64_t* target,
+                                                          std::int64_t expected,
+                                                          std::int64_t value) {
+#ifdef __CUDACC__
+  using Bits = unsigned long long;
+  return static_cast<std::int64_t>(atomicCAS(
+      reinterpret_cast<Bits*>(target), static_cast<Bits>(expected), static_cast<Bits>(value)));
+#else
+  const std::int64_t old = *target;
+  if (old == expected) *target = value;
   return old;
 #endif
 }

@@ -95,7 +95,7 @@ std::int64_t check_table(std::string_view op, const SparseTable& table, Device d
 }
 
 void check_order(std::string_view op, const Buffer& order) {
-  if (!order.present() || order.count == 0) return;
+  if (!order.present() || order.count == 0 || order.device.kind != Device::Kind::cpu) return;
   std::vector<std::uint8_t> seen(order.count);
   for (const std::int32_t row : std::span(static_cast<std::int32_t*>(order.data), order.count)) {
     if (row < 0 || row >= order.count || seen[row] != 0) {

@@ -22,7 +22,8 @@ std::int64_t check_window(std::string_view op, const SparseWindow& window, int d
 // Returns the number of columns.
 std::int64_t check_table(std::string_view op, const SparseTable& table, Device device);
 
-// Kernels write where an order points. Reads the order, which must be on the CPU.
+// CPU kernels write where an order points. One on a card is not read, since that would wait: CUDA
+// kernels skip what is no row.
 void check_order(std::string_view op, const Buffer& order);
 
 }  // namespace pumice

@@ -6,6 +6,7 @@
 #include "pumice/sparse.h"
 #include "sparse/backend.h"
 #include "sparse/map_checks.h"
+#include "sparse/mask_key.h"
 #include "sparse/radix_sort.h"
 #include "sparse/ranges.h"
 
@@ -13,16 +14,6 @@ namespace pumice {
 namespace {
 
 constexpr std::string_view sort_op = "sparse_sort_by_mask";
-// Beyond this many taps, neighbouring ones share a bit.
-constexpr std::int64_t most_mask_bits = 32;
-// Columns stay within their segment, so that the rows which it reads stay in the cache.
-constexpr std::int64_t segment_length = 16384;
-
-// In the order of the Gray code, successive masks differ in few taps.
-std::int64_t gray_rank(std::int64_t mask) {
-  for (int shift = 1; shift < most_mask_bits; shift *= 2) mask ^= mask >> shift;
-  return mask;
-}
 
 }  // namespace
 
@@ -68,7 +59,7 @@ void sparse_sort_by_mask(const SparseMaskSort& arguments, const Buffer& workspac
   const SparseTable& table = arguments.table;
   check_workspace(sort_op, workspace, workspace_bytes(arguments), table.neighbours.device);
   const std::int64_t columns = arguments.sorted.order.count;
-  const std::int64_t bits = std::min(table.taps, most_mask_bits);
+  const MaskKey key(table.taps);
   const auto* from = static_cast<const std::int32_t*>(table.neighbours.data);
   const auto* old_order = static_cast<const std::int32_t*>(table.order.data);
   auto* to = static_cast<std::int32_t*>(arguments.sorted.neighbours.data);
@@ -78,19 +69,19 @@ void sparse_sort_by_mask(const SparseMaskSort& arguments, const Buffer& workspac
   parallel_ranges(columns, [&](std::int64_t begin, std::int64_t end) {
     std::fill(keys + begin, keys + end, 0);
     for (std::int64_t tap = 0; tap < table.taps; ++tap) {
-      const std::int64_t bit = tap * bits / table.taps;
+      const int bit = key.bit_of(static_cast<int>(tap));
       const std::int32_t* rows = from + (tap * columns);
       for (std::int64_t i = begin; i < end; ++i) keys[i] |= std::int64_t{rows[i] >= 0} << bit;
     }
     for (std::int64_t i = begin; i < end; ++i) {
-      keys[i] = (i / segment_length << bits) | gray_rank(keys[i]);
+      keys[i] = key.of(i, keys[i]);
       order[i] = static_cast<std::int32_t>(i);
     }
   });
   radix_sort(
       {.keys = keys, .rows = order},
       {.keys = keys + columns, .rows = reinterpret_cast<std::int32_t*>(keys + (2 * columns))},
-      columns, (ceil_div(columns, segment_length) << bits) - 1);
+      columns, key.largest(columns));
 
   advise_huge_pages(to, table.neighbours.count * size_of(DType::int32));
   parallel_ranges(columns, [&](std::int64_t begin, std::int64_t end) {

@@ -10,9 +10,6 @@ namespace pumice::simt::executor {
 // Runs blockDim.x threads to their ends. Returns what went wrong, or an empty string.
 std::string run_block(void (*body)(const void*), const void* context, bool backwards);
 
-// Abandons the running block, from one of its threads.
-[[noreturn]] void fail(const char* fault, CallSite site);
-
 void poison_shared_memory(std::int64_t bytes);
 bool shared_memory_was_overrun();
 

@@ -44,6 +44,9 @@ struct CallSite {
   }
 };
 
+// Ends the launch with this fault.
+[[noreturn]] void fail(const char* fault, CallSite site);
+
 void wait_for_block(CallSite site);
 void wait_for_warp(CallSite site);
 
