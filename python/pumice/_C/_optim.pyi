@@ -33,7 +33,8 @@ class TableTask(enum.Enum):
     measure_and_encode = 2
 
 # Its fields are those of src/optim/options.h.
-class StepOptions: ...
+class StepOptions:
+    trust: Trust
 
 class PreparedStep:
     def workspace_bytes(self) -> int: ...

@@ -1,3 +1,5 @@
 """Training on several processes. See docs/distributed.md."""
 
-__all__: list[str] = []
+from pumice.distributed._checkpoints import latest_checkpoint, new_checkpoint
+
+__all__ = ["latest_checkpoint", "new_checkpoint"]

@@ -1,7 +1,7 @@
 """What the native optimizers share: settings, state and the step. A subclass names its rule."""
 
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, overload
 
 import torch
@@ -10,7 +10,7 @@ from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT, StateDict
 
 from pumice import _C
-from pumice.optim import _checkpoint, _engine
+from pumice.optim import _checkpoint, _deepspeed, _engine, _sharded_checkpoint, _shards
 from pumice.optim._clipping import HISTORY_LENGTH
 from pumice.optim._moments import FLOAT32, SMALLEST_CODED, Moment, is_coded
 
@@ -30,6 +30,7 @@ class NativeOptimizer(torch.optim.Optimizer):
     _NEEDS_STEP: ClassVar[bool] = True
 
     _report = _engine.StepReport()
+    _loans: Sequence[_sharded_checkpoint.Loan] = ()
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         defaults = {"clip_group": "default", **defaults}
@@ -81,6 +82,8 @@ class NativeOptimizer(torch.optim.Optimizer):
         except ValueError:
             self.param_groups.pop()
             raise
+        # From a flattened state dict, set_state_dict takes only the keys that the group has.
+        self.param_groups[-1][_checkpoint.VERSION_KEY] = _checkpoint.FORMAT_VERSION
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -92,7 +95,10 @@ class NativeOptimizer(torch.optim.Optimizer):
         loss = _engine.loss_from(closure)
         # State made in inference mode could not be updated outside it.
         with torch.inference_mode(False), torch.no_grad(), _engine.scaler_released_on_error(self):
+            _deepspeed.check_caller(self)
             self._check_clip_groups(self.param_groups)
+            _sharded_checkpoint.check_loans(self._name, self._loans)
+            self._loans = ()
             # New state joins the optimizer only once the step is known to be in order.
             new_states: dict[Tensor, State] = {}
             batches: list[_engine.Batch] = []
@@ -110,12 +116,21 @@ class NativeOptimizer(torch.optim.Optimizer):
         return loss
 
     def state_dict(self) -> StateDict:
-        with self.register_state_dict_post_hook(_checkpoint.mark_version, prepend=True):
+        """With DTensor parameters, every rank must call."""
+
+        def finish(_: torch.optim.Optimizer, state_dict: StateDict) -> None:
+            _checkpoint.mark_version(self, state_dict)
+            loans = _sharded_checkpoint.publish(self, state_dict)
+            # Earlier ones stand until the next step has checked them.
+            self._loans = self._loans or loans
+
+        with self.register_state_dict_post_hook(finish, prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Loads a checkpoint of Pumice, of torch or of bitsandbytes, or changes nothing."""
         _checkpoint.load_with(self, state_dict, lambda saved: _checkpoint.convert(self, saved))
+        self._loans = ()
 
     def torch_state_dict(self) -> StateDict:
         """A float32 copy of the state, which torch's optimizer of the same name loads."""
@@ -190,10 +205,14 @@ class NativeOptimizer(torch.optim.Optimizer):
                 stored = [(m.codec, state[m.codes_key], state[m.scales_key]) for m in moments]
             else:
                 stored = [(FLOAT32, state[m.name], None) for m in moments]
-            entry = (parameter, gradient, identity, state["step"], stored, None)
+            step = state["step"]
             if keeps_history:
                 batch.histories.append(state[_checkpoint.HISTORY])
-            batch.entries.append(entry)
+            if type(parameter) is not torch.nn.Parameter and _shards.is_distributed(parameter):
+                shard, parameter, gradient = _shards.unwrap(op, parameter, gradient)
+                identity = shard.identity(identity)
+                batch.shards[len(batch.entries)] = shard
+            batch.entries.append((parameter, gradient, identity, step, stored, None))
 
         for identity, parameter in enumerate(group["params"], first_identity):
             gradient = _engine.dense_gradient(op, parameter)
@@ -237,6 +256,7 @@ class NativeOptimizer(torch.optim.Optimizer):
         old = self._carried_over(group, old)
         state = dict(old)
         coded = is_coded(parameter, group["state_bits"])
+        parameter = _shards.local(parameter)
         moments = self._active_moments(group)
         if "step" not in old or not any(moment.is_in(old) for moment in moments):
             state["step"] = torch.zeros((), dtype=torch.int64, device=device)

@@ -10,6 +10,7 @@ from torch.optim.optimizer import StateDict
 from pumice import _C
 from pumice.optim import _bitsandbytes_layout as layout
 from pumice.optim import _bitsandbytes_state as reader
+from pumice.optim import _shards
 from pumice.optim._checkpoint import _OWN_SETTINGS, HISTORY, check_tensor, saved_states
 
 if TYPE_CHECKING:
@@ -122,6 +123,7 @@ def _pytorch_lars_states(optimizer: "NativeOptimizer", saved: StateDict) -> Stat
 
 def _displacement(momentum: Tensor, parameter: Tensor, lr: float, max_unorm: float) -> Tensor:
     """How far the last step moved the weight, which is what the native LARS's momentum holds."""
-    limit = max_unorm * float(torch.linalg.vector_norm(parameter, dtype=torch.float32))
+    weight = _shards.whole(parameter)
+    limit = max_unorm * float(torch.linalg.vector_norm(weight, dtype=torch.float32))
     norm = float(torch.linalg.vector_norm(momentum, dtype=torch.float32))
     return momentum.float() * (float(lr) * (limit / norm if 0 < limit < norm else 1))

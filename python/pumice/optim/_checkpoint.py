@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
+from pumice.optim import _shards
 from pumice.optim._clipping import HISTORY_LENGTH
 from pumice.optim._moments import Moment, block_count, is_coded
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 # It sits in each parameter group: wrappers that rebuild a state dict drop other top-level keys.
 VERSION_KEY = "pumice_format"
+# The version of a group with packed scales begins so, and goes on to describe the shards.
+SHARDED_VERSION = "1+shards:"
 HISTORY = "grad_norm_history"
 _OWN_SETTINGS = ("state_bits", "max_grad_norm", "clip_group", "percentile_clipping", VERSION_KEY)
 # Settings that tell rules apart. LARS's state looks like SGD's, and LAMB's like Adam's.
@@ -74,9 +77,10 @@ def check_outline(op: str, optimizer: Optimizer, saved: StateDict) -> None:
                 f"got {type(state).__name__}"
             )
     for group in groups:
-        if group.get(VERSION_KEY, FORMAT_VERSION) != FORMAT_VERSION:
+        version = group.get(VERSION_KEY, FORMAT_VERSION)
+        if version != FORMAT_VERSION and not str(version).startswith(SHARDED_VERSION):
             raise ValueError(
-                f"{op}: the checkpoint has format version {group[VERSION_KEY]!r}, but this Pumice "
+                f"{op}: the checkpoint has format version {version!r:.20}, but this Pumice "
                 f"reads version {FORMAT_VERSION}; upgrade Pumice"
             )
     ours = [len(group["params"]) for group in optimizer.param_groups]
@@ -129,7 +133,7 @@ def step_count(where: str, value: Any) -> int:
 
 
 def convert(optimizer: "NativeOptimizer", saved: StateDict) -> Converted:
-    from pumice.optim import _bitsandbytes_import  # It builds on this module.
+    from pumice.optim import _bitsandbytes_import, _sharded_checkpoint  # They build on this module.
 
     op = optimizer._name
     check_outline(op, optimizer, saved)
@@ -139,14 +143,19 @@ def convert(optimizer: "NativeOptimizer", saved: StateDict) -> Converted:
         _check_rule(op, group, saved_group)
         # As in torch, the checkpoint's settings win. Those that it lacks stay as they are.
         merged = {key: group[key] for key in optimizer.defaults if key in group} | saved_group
-        merged.pop(VERSION_KEY, None)
+        merged[VERSION_KEY] = FORMAT_VERSION
         optimizer._check_group(merged)
         groups.append(merged)
     optimizer._check_clip_groups(groups)
-    return groups, {
-        parameter: _convert_state(optimizer, groups[index], parameter, key, state)
-        for index, parameter, key, state in states
-    }
+    packings = _sharded_checkpoint.packings_in(op, saved)
+    converted = {}
+    for index, parameter, key, state in states:
+        where = f"{op}: parameter {key} of the checkpoint"
+        own = _sharded_checkpoint.localized(
+            where, optimizer._MOMENTS, parameter, state, packings.get(key)
+        )
+        converted[parameter] = _convert_state(optimizer, groups[index], parameter, where, own)
+    return groups, converted
 
 
 def _check_rule(op: str, group: "Group", saved: "Group") -> None:
@@ -161,9 +170,14 @@ def _check_rule(op: str, group: "Group", saved: "Group") -> None:
 
 
 def _convert_state(
-    optimizer: "NativeOptimizer", group: "Group", parameter: Tensor, key: Any, saved: dict[str, Any]
+    optimizer: "NativeOptimizer",
+    group: "Group",
+    parameter: Tensor,
+    where: str,
+    saved: dict[str, Any],
 ) -> "State":
-    where = f"{optimizer._name}: parameter {key} of the checkpoint"
+    coded = is_coded(parameter, group["state_bits"])
+    parameter = _shards.local(parameter)
     known = {"step", HISTORY}.union(*(moment.keys for moment in optimizer._MOMENTS))
     if unknown := [name for name in saved if name not in known]:
         raise ValueError(f"{where} has {unknown}, which belong to another optimizer")
@@ -173,7 +187,6 @@ def _convert_state(
 
     step = step_count(where, saved.get("step", None if optimizer._NEEDS_STEP else 1))
     state = {"step": torch.full((), step, dtype=torch.int64, device=parameter.device)}
-    coded = is_coded(parameter, group["state_bits"])
     for moment in optimizer._MOMENTS:
         if moment.is_in(saved):
             state |= moment.stored(where, parameter, saved, coded)
@@ -196,12 +209,29 @@ def _check_moment(where: str, moment: Moment, parameter: Tensor, saved: dict[str
         if not moment.signed and (values < 0).any():
             raise ValueError(f"{where}: {moment.name} holds negative values")
     if moment.codes_key in saved or moment.scales_key in saved:
-        codes, scales = saved.get(moment.codes_key), saved.get(moment.scales_key)
-        check_tensor(where, moment.codes_key, codes, parameter.shape, moment.code_dtype)
-        blocks = (block_count(parameter.numel()),)
-        check_tensor(where, moment.scales_key, scales, blocks, torch.float32)
-        assert scales is not None
-        _check_magnitudes(where, moment.scales_key, scales)
+        check_coded(where, moment, parameter.shape, saved)
+        check_scales(where, moment.scales_key, saved[moment.scales_key])
+
+
+def check_coded(where: str, moment: Moment, shape: torch.Size, saved: Mapping[str, Any]) -> None:
+    check_tensor(where, moment.codes_key, saved.get(moment.codes_key), shape, moment.code_dtype)
+    blocks = (block_count(shape.numel()),)
+    check_tensor(where, moment.scales_key, saved.get(moment.scales_key), blocks, torch.float32)
+    if moment.name in saved:
+        # set_state_dict lays a full checkpoint over the optimizer's own, so one of them is stale.
+        raise ValueError(
+            f"{where} has both {moment.name} and {moment.codes_key}; to load state of other "
+            "state_bits, pass it to load_state_dict directly"
+        )
+
+
+def check_scales(where: str, name: str, scales: Tensor) -> None:
+    if scales.signbit().all() and scales.any():
+        raise ValueError(
+            f"{where}: {name} holds negative values, as a sharded run writes them, but its "
+            f"group's {VERSION_KEY} has lost the record of the shards"
+        )
+    _check_magnitudes(where, name, scales)
 
 
 def _check_magnitudes(where: str, name: str, values: Tensor) -> None:
@@ -211,7 +241,9 @@ def _check_magnitudes(where: str, name: str, values: Tensor) -> None:
 
 @torch.no_grad()
 def export(optimizer: "NativeOptimizer") -> StateDict:
-    own = optimizer.state_dict()
+    from pumice.optim._sharded_checkpoint import spread_like  # It builds on this module.
+
+    own = Optimizer.state_dict(optimizer)
     groups = [
         {key: value for key, value in group.items() if key not in _OWN_SETTINGS}
         for group in own["param_groups"]
@@ -221,12 +253,14 @@ def export(optimizer: "NativeOptimizer") -> StateDict:
         if state["step"] == 0:
             # Every step was skipped. torch's SGD would dampen its first one, given a buffer.
             continue
+        weight = _shards.local(parameter)
         plain = {"step": state["step"].to("cpu", torch.float32)}
         for moment in optimizer._MOMENTS:
             if moment.is_in(state):
                 values = moment.values(optimizer._name, state)
                 # torch's fused kernels take the parameter's strides for its moments' too.
-                laid_out = torch.empty_like(parameter, dtype=torch.float32, device=values.device)
+                laid_out = torch.empty_like(weight, dtype=torch.float32, device=values.device)
                 plain[moment.name] = laid_out.copy_(values)
-        states[key] = optimizer._to_torch(groups[index], plain)
+        plain = optimizer._to_torch(groups[index], plain)
+        states[key] = spread_like(parameter, plain) if _shards.is_distributed(parameter) else plain
     return {"state": states, "param_groups": groups}

@@ -8,8 +8,10 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from pumice import _C
+from pumice.optim import _shards
 
 HISTORY_LENGTH = 100
+TORCH_EPSILON = 1e-6
 
 
 def workspace(work: _C.PreparedStep | _C.PreparedGradients, device: torch.device) -> Tensor:
@@ -25,9 +27,8 @@ def sum_squares(op: str, gradients: list[Tensor]) -> Tensor:
     return sums
 
 
-def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
-    """torch's factor, its 1e-6 included."""
-    return (max_norm / (norm + 1e-6)).clamp(max=1)
+def clip_factor(norm: Tensor, max_norm: float, epsilon: float = TORCH_EPSILON) -> Tensor:
+    return (max_norm / (norm + epsilon)).clamp(max=1)
 
 
 def percentile_factors(
@@ -64,6 +65,7 @@ def clip_grad_norm_(
 
     As `torch.nn.utils.clip_grad_norm_`, except that the norm is always float32, and that gradients
     are left alone if it is not finite. `foreach` only chooses among torch's implementations.
+    DTensor parameters may be mixed with plain ones; the norm is of them all, and is a plain tensor.
     """
     op = "clip_grad_norm_"
     max_norm, norm_type = float(max_norm), float(norm_type)
@@ -71,17 +73,23 @@ def clip_grad_norm_(
         raise ValueError(f"{op}: expected max_norm not to be negative, got {max_norm}")
     if not norm_type > 0:
         raise ValueError(f"{op}: expected norm_type to be positive, got {norm_type}")
+    owners: dict[torch.device, list[Tensor]] = {}
     by_device: dict[torch.device, list[Tensor]] = {}
     # A parameter that is listed twice counts, and is scaled, once.
     for parameter in dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters):
         if parameter.grad is not None:
-            by_device.setdefault(parameter.grad.device, []).append(parameter.grad)
+            device = parameter.grad.device
+            owners.setdefault(device, []).append(parameter)
+            by_device.setdefault(device, []).append(_shards.local(parameter.grad))
     if not by_device:
         return torch.zeros((), dtype=torch.float32)
 
     lists = {device: _C.prepare_gradients(op, each, True) for device, each in by_device.items()}
     home = next(iter(by_device))
-    norms = torch.cat([_norms(op, each, norm_type).to(home) for each in by_device.values()])
+    if any(_shards.is_distributed(owner) for each in owners.values() for owner in each):
+        norms = _global_norms(op, list(owners.values()), norm_type, home)
+    else:
+        norms = torch.cat([_norms(op, each, norm_type).to(home) for each in by_device.values()])
     norm: Tensor = torch.linalg.vector_norm(norms, norm_type).float()
     if error_if_nonfinite and not math.isfinite(norm):
         raise RuntimeError(f"{op}: the gradients' norm is non-finite ({float(norm)})")
@@ -91,6 +99,30 @@ def clip_grad_norm_(
         work.scale(factor.to(device), workspace(work, device))
         torch.autograd.graph.increment_version(by_device[device])
     return norm
+
+
+def _global_norms(
+    op: str, owners: list[list[Tensor]], norm_type: float, home: torch.device
+) -> Tensor:
+    """The norm of each parameter's whole gradient. `owners` has a list for each device."""
+    shards: list[_shards.Shard | None] = []
+    gradients: list[list[Tensor]] = []
+    for parameters in owners:
+        gradients.append([])
+        for parameter in parameters:
+            shard, gradient = None, parameter.grad
+            assert gradient is not None
+            if _shards.is_distributed(parameter):
+                shard, _, gradient = _shards.unwrap(op, parameter, gradient)
+            shards.append(shard)
+            gradients[-1].append(gradient)
+    exchange = _shards.Exchange(shards)
+    exchange.complete([gradient for each in gradients for gradient in each])
+    norms = torch.cat([_norms(op, each, norm_type).to(home) for each in gradients])[:, None]
+    if norm_type == math.inf:
+        # A collective's maximum may drop a NaN.
+        return exchange.over_shards(norms.nan_to_num(math.inf, math.inf), largest=True)
+    return exchange.over_shards(norms.double() ** norm_type) ** (1 / norm_type)
 
 
 def _norms(op: str, gradients: list[Tensor], norm_type: float) -> Tensor:

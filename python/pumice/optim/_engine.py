@@ -13,15 +13,16 @@ advances, or this step's number from 1. Moments come in the order that src/optim
 
 import contextlib
 import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from pumice import _C
-from pumice.optim import _clipping
+from pumice.optim import _clipping, _shards
 
 Entry = tuple[Tensor, Tensor, int, Tensor | int, list[tuple[Any, ...]], Tensor | None]
 
@@ -41,10 +42,22 @@ class Batch:
     # Below 100, each entry needs a history for `_clipping.percentile_factors`.
     percentile: int = 100
     histories: list[Tensor] = field(default_factory=list)
+    # By index, the entries that are one rank's part of a DTensor.
+    shards: dict[int, _shards.Shard] = field(default_factory=dict)
 
     @property
     def clips(self) -> bool:
         return self.max_grad_norm is not None or self.percentile < 100
+
+
+@dataclass
+class Stages:
+    """Processes that each step other parameters of one model, and clip or skip together."""
+
+    group: "dist.ProcessGroup | None"
+    # The clip groups of all of them, in one order.
+    clip_groups: Sequence[str]
+    device: torch.device
 
 
 @dataclass
@@ -114,14 +127,19 @@ def run_step(
     batches: Sequence[Batch],
     grad_scale: Tensor | None = None,
     found_inf: Tensor | None = None,
+    *,
+    clip_epsilon: float = _clipping.TORCH_EPSILON,
+    stages: Stages | None = None,
 ) -> StepReport:
     """Unscales, clips and updates. Every batch is checked before any is written."""
     batches = [batch for batch in batches if batch.entries]
-    clips = any(batch.clips for batch in batches)
+    sharded = any(batch.shards for batch in batches)
+    clips = stages is not None or any(batch.clips for batch in batches)
+    decides = clips or (sharded and found_inf is not None)
     devices = {batch.device for batch in batches}
     scales = {device: _single(grad_scale, device) for device in devices}
-    # Clipping fills these and the factors once all is known to be in order.
-    skips = {d: _empty(1, d) if clips else _single(found_inf, d) for d in devices}
+    # These and the factors are filled once all is known to be in order.
+    skips = {d: _empty(1, d) if decides else _single(found_inf, d) for d in devices}
     factors = [_empty(len(b.entries), b.device) if b.clips else None for b in batches]
     steps = [
         _C.prepare_step(op, b.options, b.entries, b.lr, scales[b.device], skips[b.device], factor)
@@ -131,61 +149,134 @@ def run_step(
         _clipping.workspace(step, batch.device) for step, batch in zip(steps, batches, strict=True)
     ]
 
+    exchange = None
+    if sharded:
+        exchange = _exchange_for(batches)
+        exchange.complete([entry[1] for batch in batches for entry in batch.entries])
     report = StepReport(skipped=found_inf if batches else None)
     if clips:
-        report = _clip(op, batches, factors, grad_scale, found_inf)
+        squares, flag = _squares(op, batches, grad_scale, found_inf, exchange)
+        report = _norms(batches, squares, flag, stages)
+        _fill_factors(batches, factors, squares, report, clip_epsilon)
+    elif exchange is not None and found_inf is not None:
+        nothing = found_inf.new_zeros(sum(len(batch.entries) for batch in batches))
+        _, report.skipped = exchange.with_flag(nothing, found_inf)
+    if decides:
         for skip in skips.values():
             assert skip is not None
             assert report.skipped is not None
             skip.copy_(report.skipped)
 
-    for batch, step, space in zip(batches, steps, spaces, strict=True):
-        step.run(space)
-        torch.autograd.graph.increment_version([entry[0] for entry in batch.entries])
+    trust_sums = _trust_sums(batches, steps, spaces) if sharded else {}
+    for index, (batch, step, space) in enumerate(zip(batches, steps, spaces, strict=True)):
+        if index in trust_sums:
+            step.run(space, trust_sums[index])
+        else:
+            step.run(space)
+        written = [entry[0] for entry in batch.entries]
+        written += [shard.parameter for shard in batch.shards.values()]
+        torch.autograd.graph.increment_version(written)
     return report
 
 
-def _clip(
+def _exchange_for(batches: Iterable[Batch]) -> _shards.Exchange:
+    return _shards.Exchange([b.shards.get(i) for b in batches for i in range(len(b.entries))])
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat([each.to(parts[0].device) for each in parts])
+
+
+def _split_like(joined: Tensor, parts: Sequence[Tensor]) -> list[Tensor]:
+    pieces = joined.split([len(each) for each in parts])
+    return [piece.to(each.device) for piece, each in zip(pieces, parts, strict=True)]
+
+
+def _trust_sums(
+    batches: Sequence[Batch], steps: Sequence[_C.PreparedStep], spaces: Sequence[Tensor]
+) -> dict[int, Tensor]:
+    """For each batch that needs them, the squared norms of its whole weights and updates."""
+    chosen = [i for i, b in enumerate(batches) if b.shards and b.options.trust != _C.Trust.none]
+    if not chosen:
+        return {}
+    sums = [spaces[i].new_empty((len(batches[i].entries), 2), dtype=torch.float64) for i in chosen]
+    for index, each in zip(chosen, sums, strict=True):
+        steps[index].measure(each, spaces[index])
+    totals = _exchange_for(batches[index] for index in chosen).over_shards(_joined(sums))
+    return dict(zip(chosen, _split_like(totals, sums), strict=True))
+
+
+def _squares(
     op: str,
     batches: Sequence[Batch],
-    factors: Sequence[Tensor | None],
     grad_scale: Tensor | None,
     found_inf: Tensor | None,
-) -> StepReport:
-    home = batches[0].device
+    exchange: _shards.Exchange | None,
+) -> tuple[list[Tensor], Tensor | None]:
+    """The squared norm of each whole, unscaled gradient, and whether someone wants to skip."""
     squares = [_clipping.sum_squares(op, [entry[1] for entry in b.entries]) for b in batches]
     if grad_scale is not None:
         squares = [each / grad_scale.to(each).square() for each in squares]
+    if exchange is None:
+        return squares, found_inf
+    own = _joined(squares)
+    # The sums carry a shard's overflow to all ranks, but not that of one replica alone.
+    flag = _either(~own.sum().isfinite(), found_inf)
+    totals, flag = exchange.with_flag(own, flag)
+    return _split_like(totals, squares), flag
+
+
+def _either(flag: Tensor, other: Tensor | None) -> Tensor:
+    return flag if other is None else flag | other.to(flag.device).bool().reshape(())
+
+
+def _norms(
+    batches: Sequence[Batch], squares: Sequence[Tensor], flag: Tensor | None, stages: Stages | None
+) -> StepReport:
+    home = stages.device if stages else batches[0].device
     totals = [each.sum().to(home) for each in squares]
-
-    def norm_of(chosen: list[Tensor]) -> Tensor:
-        return sum(chosen[1:], chosen[0]).sqrt().float()
-
-    grad_norm = norm_of(totals)
-    skipped = ~grad_norm.isfinite()
-    if found_inf is not None:
-        skipped |= found_inf.to(home).bool().reshape(())
-
-    members: dict[str, list[Tensor]] = {}
+    members: dict[str, list[Tensor]] = {name: [] for name in stages.clip_groups} if stages else {}
     for batch, total in zip(batches, totals, strict=True):
         if batch.max_grad_norm is not None:
             members.setdefault(batch.clip_group, []).append(total)
-    norms = {name: norm_of(chosen) for name, chosen in members.items()}
 
+    def total_of(chosen: list[Tensor]) -> Tensor:
+        if not chosen:
+            return torch.zeros((), dtype=torch.float64, device=home)
+        return sum(chosen[1:], chosen[0])
+
+    sums = [total_of(chosen) for chosen in (totals, *members.values())]
+    if stages:
+        shared = torch.stack([*sums, _either(~sums[0].isfinite(), flag).double()])
+        dist.all_reduce(shared, group=stages.group)
+        *sums, flag = shared.unbind()
+    grad_norm, *norms = (each.sqrt().float() for each in sums)
+    skipped = _either(~grad_norm.isfinite(), flag)
+    return StepReport(skipped, grad_norm, dict(zip(members, norms, strict=True)))
+
+
+def _fill_factors(
+    batches: Sequence[Batch],
+    factors: Sequence[Tensor | None],
+    squares: Sequence[Tensor],
+    report: StepReport,
+    epsilon: float,
+) -> None:
+    assert report.skipped is not None
     for batch, factor, each in zip(batches, factors, squares, strict=True):
         if factor is None:
             continue
         if batch.max_grad_norm is None:
             factor.fill_(1)
         else:
-            factor.copy_(_clipping.clip_factor(norms[batch.clip_group], batch.max_grad_norm))
+            norm = report.clip_group_norms[batch.clip_group]
+            factor.copy_(_clipping.clip_factor(norm, batch.max_grad_norm, epsilon))
         if batch.percentile < 100:
             steps = torch.stack([_step_number(entry[3], batch.device) for entry in batch.entries])
             _, own = _clipping.percentile_factors(
-                each, batch.histories, steps, batch.percentile, skipped.to(batch.device)
+                each, batch.histories, steps, batch.percentile, report.skipped.to(batch.device)
             )
             torch.minimum(factor, own, out=factor)
-    return StepReport(skipped, grad_norm, norms)
 
 
 def _step_number(step: Tensor | int, device: torch.device) -> Tensor:

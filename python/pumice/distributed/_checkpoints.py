@@ -1,0 +1,93 @@
+"""A folder of numbered checkpoints, in which one that is half written is never the latest."""
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+_COMPLETE = re.compile(r"save-(\d{6,})")
+_UNFINISHED = re.compile(r"save-\d{6,}\.partial")
+
+
+def latest_checkpoint(folder: str | os.PathLike[str]) -> Path | None:
+    """The last directory that `new_checkpoint(folder)` completed, if any."""
+    complete = _complete(Path(folder))
+    return complete[max(complete)] if complete else None
+
+
+@contextlib.contextmanager
+def new_checkpoint(folder: str | os.PathLike[str], keep: int = 1) -> Iterator[Path]:
+    """An empty directory to save into. Every rank enters, and all must see the same `folder`.
+
+    It becomes the latest checkpoint only when every rank has left the block without an error.
+    All but the last `keep` are then deleted.
+    """
+    if not isinstance(keep, int) or keep < 1:
+        raise ValueError(f"new_checkpoint: expected keep to be at least 1, got {keep!r}")
+    root = Path(folder)
+    partial = root / _on_first_rank(lambda: _begin(root))
+    if not all(_from_each_rank(partial.is_dir())):
+        raise OSError(f"new_checkpoint: expected every rank to see {partial}; use a shared folder")
+    yield partial
+    _from_each_rank(None)  # Returns once all have written.
+    _on_first_rank(lambda: _commit(partial, keep))
+
+
+def _complete(root: Path) -> dict[int, Path]:
+    names = (_COMPLETE.fullmatch(name) for name in (os.listdir(root) if root.exists() else ()))
+    return {int(name[1]): root / name[0] for name in names if name}
+
+
+def _begin(root: Path) -> str:
+    root.mkdir(parents=True, exist_ok=True)
+    for path in root.iterdir():
+        if _UNFINISHED.fullmatch(path.name):
+            shutil.rmtree(path)
+    name = f"save-{max(_complete(root), default=0) + 1:06}.partial"
+    (root / name).mkdir()
+    return name
+
+
+def _commit(partial: Path, keep: int) -> None:
+    for path in (*partial.rglob("*"), partial):
+        _sync(path)
+    partial.rename(partial.with_suffix(""))
+    _sync(partial.parent)
+    for _, old in sorted(_complete(partial.parent).items())[:-keep]:
+        # Renamed first, so that what a crash leaves of it does not pass for a checkpoint.
+        shutil.rmtree(old.rename(old.with_suffix(".partial")))
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _from_each_rank(value: Any) -> list[Any]:
+    if not dist.is_initialized():
+        return [value]
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def _on_first_rank(action: Callable[[], Any]) -> Any:
+    """Every rank gets the result, or the error."""
+    outcome = None
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        try:
+            outcome = action()
+        except OSError as error:
+            outcome = error
+    outcome = _from_each_rank(outcome)[0]
+    if isinstance(outcome, OSError):
+        raise outcome
+    return outcome

@@ -1,0 +1,209 @@
+"""Turns each rank's state into a checkpoint of whole tensors, and back. See docs/checkpoints.md.
+
+torch.distributed.checkpoint fills the state dict of the optimizer that loads, so every key and shape
+must be what one process has. Shards can need a few more scales than that shape holds, and a reader
+needs the cuts. Both travel in the group's version, the one value that is ours and has no shape.
+"""
+
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import StateDict
+
+from pumice.optim import _blocks, _checkpoint, _shards
+from pumice.optim._checkpoint import SHARDED_VERSION, VERSION_KEY
+from pumice.optim._moments import Moment, block_count
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+    from pumice.optim._base import NativeOptimizer
+
+# {"cuts": [...], "NAME_scales": {"checksum": ..., "rest": [...]}, ...}
+Packing = dict[str, Any]
+# A state tensor that a state dict shares, its version then, and whether its scales were a copy.
+Loan = tuple[Tensor, int, bool]
+
+_NOT_PER_WEIGHT = ("step", _checkpoint.HISTORY)
+
+
+def publish(optimizer: "NativeOptimizer", state_dict: StateDict) -> list[Loan]:
+    """Rewrites the state of DTensor parameters. If any has scales to pack, every rank must call."""
+    op = optimizer._name
+    lent: list[tuple[Tensor, bool]] = []
+    shards: list[_shards.Shard] = []
+    joined: list[Tensor] = []
+    owners: list[tuple[int, Any, str, _blocks.Cuts]] = []
+    for index, parameter, key, state in _checkpoint.saved_states(optimizer, state_dict):
+        coded = [moment for moment in optimizer._MOMENTS if moment.scales_key in state]
+        lent += [(state[moment.scales_key], False) for moment in coded]
+        if not _shards.is_distributed(parameter):
+            continue
+        published = state_dict["state"][key] = spread_like(parameter, state)
+        if not coded:
+            continue
+        cuts, box = _blocks.layout_of(op, parameter)
+        for moment in coded:
+            name, scales = moment.scales_key, state[moment.scales_key]
+            if _blocks.lines_up(parameter, cuts):
+                blocks = block_count(parameter.numel())
+                fits = scales.numel() == blocks
+                published[name] = scales if fits else _spread(parameter, scales, (blocks,))
+                continue
+            every = scales.new_zeros(_blocks.scale_count(cuts))
+            if _blocks.volume(box):
+                every[dict(_blocks.cells(cuts))[box]] = scales
+            shards.append(_shards.shard_of(op, parameter))
+            joined.append(every)
+            owners.append((index, key, name, cuts))
+            lent.append((state[moment.codes_key], True))
+
+    _shards.Exchange(shards).add_up(joined)
+    groups = state_dict["param_groups"]
+    packings: dict[int, dict[int, Packing]] = {}
+    for shard, every, (index, key, name, cuts) in zip(shards, joined, owners, strict=True):
+        blocks = block_count(shard.parameter.numel())
+        # Negated, so that a reader that has lost the cuts refuses them.
+        packed = state_dict["state"][key][name] = -every[:blocks]
+        position = groups[index]["params"].index(key)
+        packing = packings.setdefault(index, {}).setdefault(position, {"cuts": cuts})
+        packing[name] = {"checksum": _checksum(packed), "rest": every[blocks:].tolist()}
+    for index, packing_at in packings.items():
+        groups[index][VERSION_KEY] = SHARDED_VERSION + json.dumps(packing_at)
+    return [(each, each._version, packed) for each, packed in lent if not each.is_inference()]
+
+
+def check_loans(op: str, loans: Sequence[Loan]) -> None:
+    """`dcp.load` writes through a state dict into the state, before anything can convert it."""
+    for tensor, version, packed in loans:
+        if tensor._version != version and (packed or (tensor < 0).any()):
+            raise RuntimeError(
+                f"{op}: a checkpoint was read into the optimizer's state dict, but its 8-bit "
+                "blocks may not line up; pass that to set_state_dict or load_state_dict"
+            )
+
+
+def spread_like(parameter: "DTensor", state: Mapping[str, Any]) -> dict[str, Any]:
+    """`state`, with the tensors that have an element for each local weight as DTensors."""
+    held = _shards.local(parameter).shape
+    return {
+        name: _spread(parameter, value, parameter.shape)
+        if _is_per_weight(name, value) and value.shape == held
+        else value
+        for name, value in state.items()
+    }
+
+
+def _is_per_weight(name: str, value: Any) -> bool:
+    return isinstance(value, Tensor) and not (name in _NOT_PER_WEIGHT or name.endswith("_scales"))
+
+
+def _spread(parameter: "DTensor", values: Tensor, shape: Sequence[int]) -> Tensor:
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    # `from_local` would move offloaded state to the mesh's device.
+    meta = TensorMeta(torch.Size(shape), torch.empty(shape, device="meta").stride(), values.dtype)
+    spec = DTensorSpec(parameter.device_mesh, parameter.placements, meta)
+    return DTensor(values, spec, requires_grad=False)
+
+
+def _checksum(scales: Tensor) -> int:
+    return int(scales.contiguous().view(torch.int32).sum(dtype=torch.int64))
+
+
+def packings_in(op: str, saved: StateDict) -> dict[Any, Packing]:
+    """By the checkpoint's key for each parameter that has packed scales."""
+    result = {}
+    for group in saved["param_groups"]:
+        version = group.get(VERSION_KEY)
+        if not isinstance(version, str):
+            continue
+        try:
+            for position, packing in json.loads(version.removeprefix(SHARDED_VERSION)).items():
+                result[group["params"][int(position)]] = dict(packing)
+        except (ValueError, LookupError, AttributeError, TypeError) as error:
+            raise ValueError(
+                f"{op}: the checkpoint's record of its shards is damaged, or is for other "
+                f"parameter groups ({error})"
+            ) from None
+    return result
+
+
+def localized(
+    where: str,
+    moments: Sequence[Moment],
+    parameter: Tensor,
+    saved: Mapping[str, Any],
+    packing: Packing | None,
+) -> dict[str, Any]:
+    """The state as if one process had saved it for this rank's part of the parameter alone."""
+    result = dict(saved)
+    if packing is None and not any(map(_shards.is_distributed, (parameter, *saved.values()))):
+        return result
+    for moment in moments:
+        if moment.name in saved:
+            _checkpoint.check_tensor(where, moment.name, saved[moment.name], parameter.shape)
+    for name, value in saved.items():
+        if _is_per_weight(name, value) and value.shape == parameter.shape:
+            result[name] = _own_part(where, parameter, value)
+
+    for moment in moments:
+        if moment.codes_key not in saved and moment.scales_key not in saved:
+            continue
+        _checkpoint.check_coded(where, moment, parameter.shape, saved)
+        scales = saved[moment.scales_key]
+        own_cuts, box = _blocks.layout_of(where, parameter)
+        if not packing and _lies_like(parameter, scales) and _blocks.lines_up(parameter, own_cuts):
+            result[moment.scales_key] = _shards.local(scales)
+            continue
+        scales, cuts = _shards.whole(scales).to(parameter.device), _blocks.uncut(parameter.shape)
+        if packing:
+            scales, cuts = _unpacked(where, moment.scales_key, scales, packing, parameter.shape)
+        _checkpoint.check_scales(where, moment.scales_key, scales)
+        codes = result[moment.codes_key].to(parameter.device)
+        result |= _blocks.reblocked(where, moment, codes, scales, cuts, box)
+    return result
+
+
+def _lies_like(parameter: Tensor, value: Tensor) -> bool:
+    return (
+        _shards.is_distributed(parameter)
+        and _shards.is_distributed(value)
+        and (value.device_mesh, value.placements) == (parameter.device_mesh, parameter.placements)
+    )
+
+
+def _own_part(where: str, parameter: Tensor, value: Tensor) -> Tensor:
+    if _lies_like(parameter, value):
+        mine = _shards.local(value)
+    else:
+        mine = _blocks.part(_shards.whole(value), _blocks.layout_of(where, parameter)[1])
+    # Empty shards come in several shapes.
+    return mine if mine.numel() else mine.reshape(_shards.local(parameter).shape)
+
+
+def _unpacked(
+    where: str, name: str, packed: Tensor, packing: Packing, shape: Sequence[int]
+) -> tuple[Tensor, _blocks.Cuts]:
+    try:
+        cuts = packing["cuts"]
+        scales = torch.cat([-packed, packed.new_tensor(packing[name]["rest"])])
+        matches = (
+            packing[name]["checksum"] == _checksum(packed)
+            and [[each[0], each[-1]] for each in cuts] == _blocks.uncut(shape)
+            and all(a < b for each in cuts for a, b in itertools.pairwise(each))
+            and _blocks.scale_count(cuts) == len(scales)
+        )
+    except (LookupError, TypeError, ValueError, RuntimeError):
+        matches = False
+    if not matches:
+        raise ValueError(
+            f"{where}: {name} does not match the record of its shards; it is damaged, or the "
+            "parameters are in other groups or another order than they were saved in"
+        )
+    return scales, cuts

@@ -1,0 +1,295 @@
+"""torch.distributed.checkpoint, between any two ways of sharding."""
+
+import copy
+import functools
+import math
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
+
+import ranks
+from distributed.sharding import (
+    Collectives,
+    fit,
+    local,
+    mesh_of,
+    on_each_device,
+    parameters_on,
+    small_model,
+    train,
+    under,
+    whole,
+    wholes,
+)
+from optim.support import ADAMW, CLASSES, Case, assert_identical, assert_same_change, through_file
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+FIXTURE = Path(__file__).with_name("format_1_shards.pt")
+FLAT = StateDictOptions(flatten_optimizer_state_dict=True)
+
+
+def fresh(shape, case=ADAMW, **settings):
+    model = parameters_on(mesh_of(*shape) if shape else None)
+    return model, case.build(model.parameters(), **settings)
+
+
+def save(model, optimizer, path, options=None):
+    weights, state = get_state_dict(model, optimizer, options=options)
+    dcp.save({"model": weights, "optimizer": state}, checkpoint_id=path)
+
+
+def load(model, optimizer, path, options=None):
+    weights, state = get_state_dict(model, optimizer, options=options)
+    dcp.load({"model": weights, "optimizer": state}, checkpoint_id=path)
+    set_state_dict(
+        model, optimizer, model_state_dict=weights, optim_state_dict=state, options=options
+    )
+
+
+def on(shape, function, *args, **kwargs):
+    """The first rank's result on a mesh of this shape; with no shape, here, with plain tensors."""
+    if not shape:
+        return function(shape, *args, **kwargs)
+    return ranks.run(function, math.prod(shape), shape, *args, **kwargs)[0]
+
+
+def moments(optimizer):
+    states = optimizer.torch_state_dict()["state"]
+    return {(key, name): whole(value) for key in states for name, value in states[key].items()}
+
+
+def assert_within_a_step(actual, expected):
+    """Neighbouring levels differ by at most a share of the value plus one of the block's largest.
+
+    Which elements share a block depends on the shards, so the tensor's largest stands in.
+    """
+    assert actual.keys() == expected.keys()
+    for (key, name), old in expected.items():
+        power, top = (4, 255) if name == "exp_avg_sq" else (2, 127)
+        unit = old.abs().max() / top**power
+        code = (old.abs() / unit) ** (1 / power)
+        step = 1.5 * ((code + 1) ** power - code**power) * unit
+        new = actual[key, name]
+        assert ((new - old).abs() <= step).all(), (key, name)
+        assert (new - old).norm() <= 0.02 * old.norm(), (key, name)
+
+
+def train_and_save(shape, path, options=None):
+    model, optimizer = fresh(shape)
+    train(optimizer, model, 3)
+    save(model, optimizer, path, options)
+    return moments(optimizer)
+
+
+def load_and_train(shape, path, options=None):
+    model, optimizer = fresh(shape, lr=0.5)
+    load(model, optimizer, path, options)
+    loaded = moments(optimizer)
+    train(optimizer, model, 2, first=3)
+    return loaded, wholes(model)
+
+
+@functools.cache
+def five_steps():
+    model, optimizer = fresh(())
+    train(optimizer, model, 5)
+    return wholes(model)
+
+
+@pytest.mark.parametrize(
+    ("saved_on", "loaded_on", "options"),
+    [
+        ((2,), [(3,), (1,), (), (2, 2)], None),
+        ((2, 2), [(2,), ()], None),
+        ((), [(3,)], None),
+        ((2,), [(3,), ()], FLAT),
+    ],
+    ids=["two", "grid", "plain", "flattened"],
+)
+def test_other_shards_load_within_one_quantization_step(saved_on, loaded_on, options, tmp_path):
+    saved = on(saved_on, train_and_save, tmp_path, options)
+    for shape in loaded_on:
+        loaded, weights = on(shape, load_and_train, tmp_path, options)
+        assert_within_a_step(loaded, saved)
+        # Blocks that line up under both layouts are not rounded again.
+        assert_identical(loaded[2, "exp_avg"], saved[2, "exp_avg"])
+        moved = [a - b for a, b in zip(five_steps(), wholes(parameters_on(None)), strict=True)]
+        errors = [a - b for a, b in zip(weights, five_steps(), strict=True)]
+        assert all(e.norm() <= 0.05 * m.norm() for e, m in zip(errors, moved, strict=True))
+
+
+def resume_every_rule(shape, folder):
+    cases = [(case, {}) for case in CLASSES]
+    for index, (case, settings) in enumerate([*cases, (ADAMW, {"state_bits": 32})]):
+        settings |= {"percentile_clipping": 5}
+        uninterrupted, optimizer = fresh(shape, case, **settings)
+        train(optimizer, uninterrupted, 4)
+
+        model, first = fresh(shape, case, **settings)
+        train(first, model, 2)
+        if case is ADAMW:
+            save(model, first, folder / str(index))
+            model, second = fresh(shape, case, **settings)
+            load(model, second, folder / str(index))
+        else:
+            second = case.build(model.parameters())
+            second.load_state_dict(through_file(first.state_dict()))
+        train(second, model, 2, first=2)
+        assert_identical([local(each) for each in model], [local(each) for each in uninterrupted])
+        assert_identical(list(second.state.values()), list(optimizer.state.values()))
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 2)], ids=str)
+def test_the_same_shards_resume_bit_for_bit(shape, tmp_path):
+    on(shape, resume_every_rule, tmp_path)
+
+
+def train_a_model(engine, path, saves):
+    model, share = under(engine, small_model())
+    optimizer = Case("AdamW", lr=1e-3).build(model.parameters(), max_grad_norm=0.5)
+    if saves:
+        fit(model, optimizer, share, 5)
+        save(model, optimizer, path)
+    else:
+        load(model, optimizer, path)
+    return fit(model, optimizer, share, 5, first=5), wholes(model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("engine", "size", "others"),
+    [
+        ("fsdp", 2, [("fsdp", 3), ("ddp", 1)]),
+        ("fsdp+tp", 4, [("offload", 2)]),
+        ("offload", 2, [("tp", 3)]),
+    ],
+)
+@on_each_device
+def test_a_model_resumes_under_any_engine(engine, size, others, cuda, tmp_path):
+    expected = ranks.run(train_a_model, size, engine, tmp_path, True, cuda=cuda)[0]
+    assert_identical(
+        ranks.run(train_a_model, size, engine, tmp_path, False, cuda=cuda)[0], expected
+    )
+    for other, other_size in others:
+        loss, _ = ranks.run(train_a_model, other_size, other, tmp_path, False, cuda=cuda)[0]
+        assert loss == pytest.approx(expected[0], rel=0.01)
+
+
+def gather_into_one_file(shape):
+    model, optimizer = fresh(shape)
+    train(optimizer, model, 3)
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+    full = get_optimizer_state_dict(model, optimizer, options=options)
+    return {"checkpoint": through_file(full), "moments": moments(optimizer)}
+
+
+def scatter_from_one_file(shape, checkpoint, broadcast):
+    model, optimizer = fresh(shape)
+    if broadcast and dist.get_rank() > 0:
+        checkpoint = {}
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcast)
+    set_optimizer_state_dict(model, optimizer, checkpoint, options=options)
+    return moments(optimizer)
+
+
+@pytest.fixture(scope="module")
+def gathered():
+    return on((2,), gather_into_one_file)
+
+
+@pytest.mark.parametrize("broadcast", [False, True])
+def test_a_full_state_dict_loads_at_any_size(gathered, broadcast):
+    checkpoint, expected = gathered["checkpoint"], gathered["moments"]
+    assert_identical(on((2,), scatter_from_one_file, checkpoint, broadcast), expected)
+    assert_within_a_step(on((3,), scatter_from_one_file, checkpoint, broadcast), expected)
+
+
+def test_a_stored_checkpoint_of_shards_still_opens():
+    """The file has a [5, 7, 131] tensor in two shards, and every 16th of its decoded values."""
+    stored = torch.load(FIXTURE, weights_only=True)
+    optimizer = ADAMW.build([torch.nn.Parameter(torch.zeros(5, 7, 131))])
+    optimizer.load_state_dict(stored["checkpoint"])
+    sampled = {key: value.flatten()[::16] for key, value in moments(optimizer).items()}
+    assert_within_a_step(sampled, stored["moments"])
+
+
+def test_scales_without_their_record_are_refused(gathered):
+    record = gathered["checkpoint"]["param_groups"][0]["pumice_format"]
+    _, optimizer = fresh(())
+    for version, cause in [
+        (1, "lost the record"),
+        (record[:-5], "record of its shards is damaged"),
+        (record.replace("[0, 9, 17]", "[0, 9, 18]"), "does not match the record"),
+        (record.replace('"checksum": -', '"checksum": '), "does not match the record"),
+    ]:
+        checkpoint = copy.deepcopy(gathered["checkpoint"])
+        checkpoint["param_groups"][0]["pumice_format"] = version
+        with pytest.raises(ValueError, match=f"^AdamW: .*{cause}"):
+            optimizer.load_state_dict(checkpoint)
+        assert not optimizer.state
+
+
+def load_in_place_only(shape, path):
+    model, optimizer = fresh(shape)
+    state = get_optimizer_state_dict(model, optimizer)
+    dcp.load({"optimizer": state}, checkpoint_id=path)
+    with pytest.raises(RuntimeError, match="pass that to set_state_dict"):
+        train(optimizer, model, 1)
+    set_optimizer_state_dict(model, optimizer, state)
+    train(optimizer, model, 1)
+
+
+def test_a_step_on_state_that_was_read_but_not_set_is_refused(tmp_path):
+    on((2,), train_and_save, tmp_path)
+    for shape in [(3,), ()]:
+        on(shape, load_in_place_only, tmp_path)
+
+
+def save_blocks_that_line_up(shape):
+    model, _ = fresh(shape)
+    optimizer = ADAMW.build([model[2]])
+    train(optimizer, model, 1)
+    with Collectives() as seen:
+        saved = optimizer.state_dict()
+        optimizer.load_state_dict(saved)
+    assert not seen.calls
+    assert saved["param_groups"][0]["pumice_format"] == 1
+
+
+def test_blocks_that_line_up_are_plain_format_one_and_need_no_collective():
+    on((3,), save_blocks_that_line_up)
+
+
+def trade_with_torch(shape):
+    model, ours = fresh(shape, state_bits=32)
+    plain = parameters_on(None)
+    theirs = ADAMW.build_torch(plain.parameters())
+    train(theirs, plain, 2)
+    train(ours, model, 2)
+    ours = ADAMW.build(model.parameters(), state_bits=32)
+    ours.load_state_dict(theirs.state_dict())
+    train(ours, model, 1, first=2)
+    successor = ADAMW.build_torch(model.parameters())
+    successor.load_state_dict(ours.torch_state_dict())
+    train(successor, model, 1, first=3)
+    train(theirs, plain, 2, first=2)
+    assert_same_change(wholes(model), plain, parameters_on(None))
+
+    # torch lays the file over our own state dict, whose codes would then pass for the file's.
+    full = get_optimizer_state_dict(plain, theirs)
+    with pytest.raises(ValueError, match="has both exp_avg and exp_avg_codes"):
+        scatter_from_one_file(shape, full, broadcast=False)
+
+
+def test_shards_take_over_from_torch_and_hand_back():
+    on((3,), trade_with_torch)
