@@ -40,6 +40,14 @@ class DeviceGuard {
   int previous_ = 0;
 };
 
+void copy_and_wait(const char* op, void* to, const void* from, std::int64_t bytes,
+                   cudaMemcpyKind kind, Stream stream) {
+  const DeviceGuard guard(stream.device, op);
+  auto* const queue = static_cast<cudaStream_t>(stream.handle);
+  check(cudaMemcpyAsync(to, from, static_cast<std::size_t>(bytes), kind, queue), op, "copy memory");
+  check(cudaStreamSynchronize(queue), op, "finish the stream's work");
+}
+
 std::string describe_devices() {
   int driver = 0;
   if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) return "no driver";
@@ -106,12 +114,11 @@ void free_async(void* data, Stream stream) noexcept try {
 }
 
 void copy_to_host(void* to, const void* from, std::int64_t bytes, Stream stream) {
-  constexpr const char* op = "read_from_device";
-  const DeviceGuard guard(stream.device, op);
-  auto* const queue = static_cast<cudaStream_t>(stream.handle);
-  check(cudaMemcpyAsync(to, from, static_cast<std::size_t>(bytes), cudaMemcpyDeviceToHost, queue),
-        op, "copy to the host");
-  check(cudaStreamSynchronize(queue), op, "finish the stream's work");
+  copy_and_wait("copy_to_host", to, from, bytes, cudaMemcpyDeviceToHost, stream);
+}
+
+void copy_to_device(void* to, const void* from, std::int64_t bytes, Stream stream) {
+  copy_and_wait("copy_to_device", to, from, bytes, cudaMemcpyHostToDevice, stream);
 }
 
 int multiprocessor_count(Device device) {

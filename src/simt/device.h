@@ -40,11 +40,14 @@ PUMICE_DECLARE_KERNEL(void free_async(void* data, Stream stream) noexcept)
 // Waits for the stream. Call it through read_from_device.
 PUMICE_DECLARE_KERNEL(void copy_to_host(void* to, const void* from, std::int64_t bytes,
                                         Stream stream))
+// Waits for the stream too, so that `from` may be reused. No operator calls it.
+PUMICE_DECLARE_KERNEL(void copy_to_device(void* to, const void* from, std::int64_t bytes,
+                                          Stream stream))
 PUMICE_DECLARE_KERNEL(int multiprocessor_count(Device device))
 // The address at which kernels see pinned host memory. Legal while a graph is being captured.
 PUMICE_DECLARE_KERNEL(void* device_pointer_for(void* host))
 
-// The library's only wait for a device. Tests count the calls.
+// The operators' only wait for a device. Tests count the calls.
 void read_from_device(Backend backend, void* to, const void* from, std::int64_t bytes,
                       Stream stream);
 std::int64_t count_of_device_reads();

@@ -29,6 +29,10 @@ void copy_to_host(void* to, const void* from, std::int64_t bytes, Stream /*strea
   if (bytes != 0) memcpy(to, from, static_cast<std::size_t>(bytes));
 }
 
+void copy_to_device(void* to, const void* from, std::int64_t bytes, Stream stream) {
+  copy_to_host(to, from, bytes, stream);
+}
+
 // Few, so that small tests already go round a grid-stride loop, and odd, to leave remainders.
 int multiprocessor_count(Device /*device*/) { return 3; }
 
