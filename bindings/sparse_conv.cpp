@@ -4,6 +4,7 @@
 
 #include "families.h"
 #include "pumice/error.h"
+#include "simt/executor/tally.h"
 #include "sparse_calls.h"
 #include "torch_interop.h"
 
@@ -25,7 +26,8 @@ std::vector<SparseTable> tables_of(const nb::list& tables, const nb::list& order
 }
 
 void conv(nb::handle input, nb::handle weight, nb::handle bias, nb::handle output,
-          const nb::list& neighbours, const nb::list& orders, bool mirrored, bool implicit) {
+          const nb::list& neighbours, const nb::list& orders, bool mirrored, bool implicit,
+          bool allow_tf32) {
   const char* op = "sparse_conv";
   const std::vector<SparseTable> tables = tables_of(neighbours, orders, op);
   const SparseConv arguments{
@@ -33,20 +35,22 @@ void conv(nb::handle input, nb::handle weight, nb::handle bias, nb::handle outpu
       .input = view_of(input, op, "features"),
       .weight = view_of(weight, op, "weight"),
       .bias = buffer_of(bias, op, "bias"),
-      .output = view_of(output, op, "output")};
+      .output = view_of(output, op, "output"),
+      .allow_tf32 = allow_tf32};
   run(sparse_conv, arguments, input, op);
 }
 
 void weight_gradient(nb::handle input, nb::handle grad_output, nb::handle grad_weight,
                      const nb::list& neighbours, const nb::list& orders, bool mirrored,
-                     bool implicit) {
+                     bool implicit, bool allow_tf32) {
   const char* op = "sparse_conv_weight_gradient";
   const std::vector<SparseTable> tables = tables_of(neighbours, orders, op);
   const SparseWeightGradient arguments{
       .route = {.tables = tables, .mirrored = mirrored, .implicit = implicit},
       .input = view_of(input, op, "features"),
       .grad_output = view_of(grad_output, op, "grad_output"),
-      .grad_weight = view_of(grad_weight, op, "grad_weight")};
+      .grad_weight = view_of(grad_weight, op, "grad_weight"),
+      .allow_tf32 = allow_tf32};
   run(sparse_conv_weight_gradient, arguments, input, op);
 }
 
@@ -62,9 +66,13 @@ void bias_gradient(nb::handle grad_output, nb::handle grad_bias) {
 void bind_sparse_conv(nb::module_& module) {
   const auto optional = nb::arg().none();
   const auto value = nb::arg();
-  module.def("sparse_conv", &conv, value, value, optional, value, value, value, value, value);
+  module.def("sparse_conv", &conv, value, value, optional, value, value, value, value, value,
+             value);
   module.def("sparse_conv_weight_gradient", &weight_gradient);
   module.def("sparse_conv_bias_gradient", &bias_gradient);
+#ifdef PUMICE_WITH_SIMT
+  module.def("simt_multiplications", [] { return simt::executor::multiplications; });
+#endif
 }
 
 }  // namespace pumice::bindings

@@ -28,6 +28,7 @@ REPORTED_LINES = 80
 TESTS = {
     "norm": ["tests/python/nn", "tests/python/compat/apex_adapter"],
     "optim": ["tests/python/optim", "tests/python/compat/bitsandbytes_adapter"],
+    "sparse": ["tests/python/sparse", "tests/python/compat/spconv_adapter"],
 }
 FIND_CARD = """
 import torch

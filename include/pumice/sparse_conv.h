@@ -4,7 +4,8 @@
 //
 // The input's gradient is sparse_conv over the reverse table, with the weight's outputs and inputs
 // exchanged. Results are overwritten, and must not overlap any other argument. Rows are numbered in
-// int32; offsets into features have 64 bits.
+// int32; offsets into features have 64 bits. On CUDA nothing waits for the device, so an order is
+// not checked there: a column whose row is out of range is left out.
 #pragma once
 
 #include <cstdint>
@@ -37,6 +38,8 @@ struct SparseConv {
   TensorView weight;  // [groups, outputs, taps, inputs]
   Buffer bias;        // optional
   TensorView output;  // [output rows, groups * outputs], contiguous
+  // Lets CUDA round float32 operands to TF32. The CPU never does.
+  bool allow_tf32 = false;
 };
 
 struct SparseWeightGradient {
@@ -44,6 +47,7 @@ struct SparseWeightGradient {
   TensorView input;        // contiguous
   TensorView grad_output;  // contiguous
   TensorView grad_weight;
+  bool allow_tf32 = false;
 };
 
 struct SparseBiasGradient {

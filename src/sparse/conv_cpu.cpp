@@ -114,7 +114,7 @@ class Tile {
     const std::int64_t first = begin_ + (line * share);
     for (std::int64_t column = first; column < smaller(first + share, end_); ++column) {
       prefetch_row(job_.output, row_of_column(job_.table, column),
-                   shape_.output_width() * element_size(job_.output_dtype));
+                   shape_.output_width() * size_of(job_.output_dtype));
     }
   }
 
@@ -158,7 +158,7 @@ class Tile {
       }
       return;
     }
-    const std::int64_t row_bytes = shape_.input_width() * element_size(shape_.dtype);
+    const std::int64_t row_bytes = shape_.input_width() * size_of(shape_.dtype);
     const Pair* ahead = pairs + count;
     const Pair* limit = ahead + smaller(last - ahead, block_pairs);
     for_each_panel(shape_, 0, shape_.groups, [&](const Panel& panel) {

@@ -68,7 +68,7 @@ void locate_rows(const WeightGradientJob& job, const Pair* pairs, float* scratch
 void add_block(const WeightGradientJob& job, const Block& block, float* partial, const Pair* ahead,
                const Pair* limit) {
   const ConvShape shape = job.shape;
-  const std::int64_t size = element_size(shape.dtype);
+  const std::int64_t size = size_of(shape.dtype);
   const std::int64_t share =
       ceil_div(block_pairs, panel_count(shape) * ceil_div(shape.inputs, tile_height));
   for_each_panel(shape, 0, shape.groups, [&](const Panel& panel) {

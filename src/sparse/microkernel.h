@@ -124,12 +124,8 @@ PUMICE_INLINE void prefetch_row(const void* rows, std::int64_t row, std::int64_t
   for (std::int64_t byte = 0; byte < row_bytes; byte += 64) __builtin_prefetch(from + byte, 0, 2);
 }
 
-PUMICE_INLINE constexpr std::int64_t element_size(DType dtype) {
-  return dtype == DType::float32 ? 4 : 2;
-}
-
 PUMICE_INLINE const void* element_at(const void* data, DType dtype, std::int64_t offset) {
-  return static_cast<const char*>(data) + (offset * element_size(dtype));
+  return static_cast<const char*>(data) + (offset * size_of(dtype));
 }
 
 PUMICE_INLINE void widen(float* to, const void* from, DType dtype, std::int64_t count) {

@@ -9,6 +9,7 @@ def sparse_conv(
     orders: list[Tensor | None],
     mirrored: bool,
     implicit: bool,
+    allow_tf32: bool,
     /,
 ) -> None: ...
 def sparse_conv_weight_gradient(
@@ -19,6 +20,8 @@ def sparse_conv_weight_gradient(
     orders: list[Tensor | None],
     mirrored: bool,
     implicit: bool,
+    allow_tf32: bool,
     /,
 ) -> None: ...
 def sparse_conv_bias_gradient(grad_output: Tensor, grad_bias: Tensor, /) -> None: ...
+def simt_multiplications() -> int: ...

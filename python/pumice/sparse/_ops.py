@@ -1,7 +1,7 @@
 """Allocates the kernels' results, and registers them as `torch.ops.pumice.sparse_conv*`.
 
-A weight is [groups, outputs a group, taps, inputs a group], with any strides. The last four
-arguments of each operator are a `Route`.
+A weight is [groups, outputs a group, taps, inputs a group], with any strides. Four arguments of
+each operator are a `Route`.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pumice import _C
 
-_ROUTE = "Tensor[] tables, Tensor?[] orders, bool mirrored, bool implicit"
+_ROUTE = "Tensor[] tables, Tensor?[] orders, bool mirrored, bool implicit, bool allow_tf32=False"
 _LIBRARY = torch.library.Library("pumice", "FRAGMENT")
 
 
@@ -21,7 +21,7 @@ def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, *route: Any, r
     output = input.new_empty((route[0][0].shape[1], weight.shape[0] * weight.shape[1]))
     if run:
         bias = None if bias is None else _plain(bias)
-        _C.sparse_conv(_plain(input), weight.resolve_neg(), bias, output, *route)
+        _C.sparse_conv(_plain(input), weight.resolve_neg(), bias, output, *_completed(*route))
     return output
 
 
@@ -31,7 +31,9 @@ def _weight_gradient(
     # With the weight's strides, autograd can keep the result as `.grad` without a copy.
     grad_weight = torch.empty_like(weight)
     if run:
-        _C.sparse_conv_weight_gradient(_plain(input), _plain(grad_output), grad_weight, *route)
+        _C.sparse_conv_weight_gradient(
+            _plain(input), _plain(grad_output), grad_weight, *_completed(*route)
+        )
     return grad_weight
 
 
@@ -40,6 +42,17 @@ def _bias_gradient(grad_output: Tensor, *, run: bool) -> Tensor:
     if run:
         _C.sparse_conv_bias_gradient(_plain(grad_output), grad_bias)
     return grad_bias
+
+
+def _completed(
+    tables: list[Tensor],
+    orders: list[Tensor | None],
+    mirrored: bool,
+    implicit: bool,
+    allow_tf32: bool = False,
+) -> tuple[list[Tensor], list[Tensor | None], bool, bool, bool]:
+    """The dispatcher leaves out an argument that has its default."""
+    return tables, orders, mirrored, implicit, allow_tf32
 
 
 def _plain(tensor: Tensor) -> Tensor:

@@ -26,8 +26,9 @@ def random_tensor(shape=(7, 8, 9), batch_size=2, rows=300, channels=4, dtype=tor
 
 def relative_error(actual, expected):
     assert actual.shape == expected.shape
-    error = (actual.detach().double() - expected.detach().double()).norm()
-    return float(error / expected.detach().double().norm()) if error != 0 else 0.0
+    expected = expected.detach().cpu().double()
+    error = (actual.detach().cpu().double() - expected).norm()
+    return float(error / expected.norm()) if error != 0 else 0.0
 
 
 def to_dense(features, indices, shape, batch_size):
@@ -108,7 +109,7 @@ class Layer:
         axes = zip(self.fine_shape, self.kernel, *self.window, strict=True)
         return [divmod(n + 2 * p - d * (k - 1) - 1, s) for n, k, s, p, d in axes]
 
-    def draw(self, dtype=torch.float32):
+    def draw(self, dtype=torch.float32, device="cpu"):
         """Chooses the cells, and returns the features, weight and perhaps bias."""
 
         def cells(shape):
@@ -121,10 +122,10 @@ class Layer:
         first, second = (self.inputs, self.outputs) if self.upwards else (self.outputs, self.inputs)
         shapes = [(len(self.indices), self.inputs), (first, second // self.groups, *self.kernel)]
         shapes += [(self.outputs,)] * self.bias
-        return [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
+        return [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
 
     def sparse(self, features, *parameters, algorithm=None):
-        x = SparseTensor(features, self.indices, self.shape, self.batch_size)
+        x = SparseTensor(features, self.indices.to(features.device), self.shape, self.batch_size)
         options = {"dilation": self.dilation, "groups": self.groups, "algorithm": algorithm}
         if self.kind == "submanifold":
             return functional.submanifold_conv(x, *parameters, **options)
@@ -134,7 +135,8 @@ class Layer:
         if self.kind == "transposed":
             extra = [rest for _, rest in self.spans()]
             return functional.conv_transpose(x, *parameters, output_padding=extra, **options)
-        like = SparseTensor(self.fine.float(), self.fine, self.fine_shape, self.batch_size)
+        fine = self.fine.to(features.device)
+        like = SparseTensor(fine.float(), fine, self.fine_shape, self.batch_size)
         return functional.inverse_conv(x, like, *parameters, **options)
 
     def reference(self, features, weight, bias=0):
@@ -153,17 +155,18 @@ class Layer:
             indices = (reached[:, 0] > 0.5).nonzero().int()
         return output[tuple(indices.long().T)] + bias, indices, output.shape[1:-1]
 
-    def check(self, dtype=torch.float32, tolerance=1e-5, algorithms=ALGORITHMS):
+    def check(self, dtype=torch.float32, tolerance=1e-5, algorithms=ALGORITHMS, device="cpu"):
         """Compares the cells, the output and every gradient with the reference."""
-        tensors = self.draw(dtype)
-        exact = [each.detach().double().requires_grad_() for each in tensors]
+        tensors = self.draw(dtype, device)
+        exact = [each.detach().cpu().double().requires_grad_() for each in tensors]
         features, indices, shape = self.reference(*exact)
         grad = torch.randn(features.shape).to(dtype)
         expected = [features, *torch.autograd.grad(features, exact, grad.double())]
+        grad = grad.to(device)
         for algorithm in algorithms:
             output = self.sparse(*tensors, algorithm=algorithm)
             assert output.spatial_shape == shape
-            assert torch.equal(output.indices, indices)
+            assert torch.equal(output.indices.cpu(), indices)
             actual = [output.features, *torch.autograd.grad(output.features, tensors, grad)]
             assert {each.dtype for each in actual} == {dtype}
             errors = list(map(relative_error, actual, expected))
