@@ -7,6 +7,9 @@
 
 #ifdef __CUDACC__
 #define PUMICE_DEVICE_INLINE __device__ __forceinline__
+// NDEBUG hides the toolkit's declaration.
+extern "C" __host__ __device__ void __assert_fail(const char*, const char*, unsigned int,
+                                                  const char*) noexcept;
 #else
 #include "simt/executor/executor.h"
 
