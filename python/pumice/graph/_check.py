@@ -1,0 +1,210 @@
+"""Checks a model's structure and infers its tensors' types, with the onnx package."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import onnx
+import onnx.inliner
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
+from torch import Tensor
+
+from pumice.graph._ir import ModelError
+from pumice.graph._tensors import ONNX_TYPES, to_proto
+
+OLDEST_OPSET = 6
+# Inference reads the values of shapes, axes and scales, and of nothing larger.
+INFERRED_ELEMENTS = 256
+# Functions that call each other twice double with each level.
+_MOST_NODES = 1_000_000
+
+_ONNX_ERRORS = (
+    onnx.checker.ValidationError,
+    onnx.shape_inference.InferenceError,
+    RuntimeError,
+    ValueError,
+)
+
+
+def opsets(model: ModelProto) -> dict[str, int]:
+    versions = {domain_of(each.domain): each.version for each in model.opset_import}
+    if not versions:
+        raise ModelError("the model imports no opset: it is truncated, or not an ONNX model")
+    newest = onnx.defs.onnx_opset_version()
+    if not OLDEST_OPSET <= versions.get("", newest) <= newest:
+        raise ModelError(
+            f"the model has opset {versions['']}; the supported ones are {OLDEST_OPSET} to "
+            f"{newest}, the newest that onnx {onnx.__version__} knows"
+        )
+    return versions
+
+
+def domain_of(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def reads(node: NodeProto) -> list[str]:
+    """The node's inputs, then the outer tensors that its subgraphs use."""
+    captured: dict[str, None] = {}
+    for graph in subgraphs(node):
+        local = _given(graph) | {name for inner in graph.node for name in inner.output}
+        used = [name for inner in graph.node for name in reads(inner)]
+        used += [each.name for each in graph.output]
+        captured.update(dict.fromkeys(name for name in used if name and name not in local))
+    return [*node.input, *captured]
+
+
+def _given(graph: GraphProto) -> set[str]:
+    return {each.name for each in (*graph.input, *graph.initializer)}
+
+
+def sort_nodes(graph: GraphProto) -> None:
+    """Orders the nodes so that they can run, and keeps an order that already can."""
+    given = _given(graph)
+    made: set[str] = set()
+    for name in (name for node in graph.node for name in node.output if name):
+        if name in made or name in given:
+            raise ModelError(f"tensor {name!r} is defined twice")
+        made.add(name)
+    for name in (*given, *made):
+        if not isinstance(name, str):
+            raise ModelError(f"the tensor name {name!r} is not UTF-8: the model is damaged")
+    waiting = [set(reads(node)) - given - {""} for node in graph.node]
+    readers = defaultdict(list)
+    for index, names in enumerate(waiting):
+        for name in names:
+            readers[name].append(index)
+    for name in (*readers, *(each.name for each in graph.output)):
+        if name not in made and name not in given:
+            raise ModelError(f"tensor {name!r} is used, but nothing in the model defines it")
+
+    ready = [index for index, names in enumerate(waiting) if not names]
+    order = []
+    while ready:
+        order.append(heapq.heappop(ready))
+        for name in graph.node[order[-1]].output:
+            for index in readers[name]:
+                waiting[index].remove(name)
+                if not waiting[index]:
+                    heapq.heappush(ready, index)
+    if len(order) < len(waiting):
+        raise ModelError(f"the graph has a cycle through {_cycle(graph, waiting)}")
+    if order != sorted(order):
+        nodes = [NodeProto.FromString(graph.node[index].SerializeToString()) for index in order]
+        del graph.node[:]
+        graph.node.extend(nodes)
+
+
+def _cycle(graph: GraphProto, waiting: list[set[str]]) -> str:
+    source = {
+        name: min(names)
+        for node, names in zip(graph.node, waiting, strict=True)
+        for name in node.output
+        if names
+    }
+    path: dict[str, int] = {}
+    name = next(iter(source))
+    while name not in path:
+        path[name] = len(path)
+        name = source[name]
+    return ", ".join(map(repr, list(path)[path[name] :][::-1][:8]))
+
+
+def skeleton(model: ModelProto, stored: Mapping[str, Tensor]) -> ModelProto:
+    """A copy of a model whose stored tensors are hollow, with the large ones as inputs and its
+    functions inlined. Checks are then quick, and work above protobuf's 2 GB."""
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    copy.ir_version = max(copy.ir_version, 4)
+    graph = copy.graph
+    inputs = [each for each in model.graph.input if each.name not in stored]
+    for field in (graph.input, graph.initializer, graph.node):
+        del field[:]
+    graph.input.extend(inputs)
+    graph.node.extend(node for node in model.graph.node if stored.keys().isdisjoint(node.output))
+    graph.name = graph.name or "graph"
+    for name, tensor in stored.items():
+        if tensor.numel() <= INFERRED_ELEMENTS:
+            graph.initializer.append(to_proto(tensor, name))
+        else:
+            kind = ONNX_TYPES[tensor.dtype]
+            graph.input.append(helper.make_tensor_value_info(name, kind, tensor.shape))
+    for each in (*graph.node, *copy.opset_import):
+        each.domain = domain_of(each.domain)
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.dim_value < 0:
+                dim.Clear()
+    if not copy.functions:
+        return copy
+    _require_finite_inlining(copy)
+    try:
+        return onnx.inliner.inline_local_functions(copy)
+    except _ONNX_ERRORS as error:
+        raise ModelError(f"the model's functions are not valid: {error}") from error
+
+
+def _require_finite_inlining(model: ModelProto) -> None:
+    bodies = {(each.domain, each.name, each.overload): each.node for each in model.functions}
+    sizes: dict[tuple[str, str, str], int] = {}
+
+    def size(node: NodeProto, callers: tuple[object, ...]) -> int:
+        key = (node.domain, node.op_type, node.overload)
+        if key not in bodies:
+            return 1 + sum(size(each, callers) for graph in subgraphs(node) for each in graph.node)
+        if key in callers or len(callers) > 100:
+            raise ModelError(f"function {node.op_type!r} is in a cycle of calls, or over 100 deep")
+        if key not in sizes:
+            sizes[key] = 1 + sum(size(each, (*callers, key)) for each in bodies[key])
+        return sizes[key]
+
+    if sum(size(node, ()) for node in model.graph.node) > _MOST_NODES:
+        raise ModelError(f"the model's functions expand to over {_MOST_NODES:,} nodes, the limit")
+
+
+def check(model: ModelProto) -> None:
+    """Runs ONNX's checker on a skeleton. Shapes that it would demand may be left out."""
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    del copy.graph.output[:]
+    for each in copy.graph.input:
+        if each.type.HasField("tensor_type"):
+            each.type.tensor_type.shape.SetInParent()
+    try:
+        onnx.checker.check_model(copy)
+    except _ONNX_ERRORS as error:
+        raise ModelError(f"the model is not valid: {error}") from error
+
+
+def infer_types(model: ModelProto, strict: bool = True) -> dict[str, TypeProto]:
+    """The types of a skeleton's tensors, where ONNX can tell."""
+
+    def infer() -> GraphProto:
+        return onnx.shape_inference.infer_shapes(model, check_type=strict, strict_mode=strict).graph
+
+    try:
+        graph = infer()
+    except _ONNX_ERRORS:
+        # Tools that edit a model often leave stale shapes, which runtimes overlook.
+        del model.graph.value_info[:]
+        for each in model.graph.output:
+            if each.type.HasField("tensor_type"):
+                each.type.tensor_type.ClearField("shape")
+        try:
+            graph = infer()
+        except _ONNX_ERRORS as error:
+            raise ModelError(f"the model's types or shapes do not fit: {error}") from error
+    types = {each.name: each.type for each in (*graph.value_info, *graph.output, *graph.input)}
+    types.update({each.name: _type_of(each) for each in graph.initializer})
+    return types
+
+
+def _type_of(tensor: TensorProto) -> TypeProto:
+    return helper.make_tensor_type_proto(tensor.data_type, tensor.dims)

@@ -1,0 +1,44 @@
+"""ONNX's operators in torch, a module for each group."""
+
+from pumice.graph._ops import (  # noqa: F401 (importing registers)
+    activation,
+    arithmetic,
+    attention,
+    control,
+    convolution,
+    creation,
+    indexing,
+    layout,
+    linear,
+    loss,
+    normalization,
+    pooling,
+    recurrent,
+    reduction,
+    resize,
+)
+from pumice.graph._ops.registry import (
+    FUSED,
+    Kernel,
+    Op,
+    Target,
+    Unsupported,
+    build,
+    definition,
+    is_supported,
+    operator,
+    supported_operators,
+)
+
+__all__ = [
+    "FUSED",
+    "Kernel",
+    "Op",
+    "Target",
+    "Unsupported",
+    "build",
+    "definition",
+    "is_supported",
+    "operator",
+    "supported_operators",
+]

@@ -1,0 +1,130 @@
+"""Activations, softmax and dropout."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pumice.graph._ops.registry import FUSED, Kernel, Op, number, operator, plain
+
+plain("Relu", torch.relu)
+plain("Sigmoid", torch.sigmoid)
+plain("Tanh", torch.tanh)
+plain("HardSwish", functional.hardswish)
+plain("Mish", functional.mish)
+plain("Softsign", functional.softsign)
+# Above 40, softplus(x) is x even in float64.
+plain("Softplus", functools.partial(functional.softplus, threshold=40))
+
+# Each with its default alpha.
+WITH_ALPHA: dict[str, tuple[Kernel, float]] = {
+    "Celu": (functional.celu, 1.0),
+    "Elu": (functional.elu, 1.0),
+    "LeakyRelu": (functional.leaky_relu, 0.01),
+    "ThresholdedRelu": (lambda x, alpha: functional.threshold(x, alpha, 0.0), 1.0),
+    "Swish": (lambda x, alpha: functional.silu(x) if alpha == 1 else x * (alpha * x).sigmoid(), 1),
+}
+
+
+@operator(*WITH_ALPHA)
+@operator("Swish", domain=FUSED)
+def with_alpha(op: Op) -> Kernel:
+    function, default = WITH_ALPHA[op.node.op_type]
+    alpha = op.get("alpha", default)
+    return lambda x: function(x, alpha)
+
+
+@operator("Gelu")
+@operator("Gelu", domain=FUSED)
+def gelu(op: Op) -> Kernel:
+    return functools.partial(functional.gelu, approximate=op.choice("approximate", "none", "tanh"))
+
+
+@operator("GeGLU", "SwiGLU")
+def gated(op: Op) -> Kernel:
+    if op.node.op_type == "GeGLU":
+        gate = gelu(op)
+    else:
+        gate = functools.partial(WITH_ALPHA["Swish"][0], alpha=op.get("alpha", 1.0))
+    return lambda a, b: gate(a) * b
+
+
+@operator("Selu")
+def selu(op: Op) -> Kernel:
+    alpha, gamma = op.get("alpha", 1.6732631921768188), op.get("gamma", 1.0507010221481323)
+    return lambda x: gamma * functional.elu(x, alpha)
+
+
+@operator("HardSigmoid")
+def hard_sigmoid(op: Op) -> Kernel:
+    alpha, beta = op.get("alpha", 0.2), op.get("beta", 0.5)
+    return lambda x: (alpha * x + beta).clamp(0, 1)
+
+
+@operator("Shrink")
+def shrink(op: Op) -> Kernel:
+    bias, bound = op.get("bias", 0.0), op.get("lambd", 0.5)
+    return lambda x: torch.where(x < -bound, x + bias, torch.where(x > bound, x - bias, 0)).to(x)
+
+
+@operator("PRelu", weights=(1,))
+def prelu(op: Op) -> Kernel:
+    def run(x: Tensor, slope: Tensor) -> Tensor:
+        if op.opset < 7 and slope.ndim == 1:
+            slope = slope.reshape(-1, *[1] * (x.ndim - 2))
+        return torch.where(x > 0, x, x * slope.to(x.dtype))
+
+    return run
+
+
+def _hardmax(x: Tensor, axis: int) -> Tensor:
+    return torch.zeros_like(x).scatter(axis, x.argmax(axis, keepdim=True), 1)
+
+
+_ALONG_AXIS: dict[str, Kernel] = {
+    "Softmax": torch.softmax,
+    "LogSoftmax": torch.log_softmax,
+    "Hardmax": _hardmax,
+}
+
+
+@operator("Softmax", "LogSoftmax")
+@operator("Hardmax", fixed=None)
+def softmax(op: Op) -> Kernel:
+    function = _ALONG_AXIS[op.node.op_type]
+    if op.opset >= 13:
+        axis = op.get("axis", -1)
+        return lambda x: function(x, axis)
+    # Before opset 13, all dimensions from `axis` on count as one.
+    first = op.get("axis", 1)
+    return lambda x: function(x.flatten(first), -1).reshape(x.shape)
+
+
+@operator("Dropout", host=(1, 2), folds=False)
+def dropout(op: Op) -> Kernel:
+    """The module's mode decides, unless `training_mode` is computed or fed: lowering drops a
+    constant one."""
+    seed = op.get("seed")
+    # NumPy's stream is the one that ONNX's reference draws from.
+    seeded = None if seed is None else np.random.RandomState(seed % 2**32)
+
+    def run(x: Tensor, ratio: Any = None, training: Any = None) -> tuple[Tensor, Tensor | None]:
+        ratio = op.get("ratio", 0.5) if ratio is None else number(ratio)
+        active = op.target.training if training is None else number(training)
+        mask_type = torch.bool if op.opset >= 10 else x.dtype
+        if not active or ratio == 0:
+            return x, torch.ones_like(x, dtype=mask_type) if op.has_output(1) else None
+        if seeded is not None:
+            draws = torch.from_numpy(seeded.uniform(0, 1, math.prod(x.shape)) >= ratio)
+            mask = draws.view(x.shape).to(x.device, non_blocking=True)
+            return x * mask / (1 - ratio), mask.to(mask_type)
+        if not op.has_output(1):
+            return functional.dropout(x, ratio), None
+        output, mask = torch.native_dropout(x, ratio, True)
+        return output, mask.to(mask_type)
+
+    return run

@@ -1,0 +1,114 @@
+"""Elementwise arithmetic, comparison and logic."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pumice.graph._ops.registry import Kernel, Op, operator, plain
+
+for _name in (
+    *("Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh", "Exp", "Expm1"),
+    *("Log", "Log1p", "Neg", "Reciprocal", "Sin", "Sinh", "Sqrt", "Tan"),
+):
+    plain(_name, getattr(torch, _name.lower()))
+for _name in ("Ceil", "Floor", "Round", "Sign"):
+    plain(_name, getattr(torch, _name.lower()), fixed=None)
+plain("Erf", lambda x: x.erf() if x.is_floating_point() else x.erf().to(x.dtype))
+plain("IsNaN", torch.isnan, fixed=None)
+plain("Not", torch.logical_not, fixed=None)
+plain("BitwiseNot", torch.bitwise_not, fixed=None)
+plain("Where", torch.where, fixed=(0,))
+plain("Max", lambda *inputs: functools.reduce(torch.maximum, inputs))
+plain("Min", lambda *inputs: functools.reduce(torch.minimum, inputs))
+plain("Sum", lambda *inputs: functools.reduce(torch.add, inputs))
+plain("Mean", lambda *inputs: functools.reduce(torch.add, inputs) / len(inputs))
+
+
+def _divide(a: Tensor, b: Tensor) -> Tensor:
+    return torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")
+
+
+def _power(base: Tensor, exponent: Tensor | float) -> Tensor:
+    power = torch.pow(base, exponent)
+    return power if isinstance(exponent, float) and base.is_floating_point() else power.to(base)
+
+
+_ARITHMETIC: dict[str, Kernel] = {
+    "Add": torch.add,
+    "Sub": torch.sub,
+    "Mul": torch.mul,
+    "Div": _divide,
+    "Pow": _power,
+}
+_LOGIC: dict[str, Kernel] = {
+    "And": torch.logical_and,
+    "Or": torch.logical_or,
+    "Xor": torch.logical_xor,
+    "BitwiseAnd": torch.bitwise_and,
+    "BitwiseOr": torch.bitwise_or,
+    "BitwiseXor": torch.bitwise_xor,
+    "Equal": torch.eq,
+    "Greater": torch.gt,
+    "GreaterOrEqual": torch.ge,
+    "Less": torch.lt,
+    "LessOrEqual": torch.le,
+}
+
+
+@operator("Add", "Sub", "Mul", "Div")
+@operator("Pow", scalars=(1,))
+@operator(*_LOGIC, fixed=None)
+def binary(op: Op) -> Kernel:
+    function = (_ARITHMETIC | _LOGIC)[op.node.op_type]
+    axis = op.get("axis") if op.get("broadcast") else None
+    if axis is None:
+        return function
+    # Before opset 7, the second operand's dimensions start at `axis`.
+
+    def run(a: Tensor, b: Tensor | float) -> Any:
+        if isinstance(b, Tensor):
+            b = b.reshape(b.shape + (1,) * (a.ndim - axis % a.ndim - b.ndim))
+        return function(a, b)
+
+    return run
+
+
+@operator("Mod")
+def mod(op: Op) -> Kernel:
+    return torch.fmod if op.choice("fmod", 0, 1) else torch.remainder
+
+
+@operator("BitShift", fixed=None)
+def bit_shift(op: Op) -> Kernel:
+    left = op.choice("direction", "LEFT", "RIGHT") == "LEFT"
+    return torch.bitwise_left_shift if left else torch.bitwise_right_shift
+
+
+@operator("IsInf", fixed=None)
+def is_inf(op: Op) -> Kernel:
+    negative, positive = bool(op.get("detect_negative", 1)), bool(op.get("detect_positive", 1))
+    return lambda x: (x.isneginf() & negative) | (x.isposinf() & positive)
+
+
+@operator("Clip")
+def clip(op: Op) -> Kernel:
+    def run(x: Tensor, low: Any = op.get("min"), high: Any = op.get("max")) -> Tensor:
+        return x if low is None and high is None else torch.clamp(x, low, high)
+
+    return run
+
+
+@operator("Cast")
+def cast(op: Op) -> Kernel:
+    dtype = op.dtype(op["to"])
+    return lambda x: x.to(dtype)
+
+
+@operator("CastLike", fixed=(1,))
+def cast_like(op: Op) -> Kernel:
+    return lambda x, other: x.to(other.dtype)
+
+
+BROADCASTING = (*_ARITHMETIC, *_LOGIC, "Where", "Max", "Min", "Sum", "Mean", "Mod", "BitShift")

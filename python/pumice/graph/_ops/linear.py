@@ -1,0 +1,42 @@
+"""Matrix products."""
+
+import re
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pumice.graph._ops.registry import FUSED, Kernel, Op, Unsupported, operator, plain
+
+plain("MatMul", torch.matmul, weights=(0, 1))
+plain("Det", torch.linalg.det)
+
+
+@operator("Gemm", weights=(0, 1, 2))
+def gemm(op: Op) -> Kernel:
+    alpha, beta = op.get("alpha", 1.0), op.get("beta", 1.0)
+    transpose_a, transpose_b = op.get("transA", 0), op.get("transB", 0)
+
+    def run(a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
+        a, b = a.T if transpose_a else a, b.T if transpose_b else b
+        if c is not None and a.is_floating_point():
+            return torch.addmm(c, a, b, beta=beta, alpha=alpha)
+        product = a @ b
+        if alpha != 1:
+            product = (alpha * product).to(product.dtype)
+        return product if c is None else product + (c if beta == 1 else (beta * c).to(c.dtype))
+
+    return run
+
+
+@operator("Linear", domain=FUSED)
+def linear(op: Op) -> Kernel:
+    return lambda x, weight, bias: functional.linear(x, weight.T, bias)
+
+
+@operator("Einsum", weights=range(64))
+def einsum(op: Op) -> Kernel:
+    equation = op["equation"].replace(" ", "")
+    if not re.fullmatch(r"[a-zA-Z.,]*(->[a-zA-Z.]*)?", equation):
+        raise Unsupported(f"equation={equation!r}")
+    return lambda *inputs: torch.einsum(equation, *inputs)

@@ -1,0 +1,190 @@
+"""How an operator is defined.
+
+A builder reads a node's attributes once and returns a kernel, a function of the node's inputs.
+Omitted inputs arrive as None. An attribute that later opsets turned into an input is that
+parameter's default. A kernel may return more outputs than the node has.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import onnx
+import torch
+from torch import Tensor
+
+from pumice.graph._ir import Node
+from pumice.graph._tensors import DEFAULT_LIMIT, DTYPES, require_size, type_name
+
+Kernel = Callable[..., Any]
+Builder = Callable[["Op"], Kernel]
+_T = TypeVar("_T")
+
+# The domain of fused nodes. No file may use it.
+FUSED = "pumice"
+
+# An operator that changed after this opset is refused, since its new meaning is not known here.
+_NEWEST_OPSET = 29
+
+
+class Unsupported(Exception):
+    """A builder's refusal; the message completes "OPERATOR with ..."."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a kernel is built for.
+
+    Attributes:
+        floats: What `Module.to` has turned the file's floating-point types into.
+        limit: The most bytes that one tensor may have.
+        statistics: The running statistics, which a kernel may update in place.
+    """
+
+    device: torch.device
+    floats: Mapping[torch.dtype, torch.dtype] = field(default_factory=dict)
+    training: bool = False
+    limit: int = DEFAULT_LIMIT
+    statistics: Collection[str] = ()
+
+    def place(self, constant: Tensor) -> Tensor:
+        """Brings a tensor of the host, in the file's type, to the model's device and type."""
+        dtype = self.floats.get(constant.dtype, constant.dtype)
+        if dtype != constant.dtype and torch.finfo(dtype).max < torch.finfo(constant.dtype).max:
+            # A mask's large finite value must stay finite, or a fully masked row becomes NaN.
+            most = torch.finfo(dtype).max
+            constant = torch.where(constant.isinf(), constant, constant.clamp(-most, most))
+        return constant.to(self.device, dtype, non_blocking=constant.is_cpu)
+
+
+@dataclass(frozen=True)
+class Definition:
+    """An operator.
+
+    Attributes:
+        host: The inputs that the kernel gets as Python numbers or lists: shapes, axes and such.
+        sized_by: The inputs that it reads on the host too, but gets as tensors, for their type.
+        weights: The inputs where a stored tensor is a weight.
+        fixed: The other inputs that get no gradient; None if no input does.
+        scalars: The inputs that the kernel gets as numbers if they are constant scalars.
+        folds: Whether it may be evaluated when the model loads: equal inputs give equal outputs,
+            whose size it checks or the product of the inputs' sizes bounds.
+    """
+
+    builder: Builder
+    host: Collection[int] = ()
+    sized_by: Collection[int] = ()
+    weights: Collection[int] = ()
+    fixed: Collection[int] | None = ()
+    scalars: Collection[int] = ()
+    folds: bool = True
+
+    def reads_on_host(self, slot: int) -> bool:
+        return slot in self.host or slot in self.sized_by
+
+    def differentiates(self, slot: int) -> bool:
+        return self.fixed is not None and slot not in self.fixed and slot not in self.host
+
+
+_DEFINITIONS: dict[tuple[str, str], Definition] = {}
+
+
+class Op:
+    """A node as its builder sees it."""
+
+    def __init__(self, node: Node, target: Target) -> None:
+        self.node = node
+        self.target = target
+        self.opset = node.opset
+
+    def __getitem__(self, name: str) -> Any:
+        return self.node.attributes[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.node.attributes.get(name, default)
+
+    def choice(self, name: str, default: _T, *others: _T) -> _T:
+        value: _T = self.get(name, default)
+        if value != default and value not in others:
+            raise Unsupported(f"{name}={value!r}")
+        return value
+
+    def dtype(self, code: int) -> torch.dtype:
+        if code not in DTYPES:
+            raise Unsupported(f"type {type_name(code)}")
+        return self.converted(DTYPES[code])
+
+    def converted(self, dtype: torch.dtype) -> torch.dtype:
+        return self.target.floats.get(dtype, dtype)
+
+    def has_input(self, slot: int) -> bool:
+        return any(self.node.inputs[slot : slot + 1])
+
+    def has_output(self, slot: int) -> bool:
+        return any(self.node.outputs[slot : slot + 1])
+
+    def require_size(self, shape: Iterable[int], dtype: torch.dtype) -> None:
+        require_size("the output", shape, dtype, self.target.limit)
+
+
+def operator(*op_types: str, domain: str = "", **traits: Any) -> Callable[[Builder], Builder]:
+    """Registers a builder. `traits` are the fields of `Definition`."""
+
+    def register(builder: Builder) -> Builder:
+        for op_type in op_types:
+            _DEFINITIONS[domain, op_type] = Definition(builder, **traits)
+        return builder
+
+    return register
+
+
+def plain(op_type: str, kernel: Kernel, **traits: Any) -> None:
+    """Registers an operator that has no attributes."""
+    operator(op_type, **traits)(lambda op: kernel)
+
+
+def is_supported(node: Node) -> bool:
+    return node.domain != FUSED and (node.domain, node.op_type) in _DEFINITIONS
+
+
+def definition(node: Node) -> Definition:
+    return _DEFINITIONS[node.domain, node.op_type]
+
+
+def supported_operators() -> list[str]:
+    """The names of the standard ONNX operators that `load` accepts."""
+    return sorted(op_type for domain, op_type in _DEFINITIONS if not domain)
+
+
+def build(node: Node, target: Target) -> Kernel:
+    """The node's kernel. It returns a tuple if, and only if, the node has several outputs."""
+    if not node.domain and node.opset > _NEWEST_OPSET:
+        since = onnx.defs.get_schema(node.op_type, node.opset).since_version
+        if since > _NEWEST_OPSET:
+            raise Unsupported(f"the definition of opset {since}")
+    kernel = definition(node).builder(Op(node, target))
+    host = [slot for slot in definition(node).host if slot < len(node.inputs)]
+    count = len(node.outputs)
+
+    def run(*inputs: Any) -> Any:
+        values = list(inputs)
+        for slot in host:
+            if isinstance(values[slot], Tensor):
+                values[slot] = values[slot].tolist()
+        try:
+            result = kernel(*values)
+        except (IndexError, RuntimeError, ValueError) as error:
+            error.args = (f"{node}: {error}",)
+            raise
+        if isinstance(result, tuple):
+            return result[0] if count == 1 else result[:count]
+        return result if count == 1 else (result, *[None] * (count - 1))
+
+    return run
+
+
+def number(value: Any) -> Any:
+    """A host input that should be a scalar, which exporters often give one dimension."""
+    while isinstance(value, list):
+        (value,) = value
+    return value

@@ -1,0 +1,210 @@
+"""Reads a model into a checked graph and its stored tensors."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
+from torch import Tensor
+
+from pumice.graph import _check
+from pumice.graph._ir import Graph, ModelError, Node, TensorInfo
+from pumice.graph._ops import Target, Unsupported, build, is_supported
+from pumice.graph._tensors import (
+    DTYPES,
+    TensorReader,
+    clear_data,
+    describe,
+    require_size,
+    to_proto,
+    type_name,
+)
+
+Source = str | os.PathLike[str] | bytes | bytearray | ModelProto
+
+
+@dataclass
+class Parsed:
+    """What a model's file holds.
+
+    Attributes:
+        hollow: The file's proto without the values of `stored`.
+        stored: The initializers, and the tensors of Constant nodes.
+        files: The model's file and its external data.
+    """
+
+    hollow: ModelProto
+    graph: Graph
+    stored: dict[str, Tensor]
+    files: set[Path]
+
+
+def stored_protos(graph: GraphProto) -> dict[str, TensorProto]:
+    protos = {each.name: each for each in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Constant" and not _check.domain_of(node.domain):
+            if len(node.output) == 1 and [each.name for each in node.attribute] == ["value"]:
+                protos[node.output[0]] = node.attribute[0].t
+    return protos
+
+
+def read(source: Source, limit: int) -> Parsed:
+    proto, path = _parse(source)
+    reader = TensorReader(path and path.parent.resolve(), limit)
+    versions = _check.opsets(proto)
+    for name, count in Counter(each.name for each in proto.graph.initializer).items():
+        if count > 1:
+            raise ModelError(f"initializer {name!r} is defined twice")
+    converter = _Converter(reader, versions)
+    if proto.graph.sparse_initializer:
+        raise ModelError("the model uses what Pumice does not support: sparse initializers")
+    _check.sort_nodes(proto.graph)
+
+    stored = {}
+    for name, each in stored_protos(proto.graph).items():
+        if (tensor := converter.tensor(each, name)) is not None:
+            stored[name] = tensor
+            clear_data(each)
+    _embed_attributes(proto.graph, converter)
+    # Only a copy frees what protobuf's arena holds.
+    hollow = ModelProto.FromString(proto.SerializeToString())
+    del proto
+
+    skeleton = _check.skeleton(hollow, stored)
+    if not converter.problems:
+        _check.check(skeleton)
+    nodes = [converter.node(each) for each in skeleton.graph.node]
+    types = _check.infer_types(skeleton, strict=not converter.problems)
+    for name, value_type in types.items():
+        converter.note_type(name, value_type)
+    converter.raise_problems()
+
+    inputs = [each.name for each in skeleton.graph.input if each.name not in stored]
+    made = [name for node in nodes for name in node.outputs if name]
+    tensors = {name: describe(types.get(name, TypeProto())) for name in (*inputs, *made)}
+    tensors |= {name: TensorInfo(each.dtype, tuple(each.shape)) for name, each in stored.items()}
+    for name, info in tensors.items():
+        if info.dtype is not None and info.shape is not None:
+            least = [size if isinstance(size, int) else 1 for size in info.shape]
+            require_size(f"tensor {name!r}", least, info.dtype, limit)
+    outputs = [each.name for each in hollow.graph.output]
+    graph = Graph(hollow.graph.name, nodes, inputs, outputs, tensors)
+    return Parsed(hollow, graph, stored, reader.files | ({path} if path else set()))
+
+
+def _parse(source: Source) -> tuple[ModelProto, Path | None]:
+    proto, path = ModelProto(), None
+    if isinstance(source, ModelProto):
+        proto.CopyFrom(source)
+    elif isinstance(source, str | os.PathLike | bytes | bytearray):
+        if isinstance(source, bytes | bytearray):
+            data = bytes(source)
+        else:
+            path = Path(source).absolute()
+            data = path.read_bytes()
+        try:
+            proto.ParseFromString(data)
+        except DecodeError as error:
+            raise ModelError(f"{path or 'the data'} is truncated, or not an ONNX model") from error
+    else:
+        raise TypeError(f"expected a path, bytes or a ModelProto, got {type(source).__name__}")
+    if not proto.HasField("graph"):
+        raise ModelError(f"{path or 'the model'} has no graph: it is truncated, or not ONNX")
+    return proto, path
+
+
+def _embed_attributes(graph: GraphProto, converter: "_Converter") -> None:
+    """Brings in the external data of attributes and subgraphs, which a saved file must hold."""
+    for node in graph.node:
+        protos = [each.t for each in node.attribute if each.HasField("t")]
+        for inner in _check.subgraphs(node):
+            protos += inner.initializer
+            _embed_attributes(inner, converter)
+        for proto in protos:
+            if proto.data_location == TensorProto.EXTERNAL:
+                tensor = converter.tensor(proto, proto.name or node.name)
+                if tensor is not None:
+                    proto.CopyFrom(to_proto(tensor, proto.name))
+
+
+class _Converter:
+    """Makes nodes, and gathers all that is unsupported for one error."""
+
+    def __init__(self, reader: TensorReader, versions: dict[str, int]) -> None:
+        self.reader = reader
+        self.versions = versions
+        self.problems: dict[str, list[str]] = {}
+
+    def note(self, problem: str, place: str) -> None:
+        self.problems.setdefault(problem, []).append(place)
+
+    def note_type(self, name: str, value_type: TypeProto) -> None:
+        kind, code = value_type.WhichOneof("value"), value_type.tensor_type.elem_type
+        if kind not in (None, "tensor_type"):
+            self.note(f"values of {kind.replace('_', ' ')}", name)
+        elif code and code not in DTYPES:
+            self.note(f"tensors of type {type_name(code)}", name)
+
+    def raise_problems(self) -> None:
+        if self.problems:
+            lines = "".join(
+                f"\n  {problem}: {places[0]!r}"
+                + (f" and {more} more" if (more := len(set(places)) - 1) else "")
+                for problem, places in sorted(self.problems.items())
+            )
+            raise ModelError(f"the model uses what Pumice does not support:{lines}")
+
+    def tensor(self, proto: TensorProto, name: str) -> Tensor | None:
+        if proto.data_type in DTYPES:
+            return self.reader.read(proto, name)
+        self.note(f"tensors of type {type_name(proto.data_type)}", name)
+        return None
+
+    def node(self, proto: NodeProto) -> Node:
+        domain = _check.domain_of(proto.domain)
+        place = proto.name or next(iter(proto.output), "")
+        node = Node(
+            proto.op_type,
+            tuple(_check.reads(proto)),
+            tuple(proto.output),
+            {each.name: self._attribute(each, place) for each in proto.attribute},
+            proto.name,
+            domain,
+            self.versions.get(domain, 1),
+        )
+        label = f"{domain}.{node.op_type}" if domain else node.op_type
+        if not is_supported(node):
+            self.note(f"operator {label}", place)
+        elif all(each is not None for each in node.attributes.values()):
+            try:
+                build(node, Target(torch.device("cpu"), limit=self.reader.limit))
+            except Unsupported as error:
+                self.note(f"{label} with {error}", place)
+            except (LookupError, TypeError, ValueError) as error:
+                self.note(f"{label} with invalid attributes ({error})", place)
+        return node
+
+    def _attribute(self, proto: AttributeProto, place: str) -> Any:
+        if proto.type == AttributeProto.TENSOR:
+            return self.tensor(proto.t, place)
+        if proto.type == AttributeProto.GRAPH:
+            return self._subgraph(proto.g)
+        if proto.type == AttributeProto.STRING:
+            return proto.s.decode(errors="replace")
+        if proto.type == AttributeProto.STRINGS:
+            return [each.decode(errors="replace") for each in proto.strings]
+        return helper.get_attribute_value(proto)
+
+    def _subgraph(self, proto: GraphProto) -> Graph:
+        constants = [
+            onnx.helper.make_node("Constant", [], [each.name], value=each)
+            for each in proto.initializer
+        ]
+        nodes = [self.node(each) for each in (*constants, *proto.node)]
+        inputs, outputs = ([each.name for each in side] for side in (proto.input, proto.output))
+        return Graph(proto.name, nodes, inputs, outputs, {})

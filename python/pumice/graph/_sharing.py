@@ -1,0 +1,110 @@
+"""Undoes what exporters do to weights: merging equal ones, and copying tied ones."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from pumice.graph._ir import Node, consumers
+from pumice.graph._read import Parsed
+from pumice.graph._tensors import declare
+
+STATISTICS_SLOTS = (3, 4)
+
+
+@dataclass(frozen=True)
+class Tie:
+    """An initializer that is a copy of the table `source`."""
+
+    source: str
+    transposed: bool
+
+    def of(self, table: Tensor) -> Tensor:
+        return table.T if self.transposed else table
+
+
+def is_statistic(node: Node, slot: int) -> bool:
+    return node.is_a("BatchNormalization") and slot in STATISTICS_SLOTS
+
+
+def aliases(nodes: list[Node], stored: dict[str, Tensor]) -> dict[str, str]:
+    """The tensors that Identity makes of stored ones, each with its origin."""
+    origins: dict[str, str] = {}
+    for node in nodes:
+        if node.is_a("Identity") and (node.inputs[0] in stored or node.inputs[0] in origins):
+            origins[node.outputs[0]] = origins.get(node.inputs[0], node.inputs[0])
+    return origins
+
+
+def split_merged(parsed: Parsed, every_alias: bool) -> None:
+    """Gives aliases initializers of their own. Running statistics always get theirs, since they
+    are updated in place."""
+    nodes, stored, proto = parsed.graph.nodes, parsed.stored, parsed.hollow.graph
+    origins = aliases(nodes, stored)
+    statistics = {
+        origins.get(name, name)
+        for node in nodes
+        for slot, name in enumerate(node.inputs)
+        if is_statistic(node, slot)
+    }
+    for index in reversed(range(len(proto.node))):
+        name = next(iter(proto.node[index].output), "")
+        if proto.node[index].op_type == "Identity" and name in origins:
+            origin = stored[origins[name]]
+            if origins[name] in statistics or (every_alias and origin.is_floating_point()):
+                del proto.node[index]
+                _store(parsed, name, origins[name])
+    nodes[:] = [node for node in nodes if stored.keys().isdisjoint(node.outputs)]
+
+    uses = {name: len(readers) for name, readers in consumers(nodes).items()}
+    in_file = {each.output[0]: each for each in proto.node if each.op_type == "BatchNormalization"}
+    for index, node in enumerate(nodes):
+        if node.is_a("BatchNormalization") and node.outputs[0] in in_file:
+            inputs = list(node.inputs)
+            for slot in STATISTICS_SLOTS:
+                if (shared := inputs[slot]) in stored and uses[shared] > 1:
+                    uses[shared] -= 1
+                    while inputs[slot] in parsed.graph.tensors:
+                        inputs[slot] += f"_{index}"
+                    _store(parsed, inputs[slot], shared)
+                    in_file[node.outputs[0]].input[slot] = inputs[slot]
+            nodes[index] = replace(node, inputs=tuple(inputs))
+
+
+def _store(parsed: Parsed, name: str, origin: str) -> None:
+    parsed.stored[name] = parsed.stored[origin].clone()
+    parsed.graph.tensors[name] = parsed.graph.tensors[origin]
+    parsed.hollow.graph.initializer.append(declare(parsed.stored[name], name))
+
+
+def tie_copies(parsed: Parsed) -> dict[str, Tie]:
+    """Finds each matrix that equals an embedding table, and computes it from the table instead."""
+    nodes, stored = parsed.graph.nodes, parsed.stored
+
+    def matrices(slot: int, *op_types: str) -> list[str]:
+        names = dict.fromkeys(node.inputs[slot] for node in nodes if node.is_a(*op_types))
+        return [
+            name
+            for name in names
+            if name in stored and stored[name].ndim == 2 and stored[name].is_floating_point()
+        ]
+
+    tables = [name for name in matrices(0, "Gather") if _is_distinctive(stored[name])]
+    ties = {}
+    for name in matrices(1, "MatMul", "Gemm"):
+        candidates = (Tie(table, transposed) for table in tables for transposed in (True, False))
+        for tie in () if name in tables else candidates:
+            table, matrix = tie.of(stored[tie.source]), stored[name]
+            if table.dtype == matrix.dtype and table.shape == matrix.shape:
+                if torch.equal(table[0], matrix[0]) and torch.equal(table, matrix):
+                    ties[name] = tie
+                    break
+    for name, tie in ties.items():
+        del stored[name]
+        nodes.insert(0, Node("Transpose" if tie.transposed else "Identity", (tie.source,), (name,)))
+    return ties
+
+
+def _is_distinctive(table: Tensor) -> bool:
+    """Zeros, or an identity matrix, can equal another weight by chance."""
+    return len(table[-16:].unique()) > 2
