@@ -15,6 +15,7 @@ namespace pumice::bindings {
 namespace {
 
 using optim::Codec;
+using optim::Encoding;
 using optim::Options;
 using optim::Rule;
 using optim::TableTask;
@@ -51,11 +52,27 @@ optim::Moment moment_from(nb::handle item, const char* op) {
   return moment;
 }
 
+struct Gradient {
+  TensorView view;
+  optim::Scaling scaling;
+};
+
+// A tensor, or (payload, encoding, scale).
+Gradient gradient_from(nb::handle item, const char* op) {
+  if (!nb::isinstance<nb::tuple>(item)) return {.view = view_of(item, op, "a gradient")};
+  const auto fields = nb::borrow<nb::tuple>(item);
+  return {.view = view_of(fields[0], op, "a gradient"),
+          .scaling = {.encoding = nb::cast<Encoding>(fields[1]),
+                      .scale = buffer_of(fields[2], op, "a gradient's scale")}};
+}
+
 optim::Parameter parameter_from(nb::handle item, const char* op) {
   const auto fields = nb::cast<nb::tuple>(item);
   optim::Parameter parameter{.weight = view_of(fields[0], op, "a parameter"),
-                             .gradient = view_of(fields[1], op, "a gradient"),
                              .identity = nb::cast<std::uint64_t>(fields[2])};
+  const Gradient gradient = gradient_from(fields[1], op);
+  parameter.gradient = gradient.view;
+  parameter.gradient_scaling = gradient.scaling;
   if (nb::isinstance<nb::int_>(fields[3])) {
     parameter.step = nb::cast<std::int64_t>(fields[3]);
   } else {
@@ -65,6 +82,10 @@ optim::Parameter parameter_from(nb::handle item, const char* op) {
     parameter.moments.at(parameter.moment_count++) = moment_from(moment, op);
   }
   parameter.squared_update_norm = buffer_of(fields[5], op, "the update norm");
+  if (fields.size() > 6) {
+    parameter.weight_scale = buffer_of(fields[6], op, "a parameter's scale");
+    parameter.weight_amax = buffer_of(fields[7], op, "a parameter's amax");
+  }
   return parameter;
 }
 
@@ -106,9 +127,12 @@ void run_step(const Prepared<optim::Step>& step, nb::handle workspace, nb::handl
 
 Prepared<optim::Gradients> prepare_gradients(const char* op, const nb::list& tensors,
                                              bool writable) {
-  const Device device = view_of(tensors[0], op, "a gradient").device;
+  const Device device = gradient_from(tensors[0], op).view.device;
   optim::Gradients gradients(op, device, writable);
-  for (const nb::handle tensor : tensors) gradients.add(view_of(tensor, op, "a gradient"));
+  for (const nb::handle tensor : tensors) {
+    const Gradient gradient = gradient_from(tensor, op);
+    gradients.add(gradient.view, gradient.scaling);
+  }
   return {.work = std::move(gradients), .device = device, .borrowed = tensors};
 }
 
@@ -145,7 +169,17 @@ void bind_options(nb::module_& module) {
       .value("tapered_unsigned", Codec::tapered_unsigned)
       .value("dynamic_signed", Codec::dynamic_signed)
       .value("dynamic_unsigned", Codec::dynamic_unsigned)
-      .value("dynamic_positive", Codec::dynamic_positive);
+      .value("dynamic_positive", Codec::dynamic_positive)
+      .value("e4m3_signed", Codec::e4m3_signed)
+      .value("e4m3_positive", Codec::e4m3_positive)
+      .value("e5m2_signed", Codec::e5m2_signed)
+      .value("e5m2_positive", Codec::e5m2_positive)
+      .value("float16_signed", Codec::float16_signed)
+      .value("float16_positive", Codec::float16_positive);
+  nb::enum_<Encoding>(module, "GradientEncoding")
+      .value("plain", Encoding::plain)
+      .value("e4m3", Encoding::e4m3)
+      .value("e5m2", Encoding::e5m2);
   nb::class_<Options>(module, "StepOptions")
       .def(nb::init<>())
       .def_rw("rule", &Options::rule)

@@ -137,7 +137,7 @@ PUMICE_INLINE std::int64_t try_fused_adam(const optim::Options& options,
                      entry.moments[0].codec == optim::Codec::tapered_signed &&
                      entry.moments[1].codec == optim::Codec::tapered_unsigned &&
                      entry.weight.layout < 0 && entry.gradient.layout < 0 &&
-                     entry.weight.dtype == entry.gradient.dtype;
+                     entry.weight.dtype == entry.gradient.dtype && entry.weight_scale == nullptr;
   if (!suits) return first;
   return with_format(entry.weight.dtype, [&]<class Format>(Format) {
     const auto run =

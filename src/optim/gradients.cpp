@@ -14,6 +14,19 @@ std::int64_t chunk_sum_bytes(const TensorList<GradientEntry>& list) {
 
 }  // namespace
 
+void check_gradient(std::string_view op, const TensorView& gradient, const Scaling& scaling,
+                    Device device) {
+  if (scaling.encoding == Encoding::plain) {
+    check_floating(op, "a gradient", gradient.dtype);
+  } else if (gradient.dtype != DType::uint8) {
+    throw ArgumentError(op, "an FP8 gradient", "stored as uint8", to_string(gradient.dtype));
+  }
+  check_device(op, "a gradient", gradient.device, device);
+  if (scaling.scale.present() || scaling.encoding != Encoding::plain) {
+    check_buffer(op, "a gradient's scale", scaling.scale, DType::float32, 1, device);
+  }
+}
+
 Gradients::Gradients(std::string op, Device device, bool writable)
     : op_(std::move(op)),
       device_(device),
@@ -21,11 +34,15 @@ Gradients::Gradients(std::string op, Device device, bool writable)
       writable_(writable),
       tensors_(backend_) {}
 
-void Gradients::add(const TensorView& gradient) {
-  check_floating(op_, "a gradient", gradient.dtype);
-  check_device(op_, "a gradient", gradient.device, device_);
+void Gradients::add(const TensorView& gradient, const Scaling& scaling) {
+  check_gradient(op_, gradient, scaling, device_);
+  if (writable_ && scaling.scale.present()) {
+    throw ArgumentError(op_, "a gradient", "without a scale", "a scaled one");
+  }
   if (writable_) check_distinct_elements(op_, "a gradient", gradient);
-  tensors_.add({.gradient = tensors_.operand(gradient), .count = gradient.count()});
+  tensors_.add({.gradient = tensors_.operand(gradient, scaling.encoding),
+                .scale = static_cast<const float*>(scaling.scale.data),
+                .count = gradient.count()});
 }
 
 std::int64_t Gradients::workspace_bytes() const {

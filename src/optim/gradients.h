@@ -8,10 +8,24 @@
 
 namespace pumice::optim {
 
+// How a gradient's stored values are read: value = stored * scale, which is one float32 or absent.
+struct Scaling {
+  Encoding encoding = Encoding::plain;
+  Buffer scale;
+};
+
+void check_gradient(std::string_view op, const TensorView& gradient, const Scaling& scaling,
+                    Device device);
+
 struct GradientEntry {
   Operand gradient;
+  const float* scale;
   std::int64_t count;
   std::int64_t first_chunk;
+
+  [[nodiscard]] PUMICE_INLINE double with_scale(double sum_of_squares) const {
+    return scale == nullptr ? sum_of_squares : sum_of_squares * *scale * *scale;
+  }
 };
 
 // A chunk whose sum of squares overflows float32 is summed again with its elements times this.
@@ -27,10 +41,11 @@ struct GradientJob {
 
 class Gradients {
  public:
-  // `op` names the caller in errors. With `writable`, each element must have its own memory.
+  // `op` names the caller in errors. With `writable`, each element must have its own memory,
+  // and no gradient a scale.
   Gradients(std::string op, Device device, bool writable);
 
-  void add(const TensorView& gradient);
+  void add(const TensorView& gradient, const Scaling& scaling = {});
 
   [[nodiscard]] std::int64_t workspace_bytes() const;
 

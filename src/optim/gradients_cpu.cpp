@@ -12,7 +12,7 @@ template <class Visit>
 void for_each_stored_tile(const optim::GradientJob& job, std::int64_t chunk, Visit visit) {
   const optim::GradientEntry& entry = job.list.entries[job.list.owner_of(chunk)];
   TileBuffer buffer;
-  with_format(entry.gradient.dtype, [&]<class Format>(Format format) {
+  with_stored_format(entry.gradient, [&]<class Format>(Format format) {
     for_each_tile(range_of(entry, chunk), [&](TileSpan span) {
       visit(format, buffer.access<Format>(entry.gradient, job.list.layouts, span));
     });
@@ -58,6 +58,7 @@ void sum_squares(const optim::GradientJob& job, double* sums, Stream /*stream*/)
     for (std::int64_t chunk = job.list.entries[index].first_chunk; chunk < end; ++chunk) {
       sums[index] += job.chunk_sums[chunk];
     }
+    sums[index] = job.list.entries[index].with_scale(sums[index]);
   }
 }
 
@@ -66,11 +67,14 @@ void scale_gradients(const optim::GradientJob& job, const float* factor, Stream 
   if (gain == 1) return;
   parallel_tasks(job.list.chunk_count, [&](std::int64_t chunk) {
     for_each_stored_tile(job, chunk, [gain]<class Format>(Format, const auto& tile) {
-      auto* stored = tile.read();
-      for (int i = 0; i < tile_size; i += lanes) {
-        Format::store(stored + i, Format::load(stored + i) * gain);
+      // FP8 gradients have a scale, so they are not writable.
+      if constexpr (sizeof(typename Format::Storage) > 1) {
+        auto* stored = tile.read();
+        for (int i = 0; i < tile_size; i += lanes) {
+          Format::store(stored + i, Format::load(stored + i) * gain);
+        }
+        tile.write_back();
       }
-      tile.write_back();
     });
   });
 }

@@ -12,7 +12,8 @@ PUMICE_DEVICE_INLINE void for_each_loaded_tile(const GradientJob& job, Visit&& v
   const optim::GradientEntry entry = job.list.entries[job.list.owner_of(blockIdx.x)];
   for_each_tile(entry, [&](TileSpan span) {
     float values[lane_elements];
-    to_floats(load_operand(entry.gradient, job.list.layouts, span), entry.gradient.dtype, values);
+    gradient_to_floats(load_operand(entry.gradient, job.list.layouts, span), entry.gradient,
+                       values);
     visit(entry.gradient, span, values);
   });
 }
@@ -47,7 +48,7 @@ __global__ void sum_tensors(GradientJob job, double* sums) {
     sum += job.chunk_sums[chunk];
   }
   sum = block_sum(sum, shared_memory<double>());
-  if (threadIdx.x == 0) sums[index] = sum;
+  if (threadIdx.x == 0) sums[index] = job.list.entries[index].with_scale(sum);
 }
 
 // Without the second bound, ptxas spills registers to fit one more block.

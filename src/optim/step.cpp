@@ -18,6 +18,7 @@ bool is_dynamic(Codec codec) {
 
 DType storage_dtype(Codec codec) {
   if (codec == Codec::float32) return DType::float32;
+  if (stored_size(codec) == 2) return DType::float16;
   return codec == Codec::tapered_signed ? DType::int8 : DType::uint8;
 }
 
@@ -25,9 +26,8 @@ void check_operands(std::string_view op, const Parameter& parameter, Device devi
   const TensorView& weight = parameter.weight;
   const TensorView& gradient = parameter.gradient;
   check_floating(op, "a parameter", weight.dtype);
-  check_floating(op, "a gradient", gradient.dtype);
   check_device(op, "a parameter", weight.device, device);
-  check_device(op, "a gradient", gradient.device, device);
+  check_gradient(op, gradient, parameter.gradient_scaling, device);
   // Beyond the views' rank, dimensions were merged as each tensor's strides allowed.
   const bool merged = weight.rank == TensorView::max_rank && gradient.rank == weight.rank;
   if (merged ? weight.count() != gradient.count()
@@ -42,13 +42,15 @@ void check_operands(std::string_view op, const Parameter& parameter, Device devi
 struct WorkspaceLayout {
   std::int64_t chunk_sums;
   std::int64_t spare_scales;
+  std::int64_t tile_scales;
   std::int64_t list_copy;
   std::int64_t end;
 
   WorkspaceLayout(const TensorList<ParameterEntry>& list, const StepJob& job, Backend backend)
       : chunk_sums(bytes_of<Factors>(list.entry_count)),
         spare_scales(chunk_sums + bytes_of<TrustSums<float>>(job.probes ? list.chunk_count : 0)),
-        list_copy(spare_scales + bytes_of<float>(job.spare_count)),
+        tile_scales(spare_scales + bytes_of<float>(job.spare_count)),
+        list_copy(tile_scales + bytes_of<float>(job.tile_scale_count)),
         end(list_copy + (runs_cuda_kernels(backend) ? list.bytes() : 0)) {}
 
   template <class T>
@@ -112,6 +114,19 @@ MomentEntry Step::add_moment(const Moment& moment, std::int64_t count) {
   return entry;
 }
 
+void Step::add_weight_scale(const Parameter& parameter, ParameterEntry& entry) {
+  if (parameter.weight.dtype != DType::float16) {
+    throw ArgumentError(op_, "a scaled parameter", "float16", to_string(parameter.weight.dtype));
+  }
+  check_buffer(op_, "a parameter's scale", parameter.weight_scale, DType::float32, 1, device_);
+  check_buffer(op_, "a parameter's amax", parameter.weight_amax, DType::float32, 1, device_);
+  if (entry.count == 0) return;
+  entry.weight_scale = static_cast<float*>(parameter.weight_scale.data);
+  entry.weight_amax = static_cast<float*>(parameter.weight_amax.data);
+  entry.first_tile_scale = job_.tile_scale_count;
+  job_.tile_scale_count += 1 + ceil_div(entry.count, tile_size);
+}
+
 void Step::add(const Parameter& parameter) {
   check_operands(op_, parameter, device_);
   if (parameter.moment_count != job_.moment_count) {
@@ -123,14 +138,17 @@ void Step::add(const Parameter& parameter) {
   }
   ParameterEntry entry{
       .weight = tensors_.operand(parameter.weight),
-      .gradient = tensors_.operand(parameter.gradient),
+      .gradient = tensors_.operand(parameter.gradient, parameter.gradient_scaling.encoding),
       .count = parameter.weight.count(),
       .step_counter = single_value<std::int64_t>("step", parameter.step_counter, DType::int64),
       .step = parameter.step,
       .identity = parameter.identity,
       .clip_factor = single_value<float>("the clip factor", parameter.clip_factor, DType::float32),
       .squared_update_norm =
-          single_value<float>("the update norm", parameter.squared_update_norm, DType::float32)};
+          single_value<float>("the update norm", parameter.squared_update_norm, DType::float32),
+      .gradient_scale = static_cast<const float*>(parameter.gradient_scaling.scale.data)};
+  if (parameter.weight_scale.present() || parameter.weight_amax.present())
+    add_weight_scale(parameter, entry);
   for (int m = 0; m < job_.moment_count; ++m) {
     entry.moments[m] = add_moment(parameter.moments.at(m), entry.count);
   }
@@ -171,6 +189,7 @@ StepJob Step::job_in(const Buffer& workspace) const {
   job.factors = reinterpret_cast<Factors*>(base);
   job.chunk_sums = reinterpret_cast<TrustSums<float>*>(base + layout.chunk_sums);
   job.spare_scales = reinterpret_cast<float*>(base + layout.spare_scales);
+  job.tile_scales = reinterpret_cast<float*>(base + layout.tile_scales);
   job.list_copy = base + layout.list_copy;
   return job;
 }

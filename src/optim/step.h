@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "optim/gradients.h"
 #include "optim/step_job.h"
 #include "pumice/tensor.h"
 
@@ -39,6 +40,11 @@ struct Parameter {
   // Optional, one float32 each.
   Buffer clip_factor;
   Buffer squared_update_norm;
+  Scaling gradient_scaling;
+  // Optional, one float32 each, for a float16 weight that stands for stored * scale. The step
+  // replaces them by a fresh power of two and by a tight bound on the finite weights' magnitude.
+  Buffer weight_scale;
+  Buffer weight_amax;
 };
 
 // Optional float32 values that the device reads when the step runs, so the host need not wait.
@@ -65,6 +71,7 @@ class Step {
 
  private:
   MomentEntry add_moment(const Moment& moment, std::int64_t count);
+  void add_weight_scale(const Parameter& parameter, ParameterEntry& entry);
   template <class T>
   T* single_value(const char* argument, const Buffer& buffer, DType dtype) const;
   [[nodiscard]] StepJob job_in(const Buffer& workspace) const;

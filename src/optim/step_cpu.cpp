@@ -20,7 +20,11 @@ template <class Format>
 void decode_tile(const Format codec, const typename Format::Code* codes, float scale, float* out) {
 #pragma GCC unroll 4
   for (int i = 0; i < tile_size; i += lanes) {
-    store(out + i, codec.template decode<Floats>(load_widened(codes + i), scale));
+    if constexpr (requires { Format::load(codes, scale); }) {
+      store(out + i, Format::load(codes + i, scale));
+    } else {
+      store(out + i, codec.template decode<Floats>(load_widened(codes + i), scale));
+    }
   }
 }
 
@@ -35,8 +39,24 @@ void encode_tile(const Format codec, const float* values, float scale, TileNoise
     for (std::int64_t k = 0; k < 4; ++k) {
       codes[k] = codec.encode(load(values + i + (k * lanes)), inverse, noise.next());
     }
-    store_narrowed(out + i, codes);
+    if constexpr (sizeof *out == 1) {
+      store_narrowed(out + i, codes);
+    } else {
+      PUMICE_UNROLL
+      for (std::int64_t k = 0; k < 4; ++k) {
+        store_high_halves(out + i + (k * lanes), as_unsigned(codes[k]) << 16);
+      }
+    }
   }
+}
+
+float largest_finite(const float* tile) {
+  Ints largest{};
+#pragma GCC unroll 4
+  for (int i = 0; i < tile_size; i += lanes) {
+    largest = max(largest, finite_magnitude_bits(load(tile + i)));
+  }
+  return from_bits(as_unsigned(reduce_max(largest)));
 }
 
 // One tile's operands as floats, and what the rule's loop measures.
@@ -113,6 +133,8 @@ class ChunkStep {
     if constexpr (pass == Pass::probe) {
       job_.chunk_sums[chunk] = {.weight = reduce_sum(tile_.sums.weight),
                                 .divisor = reduce_sum(tile_.sums.divisor)};
+    } else if (entry_.weight_scale != nullptr) {
+      raise_to(ScaledWeight(job_, entry_, factors_).peak(), weight_peak_);
     }
   }
 
@@ -126,7 +148,10 @@ class ChunkStep {
   }
 
   void read(TileSpan span) {
-    tile_.weight = weight_.read(entry_.weight, job_.list.layouts, span);
+    tile_.weight =
+        entry_.weight_scale == nullptr
+            ? weight_.read(entry_.weight, job_.list.layouts, span)
+            : weight_.read_scaled(entry_.weight, job_.list.layouts, span, factors_.weight_scale);
     tile_.gradient = gradient_.read(entry_.gradient, job_.list.layouts, span);
     for (int m = 0; m < job_.moment_count; ++m) {
       const MomentEntry& moment = entry_.moments[m];
@@ -163,7 +188,11 @@ class ChunkStep {
   }
 
   void write(TileSpan span) {
-    write_weight(span);
+    if (entry_.weight_scale == nullptr) {
+      write_weight(span);
+    } else {
+      write_scaled_weight(span);
+    }
     for (int m = 0; m < job_.moment_count; ++m) {
       const MomentEntry& moment = entry_.moments[m];
       if (moment.codec == Codec::float32) {
@@ -197,11 +226,29 @@ class ChunkStep {
     });
   }
 
+  void write_scaled_weight(TileSpan span) {
+    const ScaledWeight scaled(job_, entry_, factors_);
+    const float largest = largest_finite(weight_.floats);
+    const float scale = scaled.tile_scale(span.index()) = scaled.scale_for(largest);
+    weight_peak_ = max(weight_peak_, ScaledWeight::peak_of(largest, scale));
+
+    const auto stored = weight_.access<Float16>(entry_.weight, job_.list.layouts, span);
+    const float inverse = inverse_of_power(scale);
+    NoiseStream noise(noise_for(factors_, span.index()));
+#pragma GCC unroll 4
+    for (int i = 0; i < tile_size; i += lanes) {
+      Float16::store_exact(stored.elements() + i,
+                           Float16::stochastic(load(weight_.floats + i) * inverse, noise.next()));
+    }
+    stored.write_back();
+  }
+
   TileBuffer weight_;
   TileBuffer gradient_;
   alignas(64) float moments_[max_moments][tile_size];
-  std::uint8_t codes_[tile_size];
+  std::uint16_t codes_[tile_size];
   Tile tile_{};
+  std::int32_t weight_peak_ = 0;
   const optim::StepJob& job_;
   const optim::ParameterEntry& entry_;
   const optim::Factors& factors_;
@@ -230,6 +277,34 @@ void finish_probe(const optim::StepJob& job, int index) {
   }
 }
 
+void settle_chunk(const optim::StepJob& job, const optim::ParameterEntry& entry,
+                  const ScaledWeight& scaled, std::int64_t chunk) {
+  const float final_scale = scaled.final_scale();
+  TileBuffer buffer;
+  for_each_tile(range_of(entry, chunk), [&](TileSpan span) {
+    const float scale = scaled.tile_scale(span.index());
+    if (scale == final_scale) return;
+    const auto tile = buffer.access<Float16>(entry.weight, job.list.layouts, span);
+    std::uint16_t* stored = tile.read();
+    for (int i = 0; i < tile_size; i += lanes) {
+      Float16::store(stored + i,
+                     ScaledWeight::settled(Float16::load(stored + i), scale, final_scale));
+    }
+    tile.write_back();
+  });
+}
+
+void settle_weight(const optim::StepJob& job, int index) {
+  const optim::ParameterEntry& entry = job.list.entries[index];
+  if (entry.weight_scale == nullptr || job.factors[index].skipped) return;
+  const ScaledWeight scaled(job, entry, job.factors[index]);
+  scaled.publish(entry);
+  if (scaled.is_settled()) return;
+  parallel_tasks(job.list.end_chunk_of(index) - entry.first_chunk, [&](std::int64_t chunk) {
+    settle_chunk(job, entry, scaled, entry.first_chunk + chunk);
+  });
+}
+
 }  // namespace
 
 void optimizer_step(const optim::StepJob& job, Stream /*stream*/) {
@@ -239,7 +314,9 @@ void optimizer_step(const optim::StepJob& job, Stream /*stream*/) {
     run_pass<Pass::probe>(job);
     for (int index = 0; index < job.list.entry_count; ++index) finish_probe(job, index);
   }
-  if (!job.only_measures) run_pass<Pass::update>(job);
+  if (job.only_measures) return;
+  run_pass<Pass::update>(job);
+  for (int index = 0; index < job.list.entry_count; ++index) settle_weight(job, index);
 }
 
 #ifdef PUMICE_TARGET_SCALAR

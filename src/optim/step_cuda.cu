@@ -57,11 +57,12 @@ class TileStep {
     for (int m = 0; m < moment_count; ++m) {
       const MomentEntry& moment = entry_.moments[m];
       const bool coded = moment.codec != Codec::float32;
-      stored[m].load(moment.values, coded ? 1 : 4, nullptr, span_);
+      stored[m].load(moment.values, optim::stored_size(moment.codec), nullptr, span_);
       if (coded) scales[m] = old_scale<pass>(job_, moment, span_.index());
     }
     to_floats(weight, entry_.weight.dtype, weight_);
-    to_floats(gradient, entry_.gradient.dtype, gradient_);
+    if (entry_.weight_scale != nullptr) scale_weight(factors_.weight_scale);
+    gradient_to_floats(gradient, entry_.gradient, gradient_);
     PUMICE_UNROLL
     for (int m = 0; m < moment_count; ++m) decode_moment(m, stored[m], scales[m]);
   }
@@ -123,7 +124,27 @@ class TileStep {
     return noise.at(static_cast<std::uint32_t>(TileSpan::place_of(e)));
   }
 
+  PUMICE_DEVICE_INLINE void scale_weight(float factor) {
+    PUMICE_UNROLL
+    for (float& weight : weight_) weight *= factor;
+  }
+
+  PUMICE_DEVICE_INLINE void bring_weight_into_range() {
+    std::int32_t bits = 0;
+    PUMICE_UNROLL
+    for (const float weight : weight_) bits = max(bits, finite_magnitude_bits(weight));
+    const float largest = from_bits(as_unsigned(warp_max(bits)));
+    const ScaledWeight scaled(job_, entry_, factors_);
+    const float scale = scaled.scale_for(largest);
+    if (lane_index() == 0) {
+      scaled.tile_scale(span_.index()) = scale;
+      raise_to(scaled.peak(), ScaledWeight::peak_of(largest, scale));
+    }
+    scale_weight(inverse_of_power(scale));
+  }
+
   PUMICE_DEVICE_INLINE void write_weight() {
+    if (entry_.weight_scale != nullptr) bring_weight_into_range();
     const TileNoise noise = noise_for(factors_, span_.index());
     store_operand(entry_.weight, job_.list.layouts, span_, [&](auto format, int e) {
       return format.stochastic(weight_[e], noise_of(noise, e));
@@ -149,11 +170,15 @@ class TileStep {
       const float inverse = codec.inverse_of(scale);
       PUMICE_UNROLL
       for (int e = 0; e < lane_elements; ++e) {
-        stored.set(e, static_cast<std::uint8_t>(
+        stored.set(e, static_cast<typename decltype(codec)::Code>(
                           codec.encode(moments_[e][m], inverse, noise_of(noise, e))));
       }
     });
-    stored.store<1>(moment.values, nullptr, span_);
+    if (optim::stored_size(moment.codec) == 1) {
+      stored.store<1>(moment.values, nullptr, span_);
+    } else {
+      stored.store<2>(moment.values, nullptr, span_);
+    }
   }
 
   const StepJob& job_;
@@ -223,6 +248,32 @@ __global__ void finish_probes(__grid_constant__ GridConstant<StepJob> job) {
   }
 }
 
+__global__ void __launch_bounds__(block_threads, 4)
+    settle_chunks(__grid_constant__ GridConstant<StepJob> job) {
+  const int index = job.list.owner_of(blockIdx.x);
+  const optim::ParameterEntry& entry = job.list.entries[index];
+  if (entry.weight_scale == nullptr || job.factors[index].skipped) return;
+  const ScaledWeight scaled(job, entry, job.factors[index]);
+  if (blockIdx.x == entry.first_chunk && threadIdx.x == 0) scaled.publish(entry);
+  if (scaled.is_settled()) return;
+
+  const float final_scale = scaled.final_scale();
+  const Strides* strides = entry.weight.strides(job.list.layouts);
+  for_each_tile(entry, [&](TileSpan span) {
+    const float scale = scaled.tile_scale(span.index());
+    if (scale == final_scale) return;
+    RawElements before;
+    before.load(entry.weight.data, 2, strides, span);
+    RawElements after;
+    PUMICE_UNROLL
+    for (int e = 0; e < lane_elements; ++e) {
+      const float stored = Float16::decode(before.get<std::uint16_t>(e));
+      after.set(e, Float16::encode(ScaledWeight::settled(stored, scale, final_scale)));
+    }
+    after.store<2>(entry.weight.data, strides, span);
+  });
+}
+
 template <Pass pass>
 void run_pass(const char* name, const StepJob& job, Stream stream) {
   void (*const kernels[])(GridConstant<StepJob>) = {step_chunks<0, pass>, step_chunks<1, pass>,
@@ -252,7 +303,12 @@ void optimizer_step(const StepJob& job, Stream stream) {
         {.blocks = tensors, .threads = block_threads, .shared_bytes = block_warps * sizeof(double)},
         stream, on_device);
   }
-  if (!job.only_measures) run_pass<Pass::update>("optimizer update", on_device, stream);
+  if (job.only_measures) return;
+  run_pass<Pass::update>("optimizer update", on_device, stream);
+  if (job.tile_scale_count > 0) {
+    launch("optimizer settle", settle_chunks,
+           {.blocks = job.list.chunk_count, .threads = block_threads}, stream, on_device);
+  }
 }
 
 }  // namespace pumice::PUMICE_TARGET

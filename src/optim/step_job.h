@@ -4,6 +4,7 @@
 //   probe    each chunk, only for a trust ratio or a scale wider than a tile: measure the update
 //            without writing it; then each tensor: fold the measurements in
 //   update   each chunk: one pass over weight, gradient and moments
+//   settle   each chunk, only of a scaled weight: see scaled_weight.h
 //
 // A job that only measures stops after the probe, and writes nothing but its sums.
 #pragma once
@@ -19,7 +20,7 @@ constexpr int max_moments = 3;
 // Shifts any position to zero, for a scale that covers a whole tensor.
 constexpr int whole_tensor_shift = 62;
 
-// How a moment is stored. Codes are defined in formats/tapered.h and formats/dynamic.h.
+// How a moment is stored. Codes are defined in formats/: tapered.h, dynamic.h and scaled_code.h.
 enum class Codec : std::uint8_t {
   float32,
   tapered_signed,
@@ -27,7 +28,18 @@ enum class Codec : std::uint8_t {
   dynamic_signed,
   dynamic_unsigned,
   dynamic_positive,  // a divisor, in the upper half of the signed table
+  e4m3_signed,
+  e4m3_positive,  // these are for divisors too: the same code, but a positive value stays so
+  e5m2_signed,
+  e5m2_positive,
+  float16_signed,
+  float16_positive,
 };
+
+PUMICE_INLINE int stored_size(Codec codec) {
+  if (codec == Codec::float32) return 4;
+  return codec >= Codec::float16_signed ? 2 : 1;
+}
 
 struct MomentEntry {
   void* values;
@@ -54,6 +66,11 @@ struct ParameterEntry {
   std::uint64_t identity;
   const float* clip_factor;
   float* squared_update_norm;
+  const float* gradient_scale;
+  // For a scaled weight, else null. It has the job's tile scales from this index on.
+  float* weight_scale;
+  float* weight_amax;
+  std::int64_t first_tile_scale;
 };
 
 // What `begin` works out for one tensor.
@@ -63,6 +80,8 @@ struct Factors {
   float coupled_decay;
   float step_size;
   float shrink;
+  float weight_scale;
+  float expected_weight_scale;
   float rule[9];  // the bytes of the rule's own coefficients
   bool skipped;
 };
@@ -91,6 +110,8 @@ struct StepJob {
   TrustSums<float>* chunk_sums;
   float* spare_scales;
   std::int64_t spare_count;
+  float* tile_scales;  // for each scaled weight: its new amax, then the scale of each tile
+  std::int64_t tile_scale_count;
   void* list_copy;
 };
 

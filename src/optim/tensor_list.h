@@ -18,11 +18,15 @@ constexpr int tile_size = 256;
 constexpr int cpu_chunk_size = 256 * tile_size;
 constexpr int cuda_chunk_size = 32 * tile_size;
 
+// The 8-bit floats have no dtype of their own: they are stored as uint8.
+enum class Encoding : std::uint8_t { plain, e4m3, e5m2 };
+
 // A floating tensor. `layout` indexes the list's strides, and is negative if it is contiguous.
 struct Operand {
   void* data;
   int layout;
   DType dtype;
+  Encoding encoding = Encoding::plain;
 
   [[nodiscard]] PUMICE_INLINE const Strides* strides(const Strides* layouts) const {
     return layout < 0 ? nullptr : layouts + layout;
@@ -67,11 +71,12 @@ class TensorListBuilder {
   explicit TensorListBuilder(Backend backend)
       : chunk_size_(runs_cuda_kernels(backend) ? cuda_chunk_size : cpu_chunk_size) {}
 
-  Operand operand(const TensorView& view) {
-    if (view.is_contiguous()) return {.data = view.data, .layout = -1, .dtype = view.dtype};
+  Operand operand(const TensorView& view, Encoding encoding = Encoding::plain) {
+    Operand operand{.data = view.data, .layout = -1, .dtype = view.dtype, .encoding = encoding};
+    if (view.is_contiguous()) return operand;
+    operand.layout = static_cast<int>(layouts_.size());
     layouts_.push_back(strides_of(view));
-    return {
-        .data = view.data, .layout = static_cast<int>(layouts_.size()) - 1, .dtype = view.dtype};
+    return operand;
   }
 
   void add(Entry entry) {

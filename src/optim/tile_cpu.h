@@ -1,7 +1,7 @@
 // Presents any tile of a floating tensor as `tile_size` consecutive floats.
 #pragma once
 
-#include "formats/floating.h"
+#include "formats/fp8.h"
 #include "formats/noise.h"
 #include "optim/tensor_list.h"
 
@@ -97,6 +97,13 @@ class TileAccess {
   T* elements_;
 };
 
+template <class Visit>
+PUMICE_INLINE auto with_stored_format(const optim::Operand& operand, Visit&& visit) {
+  if (operand.encoding == optim::Encoding::e4m3) return visit(E4M3{});
+  if (operand.encoding == optim::Encoding::e5m2) return visit(E5M2{});
+  return with_format(operand.dtype, visit);
+}
+
 struct alignas(64) TileBuffer {
   float floats[optim::tile_size];
   std::uint16_t halves[optim::tile_size];
@@ -108,23 +115,44 @@ struct alignas(64) TileBuffer {
     if constexpr (sizeof(typename Format::Storage) == sizeof(float)) {
       return {operand.data, strides, span, floats};
     } else {
-      return {operand.data, strides, span, halves};
+      return {operand.data, strides, span, reinterpret_cast<Format::Storage*>(halves)};
     }
   }
 
   // The tile as floats: the tensor's own memory where that is possible.
   PUMICE_INLINE float* read(const optim::Operand& operand, const Strides* layouts, TileSpan span) {
-    return with_format(operand.dtype, [&]<class Format>(Format) -> float* {
+    return with_stored_format(operand, [&]<class Format>(Format) -> float* {
       auto* stored = access<Format>(operand, layouts, span).read();
       if constexpr (sizeof *stored == sizeof(float)) {
         return stored;
       } else {
-        PUMICE_UNROLL
-        for (int i = 0; i < optim::tile_size; i += lanes)
-          store(floats + i, Format::load(stored + i));
+        widen<Format>(stored);
         return floats;
       }
     });
+  }
+
+  // The same for a float16 tensor, times a scale.
+  PUMICE_INLINE float* read_scaled(const optim::Operand& operand, const Strides* layouts,
+                                   TileSpan span, float scale) {
+    const std::uint16_t* stored = access<Float16>(operand, layouts, span).read();
+#pragma GCC unroll 4
+    for (int i = 0; i < optim::tile_size; i += lanes) {
+      store(floats + i, Float16::load(stored + i) * scale);
+    }
+    return floats;
+  }
+
+ private:
+  template <class Format>
+  PUMICE_INLINE void widen(const Format::Storage* stored) {
+    if constexpr (sizeof *stored == 1) {
+#pragma GCC unroll 4
+      for (int i = 0; i < optim::tile_size; i += lanes) store(floats + i, Format::load(stored + i));
+    } else {
+      PUMICE_UNROLL
+      for (int i = 0; i < optim::tile_size; i += lanes) store(floats + i, Format::load(stored + i));
+    }
   }
 };
 

@@ -2,7 +2,7 @@
 // so that every access of the warp is one contiguous stretch, whatever the element size.
 #pragma once
 
-#include "formats/floating.h"
+#include "formats/fp8.h"
 #include "optim/tensor_list.h"
 #include "simt/simt.h"
 
@@ -172,7 +172,9 @@ class RawElements {
 PUMICE_DEVICE_INLINE RawElements load_operand(const optim::Operand& operand, const Strides* layouts,
                                               TileSpan span) {
   RawElements raw;
-  raw.load(operand.data, operand.dtype == DType::float32 ? 4 : 2, operand.strides(layouts), span);
+  const int narrow_size = operand.encoding == optim::Encoding::plain ? 2 : 1;
+  raw.load(operand.data, operand.dtype == DType::float32 ? 4 : narrow_size,
+           operand.strides(layouts), span);
   return raw;
 }
 
@@ -185,6 +187,22 @@ PUMICE_DEVICE_INLINE void to_floats(const RawElements& raw, DType dtype,
       values[e] = Format::decode(raw.get<typename Format::Storage>(e));
     }
   });
+}
+
+// A gradient may also be FP8.
+PUMICE_DEVICE_INLINE void gradient_to_floats(const RawElements& raw, const optim::Operand& gradient,
+                                             float (&values)[lane_elements]) {
+  const auto widen = [&](auto format) {
+    PUMICE_UNROLL
+    for (int e = 0; e < lane_elements; ++e) values[e] = format.read(raw.get<std::uint8_t>(e));
+  };
+  if (gradient.encoding == optim::Encoding::plain) {
+    to_floats(raw, gradient.dtype, values);
+  } else if (gradient.encoding == optim::Encoding::e4m3) {
+    widen(E4M3{});
+  } else {
+    widen(E5M2{});
+  }
 }
 
 // Stores `value(format, e)`, rounded to nearest, for each of the lane's elements.

@@ -3,15 +3,17 @@
 
 #include "formats/dynamic.h"
 #include "formats/noise.h"
+#include "formats/scaled_code.h"
 #include "formats/tapered.h"
 #include "optim/rules.h"
+#include "optim/scaled_weight.h"
 #include "optim/step_job.h"
 
 namespace pumice::PUMICE_TARGET {
 
 enum class Pass : std::uint8_t { probe, update };
 
-// Calls `visit` with the codec of an 8-bit moment.
+// Calls `visit` with the codec of a moment that is not float32.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable
 #endif
@@ -20,6 +22,15 @@ PUMICE_INLINE auto with_codec(const optim::MomentEntry& moment, Visit&& visit) {
   using optim::Codec;
   if (moment.codec == Codec::tapered_signed) return visit(Tapered<std::int8_t>{});
   if (moment.codec == Codec::tapered_unsigned) return visit(Tapered<std::uint8_t>{});
+  if (moment.codec >= Codec::float16_signed) {
+    return visit(Float16Code{.keeps_positive = moment.codec == Codec::float16_positive});
+  }
+  if (moment.codec >= Codec::e5m2_signed) {
+    return visit(E5M2Code{.keeps_positive = moment.codec == Codec::e5m2_positive});
+  }
+  if (moment.codec >= Codec::e4m3_signed) {
+    return visit(E4M3Code{.keeps_positive = moment.codec == Codec::e4m3_positive});
+  }
   return visit(Dynamic{.table = moment.table,
                        .is_signed = moment.codec != Codec::dynamic_unsigned,
                        .keeps_positive = moment.codec != Codec::dynamic_signed});
@@ -79,7 +90,9 @@ PUMICE_INLINE void begin_step(const optim::StepJob& job, int index) {
   double gain = options.maximize ? -1 : 1;
   if (job.loss_scale != nullptr) gain /= *job.loss_scale;
   if (entry.clip_factor != nullptr) gain *= *entry.clip_factor;
+  if (entry.gradient_scale != nullptr) gain *= *entry.gradient_scale;
   factors.gradient_gain = static_cast<float>(gain);
+  if (entry.weight_scale != nullptr) ScaledWeight::begin(job, entry, factors);
 
   const auto decay = static_cast<float>(options.weight_decay);
   factors.step_size = learning_rate(job);

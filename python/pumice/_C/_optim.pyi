@@ -26,6 +26,17 @@ class Codec(enum.IntEnum):
     dynamic_signed = 3
     dynamic_unsigned = 4
     dynamic_positive = 5
+    e4m3_signed = 6
+    e4m3_positive = 7
+    e5m2_signed = 8
+    e5m2_positive = 9
+    float16_signed = 10
+    float16_positive = 11
+
+class GradientEncoding(enum.Enum):
+    plain = 0
+    e4m3 = 1
+    e5m2 = 2
 
 class TableTask(enum.Enum):
     decode = 0
@@ -57,7 +68,7 @@ def prepare_step(
     clip_factors: Tensor | None,
     /,
 ) -> PreparedStep: ...
-def prepare_gradients(op: str, tensors: list[Tensor], writable: bool, /) -> PreparedGradients: ...
+def prepare_gradients(op: str, tensors: list[Any], writable: bool, /) -> PreparedGradients: ...
 def run_table_task(
     op: str,
     task: TableTask,
