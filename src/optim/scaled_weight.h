@@ -41,13 +41,7 @@ class ScaledWeight {
     return fits ? expected_scale_ : ScaledFloat16::scale_for(largest);
   }
 
-  // The bits of the most that rounding can make of `largest`.
-  static PUMICE_INLINE std::int32_t peak_of(float largest, float scale) {
-    const float rounded_up = Float16::stochastic(largest * inverse_of_power(scale), ~0U) * scale;
-    return min(magnitude_bits(rounded_up), infinity_bits - 1);
-  }
-
-  // The tensor's new amax, once every tile has raised it.
+  // The tensor's largest finite magnitude as stored, once every tile has raised it.
   [[nodiscard]] PUMICE_INLINE float& peak() const { return *peak_; }
   [[nodiscard]] PUMICE_INLINE float& tile_scale(std::int64_t tile) const { return peak_[1 + tile]; }
 

@@ -42,7 +42,7 @@ struct Parameter {
   Buffer squared_update_norm;
   Scaling gradient_scaling;
   // Optional, one float32 each, for a float16 weight that stands for stored * scale. The step
-  // replaces them by a fresh power of two and by a tight bound on the finite weights' magnitude.
+  // replaces them by a fresh power of two and by the largest finite weight's magnitude.
   Buffer weight_scale;
   Buffer weight_amax;
 };

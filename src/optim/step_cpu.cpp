@@ -59,6 +59,17 @@ float largest_finite(const float* tile) {
   return from_bits(as_unsigned(reduce_max(largest)));
 }
 
+// The compiler vectorizes this with twice the lanes of `Floats`.
+float largest_finite(const std::uint16_t* halves) {
+  std::int16_t largest = 0;
+  for (int i = 0; i < tile_size; ++i) {
+    const auto bits = static_cast<std::int16_t>(halves[i] & 0x7FFF);
+    const std::int16_t finite = bits < 0x7C00 ? bits : std::int16_t{0};
+    largest = finite > largest ? finite : largest;
+  }
+  return Float16::decode(largest);
+}
+
 // One tile's operands as floats, and what the rule's loop measures.
 struct Tile {
   float* weight;
@@ -230,7 +241,6 @@ class ChunkStep {
     const ScaledWeight scaled(job_, entry_, factors_);
     const float largest = largest_finite(weight_.floats);
     const float scale = scaled.tile_scale(span.index()) = scaled.scale_for(largest);
-    weight_peak_ = max(weight_peak_, ScaledWeight::peak_of(largest, scale));
 
     const auto stored = weight_.access<Float16>(entry_.weight, job_.list.layouts, span);
     const float inverse = inverse_of_power(scale);
@@ -240,6 +250,7 @@ class ChunkStep {
       Float16::store_exact(stored.elements() + i,
                            Float16::stochastic(load(weight_.floats + i) * inverse, noise.next()));
     }
+    weight_peak_ = max(weight_peak_, magnitude_bits(largest_finite(stored.elements()) * scale));
     stored.write_back();
   }
 

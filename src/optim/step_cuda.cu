@@ -129,22 +129,36 @@ class TileStep {
     for (float& weight : weight_) weight *= factor;
   }
 
-  PUMICE_DEVICE_INLINE void bring_weight_into_range() {
+  [[nodiscard]] PUMICE_DEVICE_INLINE float largest_finite_weight() const {
     std::int32_t bits = 0;
     PUMICE_UNROLL
     for (const float weight : weight_) bits = max(bits, finite_magnitude_bits(weight));
-    const float largest = from_bits(as_unsigned(warp_max(bits)));
+    return from_bits(as_unsigned(warp_max(bits)));
+  }
+
+  PUMICE_DEVICE_INLINE void write_scaled_weight() {
     const ScaledWeight scaled(job_, entry_, factors_);
-    const float scale = scaled.scale_for(largest);
-    if (lane_index() == 0) {
-      scaled.tile_scale(span_.index()) = scale;
-      raise_to(scaled.peak(), ScaledWeight::peak_of(largest, scale));
-    }
+    const float scale = scaled.scale_for(largest_finite_weight());
     scale_weight(inverse_of_power(scale));
+    const TileNoise noise = noise_for(factors_, span_.index());
+    RawElements stored;
+    PUMICE_UNROLL
+    for (int e = 0; e < lane_elements; ++e) {
+      weight_[e] = Float16::stochastic(weight_[e], noise_of(noise, e));
+      stored.set(e, Float16::encode(weight_[e]));
+    }
+    stored.store<2>(entry_.weight.data, entry_.weight.strides(job_.list.layouts), span_);
+    const float peak = largest_finite_weight() * scale;
+    if (lane_index() != 0) return;
+    scaled.tile_scale(span_.index()) = scale;
+    raise_to(scaled.peak(), magnitude_bits(peak));
   }
 
   PUMICE_DEVICE_INLINE void write_weight() {
-    if (entry_.weight_scale != nullptr) bring_weight_into_range();
+    if (entry_.weight_scale != nullptr) {
+      write_scaled_weight();
+      return;
+    }
     const TileNoise noise = noise_for(factors_, span_.index());
     store_operand(entry_.weight, job_.list.layouts, span_, [&](auto format, int e) {
       return format.stochastic(weight_[e], noise_of(noise, e));

@@ -13,27 +13,35 @@ namespace pumice::PUMICE_TARGET {
 
 enum class Pass : std::uint8_t { probe, update };
 
-// Calls `visit` with the codec of a moment that is not float32.
+// Calls `visit` with a tapered or a dynamic codec.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class Visit>
+PUMICE_INLINE auto with_level_codec(const optim::MomentEntry& moment, Visit&& visit) {
+  using optim::Codec;
+  if (moment.codec == Codec::tapered_signed) return visit(Tapered<std::int8_t>{});
+  if (moment.codec == Codec::tapered_unsigned) return visit(Tapered<std::uint8_t>{});
+  return visit(Dynamic{.table = moment.table,
+                       .is_signed = moment.codec != Codec::dynamic_unsigned,
+                       .keeps_positive = moment.codec != Codec::dynamic_signed});
+}
+
+// Calls `visit` with the codec of any moment that is not float32.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable
 #endif
 template <class Visit>
 PUMICE_INLINE auto with_codec(const optim::MomentEntry& moment, Visit&& visit) {
   using optim::Codec;
-  if (moment.codec == Codec::tapered_signed) return visit(Tapered<std::int8_t>{});
-  if (moment.codec == Codec::tapered_unsigned) return visit(Tapered<std::uint8_t>{});
-  if (moment.codec >= Codec::float16_signed) {
-    return visit(Float16Code{.keeps_positive = moment.codec == Codec::float16_positive});
-  }
-  if (moment.codec >= Codec::e5m2_signed) {
-    return visit(E5M2Code{.keeps_positive = moment.codec == Codec::e5m2_positive});
-  }
-  if (moment.codec >= Codec::e4m3_signed) {
+  if (moment.codec < Codec::e4m3_signed) return with_level_codec(moment, visit);
+  if (moment.codec < Codec::e5m2_signed) {
     return visit(E4M3Code{.keeps_positive = moment.codec == Codec::e4m3_positive});
   }
-  return visit(Dynamic{.table = moment.table,
-                       .is_signed = moment.codec != Codec::dynamic_unsigned,
-                       .keeps_positive = moment.codec != Codec::dynamic_signed});
+  if (moment.codec < Codec::float16_signed) {
+    return visit(E5M2Code{.keeps_positive = moment.codec == Codec::e5m2_positive});
+  }
+  return visit(Float16Code{.keeps_positive = moment.codec == Codec::float16_positive});
 }
 
 // An element's weight takes the high bits of its noise, and its moments share the low ones. They

@@ -4,7 +4,7 @@
 namespace pumice::PUMICE_TARGET {
 
 float round_trip(const CodecCall& call) {
-  return with_codec({.table = call.table, .codec = call.codec}, [&](auto codec) {
+  return with_level_codec({.table = call.table, .codec = call.codec}, [&](auto codec) {
     const float scale = codec.scale_for(call.largest);
     for (int i = 0; i < call.count; i += lanes) {
       UInts noise{};

@@ -20,7 +20,7 @@ struct Element {
 inline std::vector<bool> divisors_of(const optim::Options& options) {
   using optim::Rule;
   std::vector<bool> divisors;
-  if (options.rule == Rule::adam) divisors = {false, true};
+  if (options.rule == Rule::adam || options.rule == Rule::adamax) divisors = {false, true};
   if (options.rule == Rule::ademamix) divisors = {false, false, true};
   if (options.rule == Rule::rmsprop || options.rule == Rule::adagrad || options.amsgrad) {
     divisors.push_back(true);
@@ -28,7 +28,7 @@ inline std::vector<bool> divisors_of(const optim::Options& options) {
   if (options.rule == Rule::lion || options.rule == Rule::assign || options.centered) {
     divisors.push_back(false);
   }
-  if (options.momentum != 0) divisors.push_back(false);
+  if (options.momentum != 0 || options.keeps_momentum) divisors.push_back(false);
   return divisors;
 }
 
@@ -64,13 +64,20 @@ inline double rmsprop_direction(const optim::Options& o, double g, std::array<do
   return o.momentum == 0 ? normalized : buffer = (o.momentum * buffer) + normalized;
 }
 
-// For any step but the first, in which SGD is undampened.
+inline double sgd_direction(const optim::Options& o, double t, double g, std::array<double, 3>& m) {
+  const bool dampens = o.always_dampens || (o.momentum != 0 && t > 1);
+  m[0] = (o.momentum * m[0]) + (dampens ? (1 - o.dampening) * g : g);
+  return o.nesterov ? g + (o.momentum * m[0]) : m[0];
+}
+
 inline double direction(const optim::Options& o, double t, double g, std::array<double, 3>& m) {
   switch (o.rule) {
     case optim::Rule::sgd:
-      if (o.momentum == 0) return g;
-      m[0] = (o.momentum * m[0]) + ((1 - o.dampening) * g);
-      return o.nesterov ? g + (o.momentum * m[0]) : m[0];
+      return sgd_direction(o, t, g, m);
+    case optim::Rule::adamax:
+      m[1] = std::max(o.beta2 * m[1], std::abs(g));
+      return blend(m[0], o.beta1, g) / (o.bias_correction ? 1 - std::pow(o.beta1, t) : 1) /
+             (m[1] + o.eps);
     case optim::Rule::rmsprop:
       return rmsprop_direction(o, g, m);
     case optim::Rule::adagrad:
@@ -90,9 +97,9 @@ inline double direction(const optim::Options& o, double t, double g, std::array<
 }
 
 inline double trust_ratio(const optim::Options& o, double weights, double divisor, double decay) {
-  if (weights == 0 || divisor == 0) return 1;
+  if (weights == 0 || divisor == 0 || o.max_weight_norm == 0) return 1;
   const double limit = o.trust_coefficient * weights;
-  if (o.trust == optim::Trust::lamb) return weights / divisor;
+  if (o.trust == optim::Trust::lamb) return std::min(weights, o.max_weight_norm) / divisor;
   if (o.trust == optim::Trust::lars) return limit / (divisor + (decay * weights));
   return o.trust == optim::Trust::clip ? std::min(1.0, limit / divisor) : 1;
 }

@@ -87,6 +87,7 @@ std::vector<Options> every_rule() {
        .alpha = 2,
        .t_alpha = 20,
        .t_beta3 = 30},
+      {.rule = adamax, .lr = 0.25, .weight_decay = 0.5, .eps = 0.1, .beta1 = 0.8, .beta2 = 0.9},
       {.rule = assign}};
 }
 
@@ -140,6 +141,35 @@ TEST(Step, EveryRuleWithEveryCodec) {
                            {.storage = Storage::dynamic},
                            {.storage = Storage::dynamic_one_table}});
   });
+}
+
+TEST(Step, SgdDampensItsFirstStepOnlyOnRequest) {
+  for (const bool always : {false, true}) {
+    for (const int variant : {0, 1, 2}) {
+      const Options options{.rule = Rule::sgd,
+                            .lr = 0.25,
+                            .weight_decay = 0.5,
+                            .momentum = variant == 2 ? 0.9 : 0,
+                            .dampening = 0.3,
+                            .always_dampens = always,
+                            .keeps_momentum = variant == 1};
+      std::vector<Trainee> trainees(2, Trainee(options, {.storage = Storage::float32}));
+      trainees[0].steps = {0};
+      check(options, trainees);
+    }
+  }
+}
+
+TEST(Step, LambCapsTheWeightsNorm) {
+  // The weights' norm is about 32.
+  for (const double cap : {0.0, 10.0, 100.0}) {
+    for (const bool decoupled : {false, true}) {
+      Options options = lamb();
+      options.max_weight_norm = cap;
+      options.decoupled_weight_decay = options.bias_correction = decoupled;
+      check_shapes(options, {{.storage = Storage::float32}});
+    }
+  }
 }
 
 TEST(Step, EveryPairOfDtypesAndOfLayouts) {
