@@ -54,7 +54,8 @@ template <Direction direction>
 void copy_elements(void* to, const void* from, const Strides& strides, int element_size,
                    std::int64_t position, std::int64_t count) {
   if (count == 0) return;  // An empty tensor's data may be null, which memcpy forbids.
-  const auto copy = element_size == 2 ? copy_elements<direction, 2> : copy_elements<direction, 4>;
+  auto copy = element_size == 2 ? copy_elements<direction, 2> : copy_elements<direction, 4>;
+  if (element_size == 1) copy = copy_elements<direction, 1>;
   copy(static_cast<char*>(to), static_cast<const char*>(from), strides, position, count);
 }
 

@@ -68,11 +68,14 @@ void check_shards(const Options& options, const std::vector<test::Shape>& shapes
     step.run(test::Workspace(step.workspace_bytes()).buffer(), nullptr,
              buffer_of(sums, DType::float64));
     auto wanted = whole.begin();
-    for (const Trainee& shard : shards) {
+    for (std::size_t s = 0; s < shards.size(); ++s) {
+      const Trainee& shard = shards[s];
       EXPECT_EQ(shard.steps[0], 7);
       const std::vector<test::Element> exact(wanted, wanted + shard.shape.count);
       for (int i = 0; i < shard.shape.count; ++i, ++wanted) {
-        ASSERT_NEAR(shard.weight.at(i), wanted->weight, 1e-5 * (1 + std::abs(wanted->weight)));
+        // The slack is trainee.h's: the ratio comes from float32 sums.
+        const double move = std::abs(wanted->weight - before[s].weight.at(i));
+        ASSERT_NEAR(shard.weight.at(i), wanted->weight, 1e-5 + (5e-5 * move));
       }
       for (int m = 0; m < std::ssize(shard.moments); ++m) shard.moments[m].expect_holds(exact, m);
     }
