@@ -12,7 +12,6 @@ from torch import Tensor
 from pumice.graph._ir import ModelError
 from pumice.graph._tensors import ONNX_TYPES, to_proto
 
-OLDEST_OPSET = 6
 # Inference reads the values of shapes, axes and scales, and of nothing larger.
 INFERRED_ELEMENTS = 256
 # Functions that call each other twice double with each level.
@@ -31,10 +30,9 @@ def opsets(model: ModelProto) -> dict[str, int]:
     if not versions:
         raise ModelError("the model imports no opset: it is truncated, or not an ONNX model")
     newest = onnx.defs.onnx_opset_version()
-    if not OLDEST_OPSET <= versions.get("", newest) <= newest:
+    if not 1 <= versions.get("", newest) <= newest:
         raise ModelError(
-            f"the model has opset {versions['']}; the supported ones are {OLDEST_OPSET} to "
-            f"{newest}, the newest that onnx {onnx.__version__} knows"
+            f"the model has opset {versions['']}, and onnx {onnx.__version__} knows 1 to {newest}"
         )
     return versions
 

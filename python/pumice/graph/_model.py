@@ -40,7 +40,7 @@ def load(
     Args:
         source: A path, the bytes of a file, or a ModelProto, which is left as it is.
         trainable: Names or patterns, as for `Model.set_trainable`. By default all weights train.
-        split_aliases: Whether weights that the exporter merged through Identity train apart.
+        split_aliases: Whether weights that the exporter merged for being equal train apart.
         tie_embeddings: Whether a matrix that equals an embedding table trains as that table.
         max_tensor_bytes: A model that declares a larger tensor is refused.
 

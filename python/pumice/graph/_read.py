@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import onnx
 import torch
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
+from onnx.defs import SchemaError
 from torch import Tensor
 
 from pumice.graph import _check
@@ -139,8 +139,10 @@ class _Converter:
         self.reader = reader
         self.versions = versions
         self.problems: dict[str, list[str]] = {}
+        self.count = 0
 
     def note(self, problem: str, place: str) -> None:
+        self.count += 1
         self.problems.setdefault(problem, []).append(place)
 
     def note_type(self, name: str, value_type: TypeProto) -> None:
@@ -168,6 +170,7 @@ class _Converter:
     def node(self, proto: NodeProto) -> Node:
         domain = _check.domain_of(proto.domain)
         place = proto.name or next(iter(proto.output), "")
+        noted = self.count
         node = Node(
             proto.op_type,
             tuple(_check.reads(proto)),
@@ -180,12 +183,12 @@ class _Converter:
         label = f"{domain}.{node.op_type}" if domain else node.op_type
         if not is_supported(node):
             self.note(f"operator {label}", place)
-        elif all(each is not None for each in node.attributes.values()):
+        elif self.count == noted:
             try:
                 build(node, Target(torch.device("cpu"), limit=self.reader.limit))
             except Unsupported as error:
                 self.note(f"{label} with {error}", place)
-            except (LookupError, TypeError, ValueError) as error:
+            except (LookupError, RuntimeError, TypeError, ValueError, SchemaError) as error:
                 self.note(f"{label} with invalid attributes ({error})", place)
         return node
 
@@ -202,7 +205,7 @@ class _Converter:
 
     def _subgraph(self, proto: GraphProto) -> Graph:
         constants = [
-            onnx.helper.make_node("Constant", [], [each.name], value=each)
+            helper.make_node("Constant", [], [each.name], value=each)
             for each in proto.initializer
         ]
         nodes = [self.node(each) for each in (*constants, *proto.node)]

@@ -9,8 +9,6 @@ from pumice.graph._ir import Node, consumers
 from pumice.graph._read import Parsed
 from pumice.graph._tensors import declare
 
-STATISTICS_SLOTS = (3, 4)
-
 
 @dataclass(frozen=True)
 class Tie:
@@ -24,7 +22,7 @@ class Tie:
 
 
 def is_statistic(node: Node, slot: int) -> bool:
-    return node.is_a("BatchNormalization") and slot in STATISTICS_SLOTS
+    return node.is_a("BatchNormalization") and slot in (3, 4)
 
 
 def aliases(nodes: list[Node], stored: dict[str, Tensor]) -> dict[str, str]:
@@ -55,20 +53,40 @@ def split_merged(parsed: Parsed, every_alias: bool) -> None:
                 del proto.node[index]
                 _store(parsed, name, origins[name])
     nodes[:] = [node for node in nodes if stored.keys().isdisjoint(node.outputs)]
+    _split_readers(parsed, every_alias)
 
-    uses = {name: len(readers) for name, readers in consumers(nodes).items()}
-    in_file = {each.output[0]: each for each in proto.node if each.op_type == "BatchNormalization"}
-    for index, node in enumerate(nodes):
-        if node.is_a("BatchNormalization") and node.outputs[0] in in_file:
-            inputs = list(node.inputs)
-            for slot in STATISTICS_SLOTS:
-                if (shared := inputs[slot]) in stored and uses[shared] > 1:
-                    uses[shared] -= 1
-                    while inputs[slot] in parsed.graph.tensors:
-                        inputs[slot] += f"_{index}"
-                    _store(parsed, inputs[slot], shared)
-                    in_file[node.outputs[0]].input[slot] = inputs[slot]
-            nodes[index] = replace(node, inputs=tuple(inputs))
+
+def _split_readers(parsed: Parsed, every_alias: bool) -> None:
+    """torch's newer exporter merges without Identity. Only a weight that still holds its initial
+    zeros or ones is surely merged by chance, and not shared on purpose."""
+    nodes, stored = parsed.graph.nodes, parsed.stored
+    in_file = {tuple(each.output): each for each in parsed.hollow.graph.node}
+    initializers = {each.name for each in parsed.hollow.graph.initializer}
+    readers = consumers(nodes)
+    position = {node: index for index, node in enumerate(nodes)}
+    for shared, tensor in list(stored.items()):
+        uses = readers[shared]
+        is_untrained = every_alias and shared in initializers and len(uses) > 1 and _is_flat(tensor)
+        apart = [
+            (node, slot)
+            for node, slot in uses
+            if (is_untrained or is_statistic(node, slot))
+            and node.outputs in in_file
+            and slot < len(in_file[node.outputs].input)
+        ]
+        for node, slot in apart[1:] if len(apart) == len(uses) else apart:
+            index, name = position[node], shared
+            while name in parsed.graph.tensors:
+                name += f"_{index}"
+            _store(parsed, name, shared)
+            in_file[node.outputs].input[slot] = name
+            inputs = nodes[index].inputs
+            nodes[index] = replace(node, inputs=(*inputs[:slot], name, *inputs[slot + 1 :]))
+
+
+def _is_flat(tensor: Tensor) -> bool:
+    is_vector = tensor.is_floating_point() and tensor.numel() > 1
+    return is_vector and bool((tensor == 0).all() or (tensor == 1).all())
 
 
 def _store(parsed: Parsed, name: str, origin: str) -> None:
@@ -101,7 +119,7 @@ def tie_copies(parsed: Parsed) -> dict[str, Tie]:
                     break
     for name, tie in ties.items():
         del stored[name]
-        nodes.insert(0, Node("Transpose" if tie.transposed else "Identity", (tie.source,), (name,)))
+        nodes.insert(0, Node("Transpose" if tie.transposed else "Identity", (tie.source,), (name,), opset=13))
     return ties
 
 

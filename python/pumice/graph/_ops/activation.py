@@ -85,9 +85,22 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
     return torch.zeros_like(x).scatter(axis, x.argmax(axis, keepdim=True), 1)
 
 
+def log_softmax(x: Tensor, axis: int) -> Tensor:
+    """torch's rounds the logarithm of a probability near 1 to 0; ONNX asks for its digits."""
+    logs = x.log_softmax(axis, dtype=torch.promote_types(x.dtype, torch.float32))
+    if not logs.numel():
+        return logs.to(x.dtype)
+    with torch.no_grad():
+        rounded, top = logs.max(axis, keepdim=True)
+        others = logs.exp().scatter_(axis, top, 0).sum(axis, keepdim=True)
+        correction = torch.where(others < 0.01, (-others).log1p() - rounded, 0)
+    logs = logs.scatter_add(axis, top, correction)
+    return logs if x.is_cuda and torch.is_autocast_enabled("cuda") else logs.to(x.dtype)
+
+
 _ALONG_AXIS: dict[str, Kernel] = {
     "Softmax": torch.softmax,
-    "LogSoftmax": torch.log_softmax,
+    "LogSoftmax": log_softmax,
     "Hardmax": _hardmax,
 }
 

@@ -157,14 +157,16 @@ def pad(op: Op) -> Kernel:
         before, after = [0] * x.ndim, [0] * x.ndim
         for axis, first, last in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
             before[axis], after[axis] = first, last
-        op.require_size(map(sum, zip(x.shape, before, after, strict=True)), x.dtype)
+        growth = [max(each, 0) for each in before], [max(each, 0) for each in after]
+        crop = [min(each, 0) for each in before], [min(each, 0) for each in after]
+        op.require_size(map(sum, zip(x.shape, *growth, strict=True)), x.dtype)
         if mode == "constant":
             value = op.get("value", 0) if value in (None, []) else number(value)
-            return pad_with(x, before, after, value)
-        if min(pads, default=0) < 0:
-            x = pad_with(x, [min(each, 0) for each in before], [min(each, 0) for each in after])
-        for axis, amounts in enumerate(zip(before, after, strict=True)):
-            first, last = (max(each, 0) for each in amounts)
+            # Cropping may reach into the other side's padding.
+            x = pad_with(x, *growth, value)
+            return pad_with(x, *crop) if min(pads, default=0) < 0 else x
+        x = pad_with(x, *crop) if min(pads, default=0) < 0 else x
+        for axis, (first, last) in enumerate(zip(*growth, strict=True)):
             if first or last:
                 x = x.index_select(axis, _sources(mode, x.shape[axis], first, last, x.device))
         return x

@@ -18,9 +18,13 @@ def gemm(op: Op) -> Kernel:
     transpose_a, transpose_b = op.get("transA", 0), op.get("transB", 0)
 
     def run(a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
-        a, b = a.T if transpose_a else a, b.T if transpose_b else b
+        a, b = a.mT if transpose_a and a.ndim > 1 else a, b.T if transpose_b else b
+        c = c if beta else None
         if c is not None and a.is_floating_point():
-            return torch.addmm(c, a, b, beta=beta, alpha=alpha)
+            if a.ndim == 2:
+                return torch.addmm(c, a, b, beta=beta, alpha=alpha)
+            if alpha == beta == 1 and c.shape == b.shape[1:]:
+                return functional.linear(a, b.T, c)
         product = a @ b
         if alpha != 1:
             product = (alpha * product).to(product.dtype)

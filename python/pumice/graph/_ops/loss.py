@@ -3,6 +3,7 @@
 from torch import Tensor
 from torch.nn import functional
 
+from pumice.graph._ops.activation import log_softmax
 from pumice.graph._ops.registry import Kernel, Op, operator
 
 # With no ignore_index, no label may match.
@@ -16,7 +17,7 @@ def likelihood_loss(op: Op) -> Kernel:
     takes_scores = op.node.op_type == "SoftmaxCrossEntropyLoss"
 
     def run(x: Tensor, labels: Tensor, weight: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        x = x.log_softmax(1) if takes_scores else x
+        x = log_softmax(x, 1) if takes_scores else x
         weight = None if weight is None else weight.detach()
         loss = functional.nll_loss(
             x, labels.long(), weight, ignore_index=ignored, reduction=reduction

@@ -140,7 +140,8 @@ def local_response_norm(op: Op) -> Kernel:
     def run(x: Tensor) -> Tensor:
         # An even window reaches further ahead in ONNX, and further back in torch.
         others = [0] * (x.ndim - 2)
-        squares = pad_with(x * x, [(size - 1) // 2, *others], [size // 2, *others])
-        return x / (bias + alpha * squares.unfold(1, size, 1).mean(-1)).pow(beta)
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        squares = pad_with(wide * wide, [(size - 1) // 2, *others], [size // 2, *others])
+        return (wide / (bias + alpha * squares.unfold(1, size, 1).mean(-1)).pow(beta)).to(x.dtype)
 
     return run

@@ -99,6 +99,9 @@ def average_pool(op: Op) -> Kernel:
         if is_plain and pool.torch_can_pad(before, reach):
             mean: Tensor = _AVERAGE[pool.rank](x, pool.kernel, pool.steps, before, False, count_pads)
             return mean
+        if count_pads and max(pool.gaps) > 1:
+            # With dilations, ONNX's tests count ceil_mode's overhang as padding too.
+            after = reach
         counted = pad_with(x.new_ones(1, 1, *x.shape[2:]), before, after, count_pads)
         overhang = [end - pad for end, pad in zip(reach, after, strict=True)]
         counts = pool.sums(pad_with(counted, [0] * pool.rank, overhang))

@@ -53,9 +53,11 @@ def reduce(op: Op) -> Kernel:
         axes = [axes] if isinstance(axes, int) else axes
         if not axes and none_means_all:
             axes = list(range(x.ndim))
+        # A sum can overflow float16 though its logarithm does not.
+        wide = x.float() if x.dtype == torch.float16 and "Log" in op.node.op_type else x
         # With no axes, the steps around the reduction (a square, a logarithm) still apply.
-        result: Tensor = function(x, axes, keep) if axes else function(x[None], [0], False)
-        return result if x.is_floating_point() else result.to(x.dtype)
+        result: Tensor = function(wide, axes, keep) if axes else function(wide[None], [0], False)
+        return result if wide is x and x.is_floating_point() else result.to(x.dtype)
 
     return run
 

@@ -23,7 +23,8 @@ _T = TypeVar("_T")
 # The domain of fused nodes. No file may use it.
 FUSED = "pumice"
 
-# An operator that changed after this opset is refused, since its new meaning is not known here.
+# Outside this range, an operator is accepted only if its definition is one from inside.
+_OLDEST_OPSET = 6
 _NEWEST_OPSET = 29
 
 
@@ -50,11 +51,17 @@ class Target:
     def place(self, constant: Tensor) -> Tensor:
         """Brings a tensor of the host, in the file's type, to the model's device and type."""
         dtype = self.floats.get(constant.dtype, constant.dtype)
-        if dtype != constant.dtype and torch.finfo(dtype).max < torch.finfo(constant.dtype).max:
-            # A mask's large finite value must stay finite, or a fully masked row becomes NaN.
-            most = torch.finfo(dtype).max
-            constant = torch.where(constant.isinf(), constant, constant.clamp(-most, most))
-        return constant.to(self.device, dtype, non_blocking=constant.is_cpu)
+        if dtype != constant.dtype:
+            constant = narrow_finitely(constant, dtype)
+        return constant.to(self.device, non_blocking=constant.is_cpu)
+
+
+def narrow_finitely(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A mask's large finite value must stay finite, or a fully masked row becomes NaN."""
+    most = torch.finfo(dtype).max
+    if x.is_floating_point() and most < torch.finfo(x.dtype).max:
+        x = torch.where(x.isinf(), x, x.clamp(-most, most))
+    return x.to(dtype)
 
 
 @dataclass(frozen=True)
@@ -158,10 +165,11 @@ def supported_operators() -> list[str]:
 
 def build(node: Node, target: Target) -> Kernel:
     """The node's kernel. It returns a tuple if, and only if, the node has several outputs."""
-    if not node.domain and node.opset > _NEWEST_OPSET:
-        since = onnx.defs.get_schema(node.op_type, node.opset).since_version
-        if since > _NEWEST_OPSET:
-            raise Unsupported(f"the definition of opset {since}")
+    known = min(max(node.opset, _OLDEST_OPSET), _NEWEST_OPSET)
+    if not node.domain and node.opset != known:
+        ours, theirs = (onnx.defs.get_schema(node.op_type, each) for each in (known, node.opset))
+        if ours.since_version != theirs.since_version:
+            raise Unsupported(f"the definition of opset {theirs.since_version}")
     kernel = definition(node).builder(Op(node, target))
     host = [slot for slot in definition(node).host if slot < len(node.inputs)]
     count = len(node.outputs)
