@@ -1,0 +1,16 @@
+"""`ranks.run` with DeepSpeed, which takes seconds to import, loaded once for all tests."""
+
+import functools
+import importlib.util
+
+import pytest
+
+import ranks
+
+needs_deepspeed = pytest.mark.skipif(
+    importlib.util.find_spec("deepspeed") is None, reason="needs DeepSpeed"
+)
+# ZeRO imports the second, and with it torch's compiler, as it starts.
+run = functools.partial(
+    ranks.run, preload=("deepspeed", "deepspeed.runtime.zero.muon.muon_optimizer")
+)

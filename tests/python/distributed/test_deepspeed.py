@@ -1,0 +1,170 @@
+"""The native optimizers as client optimizers of stock DeepSpeed."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import pumice.optim
+from deepspeed_ranks import needs_deepspeed, run
+
+pytestmark = needs_deepspeed
+
+BATCH = 24
+RULES = {
+    "AdamW": {"lr": 3e-3},
+    "Adam": {"lr": 3e-3, "amsgrad": True},
+    "SGD": {"lr": 0.1, "momentum": 0.9, "dampening": 0.1},
+    "RMSprop": {"lr": 1e-3, "centered": True, "eps": 1e-4},
+    "Adagrad": {"lr": 1e-2, "initial_accumulator_value": 1e-4},
+    "Lion": {"lr": 3e-4},
+    "AdEMAMix": {"lr": 3e-3},
+}
+
+
+def build(rule, seed=0, **settings):
+    """Three ranks' slices of the weights are still large enough for 8-bit state."""
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(61, 203), nn.LayerNorm(203), nn.Tanh(), nn.Linear(203, 7))
+    groups = [
+        {"params": [p for p in model.parameters() if p.dim() == 2], "weight_decay": 0.01},
+        {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
+    ]
+    return model, getattr(pumice.optim, rule)(groups, **RULES.get(rule, {}), **settings)
+
+
+def engine_for(model, optimizer, stage, clip=0.0, zero=(), **more):
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    sizes = {"reduce_bucket_size": 50_000, "allgather_bucket_size": 50_000}
+    config = {
+        "train_batch_size": BATCH,
+        "gradient_clipping": clip,
+        "zero_allow_untested_optimizer": True,
+        "zero_optimization": {"stage": stage, "sub_group_size": 4100, **sizes, **dict(zero)},
+    }
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config | more)[0]
+
+
+def loss_of(model, step, rank=0, world_size=1, dtype=torch.float32):
+    x = torch.randn(BATCH, 61, generator=torch.Generator().manual_seed(step))
+    x = x.chunk(world_size)[rank].to(dtype)
+    return (model(x) - x[:, :7]).square().mean()
+
+
+def train(engine, steps, dtype=torch.float32):
+    for step in steps:
+        engine.backward(loss_of(engine, step, dist.get_rank(), dist.get_world_size(), dtype))
+        engine.step()
+
+
+def weights_of(engine):
+    import deepspeed
+
+    with deepspeed.zero.GatheredParameters(list(engine.parameters())):
+        return nn.utils.parameters_to_vector(engine.parameters()).detach()
+
+
+def alone(rule, steps, **settings):
+    model, optimizer = build(rule, **settings)
+    for step in range(steps):
+        loss_of(model, step).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+def matches_one_process(stage, rules):
+    for rule in rules:
+        engine = engine_for(*build(rule, state_bits=32), stage, clip=0.5)
+        train(engine, range(4))
+        expected = alone(rule, 4, state_bits=32, max_grad_norm=0.5)
+        expected = nn.utils.parameters_to_vector(expected.parameters())
+        assert (weights_of(engine) - expected).norm() < 1e-5 * expected.norm(), rule
+
+    model, optimizer = build("AdamW")
+    engine = engine_for(model, optimizer, stage)
+    train(engine, range(20))
+    expected = loss_of(alone("AdamW", 20), 99).item()
+    assert expected < 0.7 * loss_of(build("AdamW")[0], 99)
+    assert loss_of(engine, 99).item() == pytest.approx(expected, rel=0.01)
+    codes = sum(s["exp_avg_codes"].numel() for s in optimizer.state.values() if "exp_avg" not in s)
+    assert codes == pytest.approx(203 * (61 + 7) / dist.get_world_size(), rel=0.11)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("world_size", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_zero_matches_one_process(stage, world_size):
+    run(matches_one_process, world_size, stage, ["AdamW"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [2, 3])
+def test_every_element_wise_rule_matches_one_process(stage):
+    run(matches_one_process, 2, stage, list(RULES))
+
+
+def resumes(stage, folder, dtype, more):
+    first = engine_for(*build("AdamW"), stage, **more)
+    train(first, range(3), dtype)
+    first.save_checkpoint(folder)
+    saved = weights_of(first)
+    train(first, range(3, 6), dtype)
+    second = engine_for(*build("AdamW", seed=1), stage, **more)
+    second.load_checkpoint(folder)
+    train(second, range(3, 6), dtype)
+    assert torch.equal(weights_of(second), weights_of(first))
+    assert not torch.equal(weights_of(second), saved)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_checkpoint_resumes_bit_for_bit(stage, tmp_path):
+    run(resumes, 2, stage, str(tmp_path), torch.float32, {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_bfloat16_checkpoint_resumes_bit_for_bit(stage, tmp_path):
+    run(resumes, 2, stage, str(tmp_path), torch.bfloat16, {"bf16": {"enabled": True}})
+
+
+@pytest.mark.slow
+def test_offloaded_checkpoint_resumes_bit_for_bit(tmp_path):
+    zero = {"offload_optimizer": {"device": "cpu"}}
+    more = {"zero": zero, "zero_force_ds_cpu_optimizer": False}
+    run(resumes, 2, 2, str(tmp_path), torch.float32, more)
+
+
+def refuses(stage):
+    cases = [
+        ("LAMB", {}, {}, "LAMB: a trust ratio needs whole tensors"),
+        ("LARS", {"lr": 0.1}, {}, "LARS: a trust ratio needs whole tensors"),
+        ("AdamW", {"percentile_clipping": 5}, {}, "percentile_clipping needs whole tensors"),
+        ("AdamW", {"max_grad_norm": 1.0}, {}, "max_grad_norm.*gradient_clipping"),
+    ]
+    if stage < 3:
+        cases.append(("AdamW", {}, {"elastic_checkpoint": True}, "elastic_checkpoint"))
+    for rule, settings, zero, message in cases:
+        engine = engine_for(*build(rule, **settings), stage, zero=zero)
+        before = weights_of(engine)
+        with pytest.raises(ValueError, match=message):
+            train(engine, [0])
+        assert torch.equal(weights_of(engine), before)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_what_needs_whole_tensors_is_refused(stage):
+    run(refuses, 1, stage)
+
+
+def stage_0_takes_any_rule():
+    engine = engine_for(*build("LAMB", state_bits=32, max_grad_norm=0.5), 0)
+    train(engine, range(3))
+    expected = alone("LAMB", 3, state_bits=32, max_grad_norm=0.5)
+    expected = nn.utils.parameters_to_vector(expected.parameters())
+    assert (weights_of(engine) - expected).norm() < 1e-5 * expected.norm()
+
+
+def test_stage_0_takes_any_rule():
+    run(stage_0_takes_any_rule, 2)
