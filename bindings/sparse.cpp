@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "families.h"
+#include "simt/device.h"
 #include "sparse_calls.h"
 #include "torch_interop.h"
 
@@ -16,6 +17,9 @@ namespace nb = nanobind;
 
 namespace pumice::bindings {
 namespace {
+
+constexpr const char* index_op = "SparseTensor";
+constexpr const char* spread_op = "sparse_spread";
 
 using Sizes = std::vector<std::int64_t>;
 using WindowSizes = std::array<Sizes, 4>;
@@ -45,26 +49,57 @@ SparseWindow window_of(const WindowSizes& window) {
           .dilation = axes_of(window[3])};
 }
 
+SparseIndex index_of(nb::handle indices, const nb::tuple& sites, bool allow_duplicates) {
+  return {.indices = view_of(indices, index_op, "indices"),
+          .allow_duplicates = allow_duplicates,
+          .sites = sites_of(sites, index_op)};
+}
+
+SparseSpread spread_of(const nb::tuple& sites, const WindowSizes& window, bool transposed,
+                       const Sizes& output_shape) {
+  return {.input = sites_of(sites, spread_op),
+          .window = window_of(window),
+          .transposed = transposed,
+          .output_shape = axes_of(output_shape)};
+}
+
+nb::object first_keys(const nb::object& workspace, std::int64_t count) {
+  return workspace.attr("narrow")(0, 0, count).attr("clone")();
+}
+
 std::pair<bool, std::int64_t> index(nb::handle indices, const nb::tuple& sites,
                                     bool allow_duplicates) {
-  const char* op = "SparseTensor";
-  const SparseIndex arguments{.indices = view_of(indices, op, "indices"),
-                              .allow_duplicates = allow_duplicates,
-                              .sites = sites_of(sites, op)};
-  const SparseIndexReport report = run(sparse_index, arguments, indices, op);
+  const SparseIndexReport report =
+      run(sparse_index, index_of(indices, sites, allow_duplicates), indices, index_op);
   return {report.sorted, report.duplicates};
 }
 
 nb::object spread(const nb::tuple& sites, const WindowSizes& window, bool transposed,
                   const Sizes& output_shape) {
-  const char* op = "sparse_spread";
-  const SparseSpread arguments{.input = sites_of(sites, op),
-                               .window = window_of(window),
-                               .transposed = transposed,
-                               .output_shape = axes_of(output_shape)};
-  const nb::object keys = workspace_for(arguments, sites[3], op);
-  const std::int64_t count = run_in(keys, sparse_spread, arguments, op);
-  return keys.attr("narrow")(0, 0, count).attr("clone")();
+  const SparseSpread arguments = spread_of(sites, window, transposed, output_shape);
+  const nb::object keys = workspace_for(arguments, sites[3], spread_op);
+  return first_keys(keys, run_in(keys, sparse_spread, arguments, spread_op));
+}
+
+std::tuple<bool, std::int64_t, nb::object> index_and_spread(
+    nb::handle indices, const nb::tuple& sites, bool allow_duplicates, const WindowSizes& window,
+    bool transposed, const Sizes& output_shape) {
+  const SparseIndex first = index_of(indices, sites, allow_duplicates);
+  const SparseSpread second = spread_of(sites, window, transposed, output_shape);
+  const nb::object workspace = workspace_for(first, indices, index_op);
+  const nb::object keys = workspace_for(second, sites[3], spread_op);
+  const Buffer for_first = buffer_of(workspace, index_op, "workspace");
+  const Buffer for_second = buffer_of(keys, spread_op, "workspace");
+  const auto [report, count] =
+      run_with_scratch(indices, for_first.device, [&](const SparseCall& call) {
+        return sparse_index_and_spread(first, for_first, second, for_second, call.stream);
+      });
+  return {report.sorted, report.duplicates, first_keys(keys, count)};
+}
+
+void assert_same(nb::handle indices, const nb::tuple& sites) {
+  const SparseIndex arguments = index_of(indices, sites, false);
+  assert_same_indices(arguments.indices, arguments.sites, current_stream(arguments.indices.device));
 }
 
 void decode(const nb::tuple& sites) {
@@ -80,9 +115,9 @@ void link(const nb::tuple& coarse, const nb::tuple& fine, const WindowSizes& win
   const SparseSites from = sites_of(coarse, op);
   const SparseSites to = sites_of(fine, op);
   const Buffer table = buffer_of(neighbours, op, "neighbours");
-  const Stream stream = current_stream(table.device);
-  const nb::gil_scoped_release unlocked;
-  sparse_link(from, to, window_of(window), submanifold, table, stream);
+  run_with_scratch(neighbours, table.device, [&](const SparseCall& call) {
+    sparse_link(from, to, window_of(window), submanifold, table, call);
+  });
 }
 
 void reverse(nb::handle neighbours, nb::handle order, nb::handle reversed) {
@@ -109,6 +144,9 @@ void bind_sparse(nb::module_& module) {
   const auto value = nb::arg();
   module.def("sparse_index", &index);
   module.def("sparse_spread", &spread);
+  module.def("sparse_index_and_spread", &index_and_spread);
+  module.def("sparse_assert_same", &assert_same);
+  module.def("count_of_device_reads", &count_of_device_reads);
   module.def("sparse_decode", &decode);
   module.def("sparse_link", &link);
   module.def("sparse_reverse", &reverse, value, optional, value);

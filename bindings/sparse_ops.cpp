@@ -3,6 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "families.h"
+#include "sparse_calls.h"
 #include "torch_interop.h"
 
 namespace nb = nanobind;
@@ -16,11 +17,16 @@ RowLists lists_of(nb::handle members, nb::handle spans, const char* op) {
   return lists;
 }
 
-template <class Operation, class... Arguments>
-auto run(Operation* operation, const char* op, Device device, const Arguments&... arguments) {
-  const Stream stream = current_stream(device);
-  const nb::gil_scoped_release unlocked;
-  return operation(op, arguments..., stream);
+// Of an operator's two overloads, `Call` picks the one that takes a SparseCall.
+template <class Result, class... Arguments>
+using Call = Result (*)(std::string_view, const Arguments&..., const SparseCall&);
+
+template <class Result = void, class... Arguments>
+Result run_rows(std::type_identity_t<Call<Result, Arguments...>> operation, const char* op,
+                nb::handle like, const Arguments&... arguments) {
+  return run_with_scratch(like, view_of(like, op, "operand").device, [&](const SparseCall& call) {
+    return operation(op, arguments..., call);
+  });
 }
 
 std::int64_t find_voxels(const char* op, nb::handle points, nb::handle batch,
@@ -38,13 +44,13 @@ std::int64_t find_voxels(const char* op, nb::handle points, nb::handle batch,
                            .members = buffer_of(members, op, "members"),
                            .spans = buffer_of(spans, op, "spans"),
                            .indices = buffer_of(indices, op, "indices")};
-  return run(voxelize, op, arguments.points.device, arguments);
+  return run_rows<std::int64_t>(voxelize, op, points, arguments);
 }
 
 void group(const char* op, nb::handle group_of_row, nb::handle members, nb::handle spans) {
   const TensorView groups = view_of(group_of_row, op, "group_of_row");
-  run(group_rows, op, groups.device, groups, buffer_of(members, op, "members"),
-      buffer_of(spans, op, "spans"));
+  run_rows(group_rows, op, group_of_row, groups, buffer_of(members, op, "members"),
+           buffer_of(spans, op, "spans"));
 }
 
 void pool(const char* op, Reduction reduction, nb::handle input, nb::handle members,
@@ -54,7 +60,7 @@ void pool(const char* op, Reduction reduction, nb::handle input, nb::handle memb
                            .lists = lists_of(members, spans, op),
                            .output = buffer_of(output, op, "output"),
                            .record = buffer_of(record, op, "record")};
-  run(pool_rows, op, arguments.input.device, arguments);
+  run_rows(pool_rows, op, input, arguments);
 }
 
 void pool_backward(const char* op, Reduction reduction, nb::handle grad_output, nb::handle members,
@@ -66,31 +72,34 @@ void pool_backward(const char* op, Reduction reduction, nb::handle grad_output, 
                                    .input = buffer_of(input, op, "input"),
                                    .output = buffer_of(output, op, "output"),
                                    .grad_input = buffer_of(grad_input, op, "grad_input")};
-  run(pool_rows_backward, op, arguments.grad_output.device, arguments);
+  run_rows(pool_rows_backward, op, grad_output, arguments);
 }
 
 void gather(const char* op, nb::handle input, nb::handle members, nb::handle spans,
             nb::handle filler, nb::handle output) {
   const TensorView source = view_of(input, op, "features");
-  run(gather_rows, op, source.device, source, lists_of(members, spans, op),
-      buffer_of(filler, op, "filler"), view_of(output, op, "output"));
+  run_rows(gather_rows, op, input, source, lists_of(members, spans, op),
+           buffer_of(filler, op, "filler"), view_of(output, op, "output"));
 }
 
 void to_dense(const char* op, nb::handle features, nb::handle indices, nb::handle dense) {
   const TensorView cells = view_of(dense, op, "dense");
-  run(scatter_to_dense, op, cells.device, buffer_of(features, op, "features"),
-      buffer_of(indices, op, "indices"), cells);
+  run_rows(scatter_to_dense, op, dense, buffer_of(features, op, "features"),
+           buffer_of(indices, op, "indices"), cells);
 }
 
 void from_dense(const char* op, nb::handle dense, nb::handle indices, nb::handle features) {
   const TensorView cells = view_of(dense, op, "dense");
-  run(gather_from_dense, op, cells.device, cells, buffer_of(indices, op, "indices"),
-      buffer_of(features, op, "features"));
+  run_rows(gather_from_dense, op, dense, cells, buffer_of(indices, op, "indices"),
+           buffer_of(features, op, "features"));
 }
 
 void active_cells(const char* op, nb::handle dense, nb::handle active) {
   const TensorView cells = view_of(dense, op, "dense");
-  run(find_active_cells, op, cells.device, cells, buffer_of(active, op, "active"));
+  const Buffer flags = buffer_of(active, op, "active");
+  run_with_scratch(dense, cells.device, [&](const SparseCall& call) {
+    find_active_cells(op, cells, flags, call.stream);
+  });
 }
 
 }  // namespace

@@ -6,7 +6,6 @@
 #include "core/checks.h"
 #include "core/huge_pages.h"
 #include "pumice/error.h"
-#include "sparse/backend.h"
 #include "sparse/ranges.h"
 #include "sparse/row_checks.h"
 #include "sparse/row_keys.h"
@@ -26,43 +25,33 @@ void check_rank(std::string_view op, const TensorView& dense) {
   }
 }
 
-// A dense tensor in contiguous memory. With the channels last, all its cells count as one entry.
-struct Layout {
-  char* data;
-  std::int64_t entries;
-  std::int64_t cells;  // of each entry
-  std::int64_t channels;
-  std::int64_t element;  // bytes
-  bool channels_last;
+char* address_of(const DenseLayout& layout, std::int64_t entry, std::int64_t cell) {
+  const std::int64_t within = layout.channels_last ? cell * layout.channels : cell;
+  return layout.data + (((entry * layout.cells * layout.channels) + within) * layout.element);
+}
 
-  [[nodiscard]] std::int64_t channel_stride() const { return channels_last ? 1 : cells; }
-  [[nodiscard]] char* address(std::int64_t entry, std::int64_t cell) const {
-    return data +
-           (((entry * cells * channels) + (channels_last ? cell * channels : cell)) * element);
-  }
+// Calls `body(entry, begin, end)` on runs of cells that cover the tensor.
+template <class Body>
+void for_each_tile(const DenseLayout& layout, const Body& body) {
+  const std::int64_t least = layout.channels_last ? 1 : 1024;
+  const std::int64_t length =
+      std::max(least, bytes_a_tile / (layout.element * (layout.channels + 1)));
+  const std::int64_t tiles = ceil_div(layout.cells, length);
+  parallel_tasks(layout.entries * tiles, [&](std::int64_t task) {
+    const std::int64_t begin = task % tiles * length;
+    body(task / tiles, begin, smaller(layout.cells, begin + length));
+  });
+}
 
-  // Calls `body(entry, begin, end)` on runs of cells that cover the tensor.
-  template <class Body>
-  void for_each_tile(const Body& body) const {
-    const std::int64_t least = channels_last ? 1 : 1024;
-    const std::int64_t length = std::max(least, bytes_a_tile / (element * (channels + 1)));
-    const std::int64_t tiles = ceil_div(cells, length);
-    parallel_tasks(entries * tiles, [&](std::int64_t task) {
-      const std::int64_t begin = task % tiles * length;
-      body(task / tiles, begin, smaller(cells, begin + length));
-    });
-  }
-};
-
-Layout checked_layout(std::string_view op, const TensorView& dense) {
+DenseLayout checked_layout(std::string_view op, const TensorView& dense) {
   check_rank(op, dense);
   const int last = dense.rank - 1;
-  Layout layout{.data = static_cast<char*>(dense.data),
-                .entries = 1,
-                .cells = checked_volume(op, dense.shape().first(last)),
-                .channels = dense.sizes[last],
-                .element = size_of(dense.dtype),
-                .channels_last = dense.count() == 0 || dense.is_contiguous()};
+  DenseLayout layout{.data = static_cast<char*>(dense.data),
+                     .entries = 1,
+                     .cells = checked_volume(op, dense.shape().first(last)),
+                     .channels = dense.sizes[last],
+                     .element = size_of(dense.dtype),
+                     .channels_last = dense.count() == 0 || dense.is_contiguous()};
   if (layout.channels_last) return layout;
   TensorView planes = dense;
   std::rotate(&planes.sizes[1], &planes.sizes[last], planes.sizes.data() + dense.rank);
@@ -76,27 +65,33 @@ Layout checked_layout(std::string_view op, const TensorView& dense) {
   return layout;
 }
 
-// Each row's key is the sum of its indices times `strides`.
-RowKeys locate(std::string_view op, const Buffer& features, const Buffer& indices,
+void check_rows(std::string_view op, const Buffer& features, const Buffer& indices,
+                const TensorView& dense) {
+  const int columns = dense.rank - 1;
+  const std::int64_t count = indices.count / columns;
+  check_row_count(op, count, "indices");
+  check_buffer(op, "indices", indices, DType::int32, count * columns, dense.device);
+  check_buffer(op, "features", features, dense.dtype, count * dense.sizes[columns], dense.device);
+}
+
+// Checks the indices. Each row's key is the sum of them times `strides`.
+RowKeys locate(std::string_view op, const Target& target, const Buffer& indices,
                const TensorView& dense, const std::int64_t* strides) {
   const int columns = dense.rank - 1;
   const std::int64_t count = indices.count / columns;
-  check_row_count(op, "indices", count);
-  check_buffer(op, "indices", indices, DType::int32, count * columns, dense.device);
-  check_buffer(op, "features", features, dense.dtype, count * dense.sizes[columns], dense.device);
+  const HostIntegers on_host(target, static_cast<std::int32_t*>(indices.data), indices.count);
   RowKeys rows(count);
   parallel_ranges(count, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t row = begin; row < end; ++row) {
-      const auto* const index = static_cast<const std::int32_t*>(indices.data) + (row * columns);
       std::int64_t key = 0;
       for (int column = 0; column < columns; ++column) {
-        if (index[column] < 0 || index[column] >= dense.sizes[column]) {
+        const std::int64_t index = on_host[(row * columns) + column];
+        if (index < 0 || index >= dense.sizes[column]) {
           throw ArgumentError(
               op, "indices[" + std::to_string(row) + ", " + std::to_string(column) + "]",
-              "at least 0 and below " + std::to_string(dense.sizes[column]),
-              std::to_string(index[column]));
+              "at least 0 and below " + std::to_string(dense.sizes[column]), std::to_string(index));
         }
-        key += index[column] * strides[column];
+        key += index * strides[column];
       }
       rows.set(row, key);
     }
@@ -153,21 +148,28 @@ auto* exchange_for(DType dtype) {
 }  // namespace
 
 void scatter_to_dense(std::string_view op, const Buffer& features, const Buffer& indices,
-                      const TensorView& dense, Stream /*stream*/) {
-  sparse_backend(op, dense.device);
-  const Layout layout = checked_layout(op, dense);
+                      const TensorView& dense, const SparseCall& call) {
+  const Target target(op, dense.device, call.stream);
+  const DenseLayout layout = checked_layout(op, dense);
+  check_rows(op, features, indices, dense);
+  if (target.is_device()) {
+    if (!call.trusted) locate(op, target, indices, dense, dense.strides.data());
+    if (dense.count() == 0) return;
+    return PUMICE_DEVICE_KERNEL(target.backend, scatter_cells)(
+        features, indices, dense, call.trusted, call.scratch, call.stream);
+  }
   std::array<std::int64_t, TensorView::max_rank> strides{};
   strides[dense.rank - 2] = 1;
   for (int d = dense.rank - 2; d > 0; --d) strides[d - 1] = strides[d] * dense.sizes[d];
-  RowKeys rows = locate(op, features, indices, dense, strides.data());
+  RowKeys rows = locate(op, target, indices, dense, strides.data());
   if (dense.count() == 0) return;
   rows.sort(layout.entries * layout.cells);
 
   advise_huge_pages(dense.data, dense.count() * layout.element);
   const std::int64_t planes = layout.channels_last ? 1 : layout.channels;
   const std::int64_t cell_stride = layout.channels / planes;
-  layout.for_each_tile([&](std::int64_t entry, std::int64_t begin, std::int64_t end) {
-    char* const tile = layout.address(entry, begin);
+  for_each_tile(layout, [&](std::int64_t entry, std::int64_t begin, std::int64_t end) {
+    char* const tile = address_of(layout, entry, begin);
     for (std::int64_t plane = 0; plane < planes; ++plane) {
       std::memset(tile + (plane * layout.cells * layout.element), 0,
                   (end - begin) * cell_stride * layout.element);
@@ -184,10 +186,17 @@ void scatter_to_dense(std::string_view op, const Buffer& features, const Buffer&
 }
 
 void gather_from_dense(std::string_view op, const TensorView& dense, const Buffer& indices,
-                       const Buffer& features, Stream /*stream*/) {
-  sparse_backend(op, dense.device);
+                       const Buffer& features, const SparseCall& call) {
+  const Target target(op, dense.device, call.stream);
   check_rank(op, dense);
-  const RowKeys rows = locate(op, features, indices, dense, dense.strides.data());
+  check_rows(op, features, indices, dense);
+  if (target.is_device()) {
+    if (!call.trusted) locate(op, target, indices, dense, dense.strides.data());
+    if (features.count == 0) return;
+    return PUMICE_DEVICE_KERNEL(target.backend, gather_cells)(dense, indices, features,
+                                                              call.stream);
+  }
+  const RowKeys rows = locate(op, target, indices, dense, dense.strides.data());
   if (features.count == 0) return;
   const Exchange job{.dense = static_cast<char*>(dense.data),
                      .features = static_cast<char*>(features.data),
@@ -201,13 +210,17 @@ void gather_from_dense(std::string_view op, const TensorView& dense, const Buffe
 }
 
 void find_active_cells(std::string_view op, const TensorView& dense, const Buffer& active,
-                       Stream /*stream*/) {
-  const Backend backend = sparse_backend(op, dense.device);
-  const Layout layout = checked_layout(op, dense);
+                       Stream stream) {
+  const Target target(op, dense.device, stream);
+  const DenseLayout layout = checked_layout(op, dense);
   check_buffer(op, "active", active, DType::uint8, layout.entries * layout.cells, dense.device);
-  layout.for_each_tile([&](std::int64_t entry, std::int64_t begin, std::int64_t end) {
-    PUMICE_CPU_KERNEL(backend, mark_active)(
-        layout.address(entry, begin), dense.dtype, end - begin, layout.channels,
+  if (target.is_device()) {
+    return PUMICE_DEVICE_KERNEL(target.backend, mark_active_cells)(
+        layout, dense.dtype, static_cast<std::uint8_t*>(active.data), stream);
+  }
+  for_each_tile(layout, [&](std::int64_t entry, std::int64_t begin, std::int64_t end) {
+    PUMICE_CPU_KERNEL(target.backend, mark_active)(
+        address_of(layout, entry, begin), dense.dtype, end - begin, layout.channels,
         layout.channel_stride(),
         static_cast<std::uint8_t*>(active.data) + (entry * layout.cells) + begin);
   });

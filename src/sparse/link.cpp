@@ -1,14 +1,18 @@
 // Neighbour tables by merging sorted keys. A tap shifts and scales coordinates, which keeps their
 // order, so one cursor finds the neighbours of a run of cells in a single sweep. Unlike a hash
-// table's probes, that reads memory in order at any size.
+// table's probes, that reads memory in order at any size. CUDA has the hash table.
 #include <algorithm>
 
 #include "core/checks.h"
 #include "core/huge_pages.h"
+#include "pumice/error.h"
 #include "pumice/sparse.h"
-#include "sparse/backend.h"
+#include "sparse/calls.h"
+#include "sparse/coordinates.h"
 #include "sparse/map_checks.h"
+#include "sparse/map_kernels.h"
 #include "sparse/ranges.h"
+#include "sparse/target.h"
 
 namespace pumice {
 namespace {
@@ -23,11 +27,6 @@ struct Corner {
   std::uint64_t line;
   bool repeated;
 };
-
-std::int32_t row_at(const SparseSites& sites, std::int64_t position) {
-  const auto* order = static_cast<const std::int32_t*>(sites.order.data);
-  return order == nullptr ? static_cast<std::int32_t>(position) : order[position];
-}
 
 std::uint64_t line_of(const SparseSites& sites, std::int64_t batch, const SparseAxes& at) {
   std::uint64_t key = batch;
@@ -52,9 +51,8 @@ struct Linker {
   std::int32_t* table;
 
   [[nodiscard]] Corner corner_of(std::int64_t position) const {
-    const auto* keys = static_cast<const std::int64_t*>(coarse.keys.data);
-    const auto* cell = static_cast<const std::int32_t*>(coarse.indices.data) +
-                       (std::int64_t{row_at(coarse, position)} * (1 + coarse.dimensions));
+    const std::int64_t* keys = keys_of(coarse);
+    const std::int32_t* cell = cell_of(coarse, row_at(coarse.order, position));
     Corner corner{.repeated = position > 0 && keys[position] == keys[position - 1]};
     for (int d = 0; d < coarse.dimensions; ++d) {
       corner.at[d] = (cell[1 + d] * window.stride[d]) - window.padding[d];
@@ -92,7 +90,7 @@ struct Linker {
       for (const std::int64_t* key = cursor; key != end && *key <= highest; ++key) {
         const std::int64_t tap = tap_at(*key - line - at[last], dilation);
         if (tap < 0 || (key != cursor && key[0] == key[-1])) continue;
-        to[(tap * columns) + column] = row_at(fine, key - keys);
+        to[(tap * columns) + column] = row_at(fine.order, key - keys);
       }
     }
   }
@@ -110,7 +108,7 @@ struct Linker {
       link_line(std::span(corners).first(end - begin), tap, table + (tap * columns) + begin);
     }
     for (std::int64_t column = begin; submanifold && column < end; ++column) {
-      table[(taps / 2 * columns) + column] = row_at(coarse, column);
+      table[(taps / 2 * columns) + column] = row_at(coarse.order, column);
     }
   }
 };
@@ -132,9 +130,9 @@ void check_submanifold(const SparseSites& coarse, const SparseSites& fine,
 }  // namespace
 
 void sparse_link(const SparseSites& coarse, const SparseSites& fine, const SparseWindow& window,
-                 bool submanifold, const Buffer& neighbours, Stream /*stream*/) {
+                 bool submanifold, const Buffer& neighbours, const SparseCall& call) {
   const Device device = coarse.keys.device;
-  sparse_backend(op, device);
+  const Target target(op, device, call.stream);
   const std::int64_t columns = check_sites(op, coarse, device);
   check_sites(op, fine, device);
   if (coarse.dimensions != fine.dimensions || coarse.batch_size != fine.batch_size) {
@@ -144,6 +142,11 @@ void sparse_link(const SparseSites& coarse, const SparseSites& fine, const Spars
   if (submanifold) check_submanifold(coarse, fine, window);
   check_buffer(op, "neighbours", neighbours, DType::int32, taps * columns, device);
   check_order(op, coarse.order);
+  if (target.is_device()) {
+    return PUMICE_DEVICE_KERNEL(target.backend, link_sites)(
+        coarse, fine, window, submanifold, {.taps = taps, .neighbours = neighbours}, call.scratch,
+        call.stream);
+  }
 
   advise_huge_pages(neighbours.data, neighbours.count * size_of(DType::int32));
   const Linker linker{.coarse = coarse,

@@ -31,10 +31,21 @@ void check_axes(std::string_view op, std::string_view argument, const SparseAxes
 
 }  // namespace
 
-void check_row_count(std::string_view op, std::int64_t rows) {
+void check_row_count(std::string_view op, std::int64_t rows, std::string_view argument) {
   if (rows > int32_limit) {
-    throw ArgumentError(op, "the number of rows", "below 2^31", std::to_string(rows));
+    throw ArgumentError(op, argument, "of fewer than 2^31 rows", std::to_string(rows));
   }
+}
+
+std::int64_t checked_volume(std::string_view op, std::span<const std::int64_t> grid) {
+  std::int64_t volume = 1;
+  for (const std::int64_t size : grid) {
+    if (size < 0 || size > int32_limit || __builtin_mul_overflow(volume, size, &volume)) {
+      throw ArgumentError(op, "the grid", "of fewer than 2^63 cells, and 2^31 an axis",
+                          to_string(grid));
+    }
+  }
+  return volume;
 }
 
 std::int64_t check_grid(std::string_view op, int dimensions, std::int64_t batch_size,
@@ -46,14 +57,9 @@ std::int64_t check_grid(std::string_view op, int dimensions, std::int64_t batch_
     throw ArgumentError(op, "batch_size", "from 0 to 2^31 - 1", std::to_string(batch_size));
   }
   check_axes(op, "spatial_shape", shape, dimensions, 1);
-  std::int64_t cells = batch_size;
-  for (int d = 0; d < dimensions; ++d) {
-    if (__builtin_mul_overflow(cells, shape[d], &cells)) {
-      throw ArgumentError(op, "the grid", "of fewer than 2^63 cells",
-                          std::to_string(batch_size) + " times " + axes_text(shape, dimensions));
-    }
-  }
-  return cells;
+  std::array<std::int64_t, 1 + sparse_max_dimensions> grid{batch_size};
+  std::ranges::copy(shape, grid.begin() + 1);
+  return checked_volume(op, std::span(grid).first(1 + dimensions));
 }
 
 std::int64_t check_sites(std::string_view op, const SparseSites& sites, Device device) {

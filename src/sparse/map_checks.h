@@ -7,7 +7,12 @@
 
 namespace pumice {
 
-void check_row_count(std::string_view op, std::int64_t rows);
+// Rows are numbered with int32.
+void check_row_count(std::string_view op, std::int64_t rows,
+                     std::string_view argument = "a tensor");
+
+// The number of cells, which must leave room for a 64-bit key.
+std::int64_t checked_volume(std::string_view op, std::span<const std::int64_t> grid);
 
 // Returns the number of cells in the whole batch.
 std::int64_t check_grid(std::string_view op, int dimensions, std::int64_t batch_size,

@@ -4,7 +4,6 @@
 
 #include "core/checks.h"
 #include "core/huge_pages.h"
-#include "sparse/backend.h"
 #include "sparse/ranges.h"
 #include "sparse/row_checks.h"
 
@@ -14,11 +13,12 @@ namespace {
 constexpr std::int64_t elements_a_task = 1 << 13;
 
 PoolJob checked_job(std::string_view op, std::string_view source_name, const TensorView& source,
-                    const RowLists& lists, std::string_view result_name, const Buffer& result) {
+                    const RowLists& lists, std::string_view result_name, const Buffer& result,
+                    const SparseCall& call) {
   check_floating(op, source_name, source.dtype);
   check_matrix(op, source_name, source);
   const PoolJob job{.dtype = source.dtype,
-                    .lists = checked_lists(op, lists, source.device),
+                    .lists = checked_lists(op, lists, source.device, call),
                     .rows = source.sizes[0],
                     .channels = source.sizes[1],
                     .source = source.data,
@@ -62,8 +62,12 @@ void run_long_lists(Backend backend, const PoolJob& job) {
   });
 }
 
-void run(Backend backend, const PoolJob& job) {
+void run(const Target& target, const PoolJob& job, Scratch& scratch) {
+  const Backend backend = target.backend;
   if (job.channels == 0 || job.lists.count == 0) return;
+  if (target.is_device()) {
+    return PUMICE_DEVICE_KERNEL(backend, pool_lists)(job, scratch, target.stream);
+  }
   advise_huge_pages(job.result, job.lists.count * job.channels * size_of(job.dtype));
   const std::int64_t rows_a_list = ceil_div(job.rows + 1, job.lists.count);
   parallel_ranges(
@@ -77,25 +81,26 @@ void run(Backend backend, const PoolJob& job) {
 
 }  // namespace
 
-void pool_rows(std::string_view op, const PoolRows& arguments, Stream /*stream*/) {
+void pool_rows(std::string_view op, const PoolRows& arguments, const SparseCall& call) {
   const auto& [reduction, input, lists, output, record] = arguments;
-  const Backend backend = sparse_backend(op, input.device);
-  PoolJob job = checked_job(op, "input", input, lists, "output", output);
+  const Target target(op, input.device, call.stream);
+  PoolJob job = checked_job(op, "input", input, lists, "output", output, call);
   constexpr PoolRule rules[] = {PoolRule::sum, PoolRule::mean, PoolRule::max,
                                 PoolRule::max_or_zero};
   job.rule = rules[static_cast<int>(reduction)];
   if (record.present()) {
     job.record = checked_record(op, record, reduction, job.lists.count, job.channels, input.device);
-    advise_huge_pages(record.data, record.count * size_of(record.dtype));
+    if (!target.is_device()) advise_huge_pages(record.data, record.count * size_of(record.dtype));
   }
-  run(backend, job);
+  run(target, job, call.scratch);
 }
 
-void pool_rows_backward(std::string_view op, const PoolRowsBackward& arguments, Stream /*stream*/) {
+void pool_rows_backward(std::string_view op, const PoolRowsBackward& arguments,
+                        const SparseCall& call) {
   const auto& [reduction, grad_output, lists, record, input, output, grad_input] = arguments;
   const Device device = grad_output.device;
-  const Backend backend = sparse_backend(op, device);
-  PoolJob job = checked_job(op, "grad_output", grad_output, lists, "grad_input", grad_input);
+  const Target target(op, device, call.stream);
+  PoolJob job = checked_job(op, "grad_output", grad_output, lists, "grad_input", grad_input, call);
   constexpr PoolRule rules[] = {PoolRule::sum, PoolRule::mean_backward, PoolRule::max_backward,
                                 PoolRule::max_or_zero_backward};
   job.rule = rules[static_cast<int>(reduction)];
@@ -107,7 +112,7 @@ void pool_rows_backward(std::string_view op, const PoolRowsBackward& arguments, 
   } else if (reduction != Reduction::sum) {
     job.record = checked_record(op, record, reduction, job.rows, job.channels, device);
   }
-  run(backend, job);
+  run(target, job, call.scratch);
 }
 
 }  // namespace pumice

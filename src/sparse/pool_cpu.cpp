@@ -4,7 +4,7 @@
 #include <type_traits>
 
 #include "formats/floating.h"
-#include "sparse/row_kernels.h"
+#include "sparse/pool_rules.h"
 
 namespace pumice::PUMICE_TARGET {
 namespace {
@@ -51,20 +51,6 @@ PUMICE_INLINE void write(void* matrix, std::int64_t at, F value) {
     *to = Format::encode(value);
   } else {
     Format::store(to, value);
-  }
-}
-
-template <PoolRule rule, class F>
-PUMICE_INLINE void accumulate(F& value, Int<F>& winner, F x, std::int32_t row) {
-  if constexpr (rule == PoolRule::max) {
-    // NOLINTNEXTLINE(misc-redundant-expression)
-    const auto wins = (x > value) || (x != x);
-    value = select(wins, x, value);
-    winner = select(wins, broadcast<Int<F>>(row), winner);
-  } else if constexpr (rule == PoolRule::max_or_zero) {
-    value = max(x, value);
-  } else {
-    value += x;
   }
 }
 

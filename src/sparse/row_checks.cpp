@@ -1,14 +1,10 @@
 #include "sparse/row_checks.h"
 
-#include <limits>
-
 #include "core/checks.h"
 #include "pumice/error.h"
 
 namespace pumice {
 namespace {
-
-constexpr std::int64_t int32_max = std::numeric_limits<std::int32_t>::max();
 
 std::string description(const TensorView& view) {
   return to_string(view.dtype) + " of shape " + to_string(view.shape());
@@ -16,20 +12,15 @@ std::string description(const TensorView& view) {
 
 }  // namespace
 
-void check_row_count(std::string_view op, std::string_view argument, std::int64_t rows) {
-  if (rows > int32_max) {
-    throw ArgumentError(op, argument, "of fewer than 2^31 rows", std::to_string(rows));
-  }
-}
-
 void check_matrix(std::string_view op, std::string_view argument, const TensorView& view) {
   if (view.rank != 2 || !view.is_contiguous()) {
     throw ArgumentError(op, argument, "a contiguous matrix", description(view));
   }
-  check_row_count(op, argument, view.sizes[0]);
+  check_row_count(op, view.sizes[0], argument);
 }
 
-Lists checked_lists(std::string_view op, const RowLists& lists, Device device) {
+Lists checked_lists(std::string_view op, const RowLists& lists, Device device,
+                    const SparseCall& call) {
   const TensorView& members = lists.members;
   const int rank = lists.spans ? 1 : 2;
   if (members.dtype != DType::int32 || members.rank != rank) {
@@ -52,26 +43,18 @@ Lists checked_lists(std::string_view op, const RowLists& lists, Device device) {
   check_device(op, "spans", spans.device, device);
   checked.spans = static_cast<const std::int32_t*>(spans.data);
   checked.count = spans.sizes[0];
+  const Target target(op, device, call.stream);
+  if (target.is_device() && call.trusted) return checked;
+  const HostIntegers on_host(target, checked.spans, spans.count());
   for (std::int64_t list = 0; list < checked.count; ++list) {
-    const std::int64_t start = checked.spans[2 * list];
-    const std::int64_t length = checked.length(list);
+    const std::int64_t start = on_host[2 * list];
+    const std::int64_t length = on_host[(2 * list) + 1];
     if (start < 0 || length < 0 || start + length > checked.slots) {
       throw ArgumentError(op, "spans", "within " + std::to_string(checked.slots) + " members",
                           std::to_string(length) + " from " + std::to_string(start));
     }
   }
   return checked;
-}
-
-std::int64_t checked_volume(std::string_view op, std::span<const std::int64_t> grid) {
-  std::int64_t volume = 1;
-  for (const std::int64_t size : grid) {
-    if (size < 0 || size > int32_max || __builtin_mul_overflow(volume, size, &volume)) {
-      throw ArgumentError(op, "the grid", "of fewer than 2^31 cells an axis and 2^63 in all",
-                          to_string(grid));
-    }
-  }
-  return volume;
 }
 
 }  // namespace pumice

@@ -1,12 +1,13 @@
 // The cells that a strided or transposed layer reaches: each row lists its own, and a sort removes
-// the repeats.
+// the repeats. On CUDA a hash table removes them, and only the rest are sorted.
+#include "sparse/spread.h"
+
 #include <algorithm>
 #include <numeric>
 #include <vector>
 
 #include "core/checks.h"
 #include "pumice/sparse.h"
-#include "sparse/backend.h"
 #include "sparse/map_checks.h"
 #include "sparse/radix_sort.h"
 #include "sparse/ranges.h"
@@ -61,33 +62,65 @@ std::int64_t list_cells(const SparseSpread& spread, std::int64_t row, std::int64
   return count;
 }
 
-std::int64_t most_cells_a_row(const SparseSpread& spread) {
+Candidates candidates_of(const SparseSpread& spread) {
   const auto& [kernel, stride, padding, dilation] = spread.window;
-  std::int64_t cells = 1;
+  Candidates candidates{.total = 1};
   for (int d = 0; d < spread.input.dimensions; ++d) {
-    const std::int64_t period = stride[d] / std::gcd(stride[d], dilation[d]);
-    cells *= spread.transposed ? kernel[d] : ceil_div(kernel[d], period);
+    candidates.period[d] = spread.transposed ? 1 : stride[d] / std::gcd(stride[d], dilation[d]);
+    candidates.count[d] = ceil_div(kernel[d], candidates.period[d]);
+    candidates.total *= candidates.count[d];
   }
-  return cells;
+  return candidates;
+}
+
+std::int64_t output_cells(const SparseSpread& spread) {
+  return check_grid(op, spread.input.dimensions, spread.input.batch_size, spread.output_shape);
+}
+
+std::int64_t most_cells_reached(const SparseSpread& spread) {
+  return smaller(spread.input.keys.count * candidates_of(spread).total, output_cells(spread));
 }
 
 }  // namespace
 
 std::int64_t workspace_bytes(const SparseSpread& arguments) {
   const SparseSites& input = arguments.input;
-  sparse_backend(op, input.keys.device);
+  const Backend backend = backend_for(input.keys.device);
   const std::int64_t rows = check_sites(op, input, input.keys.device);
   check_window(op, arguments.window, input.dimensions);
-  check_grid(op, input.dimensions, input.batch_size, arguments.output_shape);
-  return 2 * rows * most_cells_a_row(arguments) * size_of(DType::int64);
+  const std::int64_t most_cells = most_cells_reached(arguments);
+  if (runs_cuda_kernels(backend)) return bytes_for<SpreadSpace>(most_cells);
+  return 2 * rows * candidates_of(arguments).total * size_of(DType::int64);
 }
 
-std::int64_t sparse_spread(const SparseSpread& arguments, const Buffer& workspace,
-                           Stream /*stream*/) {
+MapReport spread_on_device(const Target& target, const SparseSpread& spread,
+                           const Buffer& workspace, MapReport* pending) {
+  check_workspace(op, workspace, workspace_bytes(spread), target.stream.device);
+  WorkspaceScratch scratch(workspace.data);
+  const SpreadSpace space(scratch, most_cells_reached(spread));
+  if (pending == nullptr) {
+    pending = space.report;
+    PUMICE_DEVICE_KERNEL(target.backend, fill_zero_async)(pending, sizeof *pending, target.stream);
+  }
+  PUMICE_DEVICE_KERNEL(target.backend, collect_cells)
+  (spread, candidates_of(spread), space, &pending->cells_reached, target.stream);
+  const MapReport report = target.read(pending);
+  check_row_count(op, report.cells_reached, "the output");
+  WorkspaceScratch former_slots(space.slots);
+  PUMICE_DEVICE_KERNEL(target.backend, sort_keys)
+  ({.keys = space.keys}, SortSpace(former_slots, report.cells_reached, false), report.cells_reached,
+   output_cells(spread) - 1, target.stream);
+  return report;
+}
+
+std::int64_t sparse_spread(const SparseSpread& arguments, const Buffer& workspace, Stream stream) {
   const SparseSites& input = arguments.input;
+  if (const Target target(op, input.keys.device, stream); target.is_device()) {
+    return spread_on_device(target, arguments, workspace, nullptr).cells_reached;
+  }
   check_workspace(op, workspace, workspace_bytes(arguments), input.keys.device);
   const std::int64_t rows = input.keys.count;
-  const std::int64_t most = most_cells_a_row(arguments);
+  const std::int64_t most = candidates_of(arguments).total;
   auto* keys = static_cast<std::int64_t*>(workspace.data);
   std::int64_t* lists = keys + (rows * most);
 
@@ -106,8 +139,7 @@ std::int64_t sparse_spread(const SparseSpread& arguments, const Buffer& workspac
   });
 
   const std::int64_t count = starts.back();
-  radix_sort({.keys = keys}, {.keys = lists}, count,
-             check_grid(op, input.dimensions, input.batch_size, arguments.output_shape) - 1);
+  radix_sort({.keys = keys}, {.keys = lists}, count, output_cells(arguments) - 1);
   return std::unique(keys, keys + count) - keys;
 }
 

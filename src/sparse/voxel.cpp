@@ -3,22 +3,18 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstring>
 #include <numeric>
 #include <vector>
 
 #include "core/checks.h"
-#include "core/huge_pages.h"
 #include "pumice/error.h"
-#include "sparse/backend.h"
+#include "sparse/coordinates.h"
 #include "sparse/ranges.h"
 #include "sparse/row_checks.h"
 #include "sparse/row_keys.h"
 
 namespace pumice {
 namespace {
-
-std::int32_t* integers(const Buffer& buffer) { return static_cast<std::int32_t*>(buffer.data); }
 
 [[noreturn]] void refuse_number(std::string_view op, std::string_view argument, std::int64_t least,
                                 std::int64_t limit, std::int64_t number, std::int64_t row) {
@@ -55,12 +51,12 @@ void check_grid(std::string_view op, const Voxelize& arguments) {
   }
 }
 
-void check(std::string_view op, const Voxelize& arguments) {
+void check(std::string_view op, const Voxelize& arguments, const Target& target) {
   check_grid(op, arguments);
   const Device device = arguments.points.device;
   const std::int64_t count = arguments.points.sizes[0];
   const std::int64_t room = arguments.spans.count / 2;
-  check_row_count(op, "points", count);
+  check_row_count(op, count, "points");
   check_buffer(op, "voxel_of_point", arguments.voxel_of_point, DType::int32, count, device);
   check_buffer(op, "members", arguments.members, DType::int32, count, device);
   check_buffer(op, "spans", arguments.spans, DType::int32, 2 * room, device);
@@ -68,6 +64,7 @@ void check(std::string_view op, const Voxelize& arguments) {
                device);
   if (!arguments.batch.present()) return;
   check_buffer(op, "batch", arguments.batch, DType::int64, count, device);
+  if (target.is_device()) return;
   const auto* const batch = static_cast<const std::int64_t*>(arguments.batch.data);
   for (std::int64_t i = 0; i < count; ++i) {
     if (batch[i] < 0 || batch[i] >= arguments.grid[0]) {
@@ -121,48 +118,56 @@ std::int32_t number_chosen(std::int64_t count, const Chosen& chosen, const Visit
   return before.back();
 }
 
-struct GatherJob {
-  Lists lists;
-  const char* input;
-  const char* filler;
-  char* output;
-  std::int64_t rows;
-  std::int64_t slots;
-  std::int64_t bytes;  // of a row
-  bool filler_for_each_list;
-};
-
-template <std::int64_t known_bytes>
-void copy_lists(GatherJob job, std::int64_t begin, std::int64_t end) {
-  const std::int64_t bytes = known_bytes > 0 ? known_bytes : job.bytes;
-  for (std::int64_t list = begin; list < end; ++list) {
-    char* const to = job.output + (list * job.slots * bytes);
-    const char* const absent = job.filler + (job.filler_for_each_list ? list * bytes : 0);
-    const std::int32_t* const members = job.lists.first(list);
-    const std::int64_t length = smaller(job.lists.length(list), job.slots);
-    std::int64_t slot = 0;
-    for (; slot < length; ++slot) {
-      const std::int64_t row = members[slot * job.lists.slot_stride];
-      const bool is_row = row >= 0 && row < job.rows;
-      std::memcpy(to + (slot * bytes), is_row ? job.input + (row * bytes) : absent, bytes);
-    }
-    for (; slot < job.slots; ++slot) std::memcpy(to + (slot * bytes), absent, bytes);
+VoxelJob job_of(std::string_view op, const Voxelize& arguments, std::int64_t outside) {
+  if (arguments.size.size() > VoxelJob::most_axes) {
+    throw ArgumentError(op, "points",
+                        "of at most " + std::to_string(VoxelJob::most_axes) + " axes on CUDA",
+                        std::to_string(arguments.size.size()));
   }
+  VoxelJob job{.points = arguments.points,
+               .batch = static_cast<const std::int64_t*>(arguments.batch.data),
+               .outside = outside,
+               .room = arguments.spans.count / 2,
+               .in_order_of_appearance = arguments.in_order_of_appearance,
+               .voxel_of_point = integers(arguments.voxel_of_point),
+               .members = integers(arguments.members),
+               .spans = integers(arguments.spans),
+               .indices = integers(arguments.indices)};
+  std::ranges::copy(arguments.origin, job.origin);
+  std::ranges::copy(arguments.size, job.size);
+  std::ranges::copy(arguments.grid, job.grid);
+  return job;
+}
+
+// The batch entries are checked on the way, so that their check and the count share one wait.
+std::int64_t voxelize_on_device(std::string_view op, const Target& target, const VoxelJob& job,
+                                Scratch& scratch) {
+  auto* const pending = scratch.take<VoxelReport>(1);
+  PUMICE_DEVICE_KERNEL(target.backend, find_voxels)(job, pending, scratch, target.stream);
+  const VoxelReport report = target.read(pending);
+  if (report.first_bad_entry_from_end != 0) {
+    const std::int64_t point = job.points.sizes[0] - report.first_bad_entry_from_end;
+    refuse_number(op, "batch", 0, job.grid[0], target.read(job.batch + point), point);
+  }
+  return smaller(job.room, report.voxels);
 }
 
 }  // namespace
 
-std::int64_t voxelize(std::string_view op, const Voxelize& arguments, Stream /*stream*/) {
-  const Backend backend = sparse_backend(op, arguments.points.device);
-  check(op, arguments);
+std::int64_t voxelize(std::string_view op, const Voxelize& arguments, const SparseCall& call) {
+  const Target target(op, arguments.points.device, call.stream);
+  check(op, arguments, target);
   const std::int64_t outside = checked_volume(op, arguments.grid);
+  if (target.is_device()) {
+    return voxelize_on_device(op, target, job_of(op, arguments, outside), call.scratch);
+  }
   const std::int64_t count = arguments.points.sizes[0];
   const std::int64_t room = arguments.spans.count / 2;
   const std::int64_t columns = std::ssize(arguments.grid);
   std::int32_t* const voxel_of = integers(arguments.voxel_of_point);
   std::int32_t* const members = integers(arguments.members);
 
-  RowKeys rows = keys_of_points(backend, arguments, outside);
+  RowKeys rows = keys_of_points(target.backend, arguments, outside);
   rows.sort(outside);
   const std::int64_t inside = rows.place_of(outside);
   parallel_ranges(count, [&](std::int64_t begin, std::int64_t end) {
@@ -198,25 +203,41 @@ std::int64_t voxelize(std::string_view op, const Voxelize& arguments, Stream /*s
 }
 
 void group_rows(std::string_view op, const TensorView& group_of_row, const Buffer& members,
-                const Buffer& spans, Stream /*stream*/) {
+                const Buffer& spans, const SparseCall& call) {
   const Device device = group_of_row.device;
-  sparse_backend(op, device);
+  const Target target(op, device, call.stream);
   if (group_of_row.dtype != DType::int32 || group_of_row.rank != 1) {
     throw ArgumentError(op, "the rows' groups", "an int32 vector", to_string(group_of_row.dtype));
   }
   const std::int64_t count = group_of_row.sizes[0];
   const std::int64_t groups = spans.count / 2;
-  check_row_count(op, "the rows' groups", count);
+  check_row_count(op, count, "the rows' groups");
   check_buffer(op, "members", members, DType::int32, count, device);
   check_buffer(op, "spans", spans, DType::int32, 2 * groups, device);
 
   const auto* const numbers = static_cast<const std::int32_t*>(group_of_row.data);
+  const std::int64_t stride = group_of_row.strides[0];
+  if (!target.is_device() || !call.trusted) {
+    const HostIntegers on_host(target, numbers, count, stride);
+    for (std::int64_t i = 0; i < count; ++i) {
+      const std::int64_t group = on_host[i];
+      if (group < -1 || group >= groups) refuse_number(op, "a row's group", -1, groups, group, i);
+    }
+  }
+  if (target.is_device()) {
+    const GroupJob job{.group_of_row = numbers,
+                       .stride = stride,
+                       .rows = count,
+                       .groups = groups,
+                       .members = integers(members),
+                       .spans = integers(spans)};
+    return PUMICE_DEVICE_KERNEL(target.backend, list_groups)(job, call.scratch, call.stream);
+  }
+
   RowKeys rows(count);
   parallel_ranges(count, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t i = begin; i < end; ++i) {
-      const std::int64_t group = numbers[i * group_of_row.strides[0]];
-      if (group < -1 || group >= groups) refuse_number(op, "a row's group", -1, groups, group, i);
-      rows.set(i, group < 0 ? groups : group);
+      rows.set(i, numbers[i * stride] < 0 ? groups : numbers[i * stride]);
     }
   });
   rows.sort(groups);
@@ -232,40 +253,6 @@ void group_rows(std::string_view op, const TensorView& group_of_row, const Buffe
       integers(spans)[(2 * group) + 1] = next - start;
     }
   });
-}
-
-void gather_rows(std::string_view op, const TensorView& input, const RowLists& lists,
-                 const Buffer& filler, const TensorView& output, Stream /*stream*/) {
-  sparse_backend(op, input.device);
-  check_matrix(op, "input", input);
-  const Lists checked = checked_lists(op, lists, input.device);
-  const std::int64_t channels = input.sizes[1];
-  if (output.rank != 3 || output.sizes[0] != checked.count || output.sizes[2] != channels ||
-      output.dtype != input.dtype || !output.is_contiguous()) {
-    throw ArgumentError(op, "output", "contiguous [lists, slots, channels] of the input's dtype",
-                        to_string(output.dtype) + " of shape " + to_string(output.shape()));
-  }
-  check_device(op, "output", output.device, input.device);
-  if (output.count() == 0) return;
-  const std::int64_t fillers = filler.count == channels ? 1 : checked.count;
-  check_buffer(op, "filler", filler, input.dtype, fillers * channels, input.device);
-
-  const GatherJob job{.lists = checked,
-                      .input = static_cast<const char*>(input.data),
-                      .filler = static_cast<const char*>(filler.data),
-                      .output = static_cast<char*>(output.data),
-                      .rows = input.sizes[0],
-                      .slots = output.sizes[1],
-                      .bytes = channels * size_of(input.dtype),
-                      .filler_for_each_list = fillers > 1};
-  advise_huge_pages(output.data, checked.count * job.slots * job.bytes);
-  // A call to memcpy costs several times what copying a point of a few floats does.
-  constexpr std::array copiers = {copy_lists<0>,  copy_lists<4>,  copy_lists<8>,
-                                  copy_lists<12>, copy_lists<16>, copy_lists<20>};
-  const auto copy = copiers[job.bytes % 4 == 0 && job.bytes <= 20 ? job.bytes / 4 : 0];
-  parallel_ranges(
-      checked.count, [&](std::int64_t begin, std::int64_t end) { copy(job, begin, end); },
-      ceil_div(range_length, job.slots));
 }
 
 }  // namespace pumice

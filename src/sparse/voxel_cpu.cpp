@@ -16,10 +16,7 @@ void append(const PointAxis& axis, std::int64_t begin, std::int64_t end, std::in
     const Real* const points = static_cast<const Real*>(axis.first) + (begin * axis.stride);
     Real places[block];
     for (std::int64_t i = 0; i < count; ++i) {
-      // A true division: multiplying by the reciprocal would move points on a cell's edge.
-      const Real place = (points[i * axis.stride] - origin) / size;
-      const Real not_below = place >= 0 ? place : -1;
-      places[i] = not_below < Real{0x1p31} ? not_below : -1;
+      places[i] = place_on_axis(points[i * axis.stride], origin, size);
     }
     for (std::int64_t i = 0; i < count; ++i) {
       const auto cell = static_cast<std::int32_t>(places[i]);

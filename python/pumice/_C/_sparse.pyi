@@ -13,6 +13,17 @@ def sparse_index(
 def sparse_spread(
     sites: SparseSites, window: SparseWindow, transposed: bool, output_shape: Sequence[int], /
 ) -> Tensor: ...
+def sparse_index_and_spread(
+    indices: Tensor,
+    sites: SparseSites,
+    allow_duplicates: bool,
+    window: SparseWindow,
+    transposed: bool,
+    output_shape: Sequence[int],
+    /,
+) -> tuple[bool, int, Tensor]: ...
+def sparse_assert_same(indices: Tensor, sites: SparseSites, /) -> None: ...
+def count_of_device_reads() -> int: ...
 def sparse_decode(sites: SparseSites, /) -> None: ...
 def sparse_link(
     coarse: SparseSites,

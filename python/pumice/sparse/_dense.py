@@ -26,11 +26,15 @@ def from_dense(dense: Tensor, channels_first: bool) -> tuple[Sites, Tensor]:
             f"four more, got {received}"
         )
     cells = _channels_last(dense.detach().resolve_neg(), channels_first)
+    if 0 in cells.shape[1:-1]:
+        raise ValueError(
+            f"from_dense: expected dense to have a cell on each axis, got {list(dense.shape)}"
+        )
     if not cells.movedim(-1, 1).is_contiguous():
         cells = cells.contiguous()
     active = cells.new_empty(cells.shape[:-1], dtype=torch.uint8)
     _C.find_active_cells("from_dense", cells, active)
-    sites = Sites.index(active.nonzero(), active.shape[1:], len(active))
+    sites = Sites.from_keys(active.view(-1).nonzero()[:, 0], tuple(active.shape[1:]), len(active))
     return sites, _Gather.apply(dense, sites, channels_first)
 
 

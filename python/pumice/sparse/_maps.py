@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pumice import _C
-from pumice.sparse._sites import Sites, outside_graph
+from pumice.sparse._sites import Sites, Spread, outside_graph
 from pumice.sparse._window import Window
 
 __all__ = [
@@ -168,5 +168,4 @@ def _spread(sites: Sites, window: Window, shape: tuple[int, ...], transposed: bo
             f"sparse map: expected an output of at least one cell an axis, got {list(shape)} "
             f"from spatial_shape {list(sites.spatial_shape)} and {window}"
         )
-    keys = _C.sparse_spread(sites.arguments(), window, transposed, shape)
-    return Sites.from_keys(keys, shape, sites.batch_size)
+    return sites.reached_by(Spread(window, transposed, shape))

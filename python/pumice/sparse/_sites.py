@@ -2,14 +2,18 @@
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar, cast
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.utils.weak import WeakIdKeyDictionary
 
 from pumice import _C
+from pumice.sparse._window import Window
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -22,6 +26,19 @@ def outside_graph(function: _Function) -> _Function:
     return cast(_Function, _disable_dynamo(function))
 
 
+class Spread(NamedTuple):
+    """What decides the cells that a strided or a transposed layer reaches."""
+
+    window: Window
+    transposed: bool
+    output_shape: tuple[int, ...]
+
+    @staticmethod
+    def of(window: Window, transposed: bool, output_shape: Sequence[int]) -> "Spread | None":
+        """None for an empty grid, which the layer will refuse once its input has been checked."""
+        return Spread(window, transposed, tuple(output_shape)) if min(output_shape) > 0 else None
+
+
 @dataclass(frozen=True, eq=False)
 class Sites:
     """Its tensors are private copies, so whatever is derived from them stays true.
@@ -31,7 +48,8 @@ class Sites:
         keys: The rows' cell numbers, ascending.
         order: The row of each key, or None if the rows are sorted.
         duplicates: How many rows lie in the cell of an earlier row.
-        maps: The neighbour maps that start here. They hold no reference back.
+        maps: The neighbour maps that start here, and for a Spread the sites that it reaches. They
+            hold no reference back.
     """
 
     indices: Tensor
@@ -49,7 +67,9 @@ class Sites:
         spatial_shape: Sequence[int],
         batch_size: int,
         allow_duplicates: bool = False,
+        spread: Spread | None = None,
     ) -> "Sites":
+        """Waits once for a device. The cells that `spread` reaches are counted in that wait."""
         shape, batch_size = _grid(spatial_shape, batch_size)
         if not isinstance(indices, Tensor):
             raise ValueError(
@@ -59,10 +79,16 @@ class Sites:
         copy = indices.new_empty((rows, 1 + len(shape)), dtype=torch.int32)
         keys = indices.new_empty(rows, dtype=torch.int64)
         order = indices.new_empty(rows, dtype=torch.int32)
-        is_sorted, duplicates = _C.sparse_index(
-            indices, (batch_size, shape, copy, keys, order), allow_duplicates
-        )
-        return Sites(copy, shape, batch_size, keys, None if is_sorted else order, duplicates)
+        arguments = indices, (batch_size, shape, copy, keys, order), allow_duplicates
+        maps: dict[Hashable, Any] = {}
+        if spread is None:
+            is_sorted, duplicates = _C.sparse_index(*arguments)
+        else:
+            is_sorted, duplicates, reached = _C.sparse_index_and_spread(*arguments, *spread)
+            maps[spread] = Sites.from_keys(reached, spread.output_shape, batch_size)
+        sites = Sites(copy, shape, batch_size, keys, None if is_sorted else order, duplicates, maps)
+        sites.remember(indices)
+        return sites
 
     @staticmethod
     def from_keys(keys: Tensor, spatial_shape: tuple[int, ...], batch_size: int) -> "Sites":
@@ -73,7 +99,7 @@ class Sites:
         return sites
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "maps": {}}
+        return {each.name: getattr(self, each.name) for each in fields(self)} | {"maps": {}}
 
     def __len__(self) -> int:
         return self.keys.shape[0]
@@ -81,16 +107,41 @@ class Sites:
     def arguments(self) -> "_C.SparseSites":
         return self.batch_size, self.spatial_shape, self.indices, self.keys, self.order
 
+    def reached_by(self, spread: Spread) -> "Sites":
+        """Waits for a device the first time."""
+        if spread not in self.maps:
+            keys = _C.sparse_spread(self.arguments(), *spread)
+            self.maps[spread] = Sites.from_keys(keys, spread.output_shape, self.batch_size)
+        return cast(Sites, self.maps[spread])
+
+    def copy_of_indices(self) -> Tensor:
+        """For the user, who may write to it. Even in inference mode it counts its versions."""
+        with torch.inference_mode(False):
+            copy = self.indices.clone()
+        self.remember(copy)
+        return copy
+
+    def remember(self, indices: Tensor) -> None:
+        """Notes that the user's `indices` now equal these."""
+        if _goes_by_version(indices):
+            self._versions[indices] = _version(indices)
+
     @outside_graph
     def matches(self, indices: Tensor, spatial_shape: Sequence[int], batch_size: int) -> bool:
-        """Compares contents: a version counter misses writes through NumPy or `.data`."""
-        return (
-            _grid(spatial_shape, batch_size) == (self.spatial_shape, self.batch_size)
-            and isinstance(indices, Tensor)
-            and indices.dtype in (torch.int32, torch.int64)
-            and indices.device == self.indices.device
-            and torch.equal(indices, self.indices)
-        )
+        """Whether these sites may stand for `indices`.
+
+        A version counter misses writes through NumPy or `.data`, so contents are always compared.
+        On a device the host cannot learn the answer without waiting. There it goes by the version,
+        and the comparison is an assertion, queued ahead of whatever would use a stale map.
+        """
+        if _grid(spatial_shape, batch_size) != (self.spatial_shape, self.batch_size):
+            return False
+        if not isinstance(indices, Tensor) or not _goes_by_version(indices):
+            return self._equals(indices)
+        if self._versions.get(indices) != _version(indices):
+            return False
+        _C.sparse_assert_same(indices, self.arguments())
+        return True
 
     def first_rows(self) -> Tensor:
         """For each row, the first one in its cell."""
@@ -101,7 +152,40 @@ class Sites:
         return torch.empty_like(order).scatter_(0, order, order[places])
 
     def same_as(self, other: "Sites") -> bool:
-        return self is other or self.matches(other.indices, other.spatial_shape, other.batch_size)
+        """Waits for a device the first time that it meets other, equal sites."""
+        if self is other or other in self._twins:
+            return True
+        grids = [(each.spatial_shape, each.batch_size) for each in (self, other)]
+        if grids[0] != grids[1] or not self._equals(other.indices):
+            return False
+        self._twins.add(other)
+        return True
+
+    def _equals(self, indices: Tensor) -> bool:
+        return (
+            isinstance(indices, Tensor)
+            and indices.dtype in (torch.int32, torch.int64)
+            and indices.device == self.indices.device
+            and torch.equal(indices, self.indices)
+        )
+
+    @cached_property
+    def _versions(self) -> WeakIdKeyDictionary:
+        return WeakIdKeyDictionary()
+
+    @cached_property
+    def _twins(self) -> "WeakSet[Sites]":
+        return WeakSet()
+
+
+def _goes_by_version(indices: Tensor) -> bool:
+    """The executor stands for a card here too. An inference tensor has no version."""
+    return (indices.is_cuda or _C.cpu_backend() == "simt") and not indices.is_inference()
+
+
+def _version(indices: Tensor) -> tuple[object, ...]:
+    """Assigning to `.data` changes all but the counter."""
+    return indices._version, indices.data_ptr(), indices.dtype, indices.shape, indices.stride()
 
 
 def _grid(spatial_shape: Sequence[int], batch_size: int) -> tuple[tuple[int, ...], int]:

@@ -24,7 +24,7 @@ class _Coordinates:
     @outside_graph
     def indices(self) -> Tensor:
         if self._indices is None:
-            self._indices = self._sites.indices.clone()
+            self._indices = self._sites.copy_of_indices()
         return self._indices
 
     @outside_graph
@@ -140,24 +140,34 @@ def _admit(
     sites = Sites.index(indices, spatial_shape, batch_size, duplicates != "error")
     _check_features(features, len(sites), indices.device)
     if sites.duplicates:
-        features, kept = _merge(features, sites, duplicates)
-        indices = indices[kept]
-        sites = Sites.index(indices, spatial_shape, batch_size)
+        features, sites, kept = merge_duplicates(features, sites, duplicates)
+        with torch.inference_mode(False):
+            indices = indices[kept]
+        sites.remember(indices)
     return features, _Coordinates(sites, indices)
 
 
-def _merge(features: Tensor, sites: Sites, how: Duplicates) -> tuple[Tensor, Tensor]:
-    """The merged features, and the first row of each cell."""
-    order = torch.arange(len(sites)) if sites.order is None else sites.order.long()
-    counts = torch.unique_consecutive(sites.keys, return_counts=True)[1]
-    kept, cells = order[counts.cumsum(0) - counts].sort()
+def merge_duplicates(
+    features: Tensor, sites: Sites, how: Duplicates
+) -> tuple[Tensor, Sites, Tensor]:
+    """The merged features, their sites, and the first row of each cell. It waits for no device."""
+    keys = sites.keys
+    places = torch.arange(len(sites), device=keys.device)
+    cell_of_place = (keys.diff(prepend=keys[:1]) != 0).cumsum(0)
+    bounds = torch.searchsorted(cell_of_place, places[: len(sites) - sites.duplicates + 1])
+    order = places if sites.order is None else sites.order.long()
+    kept, cells = order[bounds[:-1]].sort()
+    merged = Sites(
+        sites.indices[kept], sites.spatial_shape, sites.batch_size, keys[bounds[:-1]],
+        None if sites.order is None else cells.argsort().int(),
+    )  # fmt: skip
     if how == "first":
-        return features[kept], kept
+        return features.index_select(0, kept), merged, kept
     if not features.is_floating_point():
         raise ValueError(f"SparseTensor: expected floating features to merge, got {features.dtype}")
-    wide = features[order].to(torch.promote_types(features.dtype, torch.float32))
-    merged = torch.segment_reduce(wide, how, lengths=counts)
-    return merged[cells].to(features.dtype), kept
+    wide = features.index_select(0, order).to(torch.promote_types(features.dtype, torch.float32))
+    reduced = torch.segment_reduce(wide, how, lengths=bounds.diff(), unsafe=True)
+    return reduced.index_select(0, cells).to(features.dtype), merged, kept
 
 
 def _check_features(features: Tensor, rows: int, device: torch.device) -> None:

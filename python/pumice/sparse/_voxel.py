@@ -71,7 +71,10 @@ def voxelize(
         "voxelize", features, voxels.points, lambda: voxels.voxel_of_point[:, None],
         Reduction[reduce],
     )  # fmt: skip
-    sites = Sites.index(voxels.indices, shape, batch_size)
+    keys = voxels.indices[:, 0].long()
+    for axis, cells in enumerate(shape, 1):
+        keys = torch.add(voxels.indices[:, axis], keys, alpha=cells)
+    sites = Sites.from_keys(keys, tuple(shape), batch_size)
     return SparseTensor._on(sites, merged), voxels.voxel_of_point.long()
 
 
@@ -88,15 +91,20 @@ def devoxelize(values: Tensor, voxel_of_point: Tensor, fill: float = 0) -> Tenso
         )
     _check_integers("devoxelize", "voxel_of_point", voxel_of_point)
     if len(voxel_of_point):
-        least, greatest = (int(each) for each in voxel_of_point.aminmax())
+        least, greatest = torch.stack(voxel_of_point.aminmax()).tolist()
         if least < -1 or greatest >= len(values):
             raise ValueError(
                 f"devoxelize: expected voxel_of_point to be at least -1 and below {len(values)}, "
                 f"the number of voxels, got {least if least < -1 else greatest}"
             )
     rows = values.reshape(len(values), math.prod(values.shape[1:]))
-    spread: Tensor = _Devoxelize.apply(rows, voxel_of_point.to(torch.int32), fill)
-    return spread.view(len(voxel_of_point), *values.shape[1:])
+    return repeat_rows(rows, voxel_of_point, fill).view(len(voxel_of_point), *values.shape[1:])
+
+
+def repeat_rows(rows: Tensor, chosen: Tensor, fill: float = 0) -> Tensor:
+    """`rows[chosen]`, with `fill` for -1. Unlike torch's on CUDA, its gradient needs no atomics."""
+    repeated: Tensor = _Devoxelize.apply(rows, chosen.to(torch.int32), fill)
+    return repeated
 
 
 def find_voxels(
@@ -208,7 +216,7 @@ def _grid(
     corner = least.tolist() if origin is None else _per_axis("origin", origin, len(size))
     if spatial_shape is None:
         # The kernel's very arithmetic, so that the farthest point is inside.
-        last = (greatest - points.new_tensor(corner)) / points.new_tensor(size)
+        last = (greatest - greatest.new_tensor(corner)) / greatest.new_tensor(size)
         shape = (last.double().floor() + 1).clamp(min=1).tolist()
     else:
         shape = _per_axis("spatial_shape", spatial_shape, len(size))
@@ -221,11 +229,12 @@ def _grid(
 
 
 def _bounds(points: Tensor) -> Tensor:
+    """The least and the greatest coordinates, on the CPU."""
     if len(points) == 0:
-        return points.new_zeros((2, points.shape[1]))
+        return points.new_zeros((2, points.shape[1]), device="cpu")
     # torch reduces a few long contiguous rows far faster than a few columns.
     axes = points.T.contiguous()
-    bounds = torch.stack([axes.amin(1), axes.amax(1)])
+    bounds = torch.stack([axes.amin(1), axes.amax(1)]).cpu()
     if not bounds.isfinite().all():
         row = int(points.isfinite().all(1).logical_not().nonzero()[0])
         raise ValueError(

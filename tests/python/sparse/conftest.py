@@ -1,6 +1,7 @@
 import pytest
 
 from pumice import _C
+from sparse.devices import default_device  # noqa: F401
 
 
 @pytest.fixture(params=[name for name in _C.cpu_backends() if name != "simt"])

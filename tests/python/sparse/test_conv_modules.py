@@ -15,6 +15,7 @@ from pumice.sparse import SparseTensor, _maps, functional
 from pumice.sparse._convolve import convolve
 from pumice.sparse._sites import Sites
 from sparse.conv_reference import ALGORITHMS, random_tensor, relative_error, to_dense
+from sparse.devices import on_cpu_and_cuda, on_hardware
 
 
 class Hourglass(nn.Module):
@@ -43,6 +44,7 @@ def same(first, second):
     return all(torch.equal(a, b) for a, b in zip(first, second, strict=True))
 
 
+@on_cpu_and_cuda
 @pytest.mark.parametrize("dimensions", [1, 2, 3])
 @pytest.mark.parametrize(
     ("ours", "theirs", "options"),
@@ -62,11 +64,13 @@ def test_a_dense_layers_state_gives_its_results(ours, theirs, options, dimension
     layer.load_state_dict(dense.state_dict())
     x = random_tensor(shape=(9,) * dimensions, rows=3 * 5**dimensions // 2)
     y = layer(x)
-    expected = dense(to_dense(x.features, x.indices, x.spatial_shape, 2)).movedim(1, -1)
+    grid = to_dense(x.features.double(), x.indices, x.spatial_shape, 2)
+    expected = dense.double()(grid).movedim(1, -1)
     assert y.spatial_shape == expected.shape[1:-1]
     assert relative_error(y.features, expected[tuple(y.indices.long().T)]) < 1e-5
 
 
+@on_cpu_and_cuda
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_no_voxels(algorithm):
     indices, features, grad, *grads = results(Hourglass(algorithm), random_tensor(rows=0))
@@ -74,6 +78,7 @@ def test_no_voxels(algorithm):
     assert all(each.numel() and not each.any() for each in grads)
 
 
+@on_cpu_and_cuda
 def test_rows_that_no_window_covers():
     x = SparseTensor(torch.ones(1, 2, requires_grad=True), torch.tensor([[0, 4]]), [5], 1)
     down, up = sparse.Conv1d(2, 3, 2, 2), sparse.InverseConv1d(3, 2, 2, 2)
@@ -83,23 +88,26 @@ def test_rows_that_no_window_covers():
     assert not torch.autograd.grad(y.features.sum(), x.features)[0].any()
 
 
+@on_cpu_and_cuda
 @pytest.mark.parametrize("autocast", [False, True])
-def test_eval_is_the_same_as_train(autocast):
+def test_eval_is_the_same_as_train(device, autocast):
     model, x = Hourglass(), random_tensor()
-    with torch.autocast("cpu", enabled=autocast):
+    with torch.autocast(device.type, enabled=autocast):
         assert same(results(model.train(), x), results(model.eval(), x))
 
 
+@on_cpu_and_cuda
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_autocast(dtype):
+def test_autocast(device, dtype):
     model, x = Hourglass(), random_tensor()
-    with torch.autocast("cpu", dtype):
+    with torch.autocast(device.type, dtype):
         _, output, *grads = results(model, x)
     assert output.dtype == dtype
     assert {each.dtype for each in grads} == {torch.float32}
     assert max(map(relative_error, [output, *grads], results(model, x)[1:])) < 0.02
 
 
+@on_cpu_and_cuda
 def test_maps_made_in_inference_mode_serve_training():
     model, x = Hourglass(), random_tensor()
     expected = results(model, copy.deepcopy(x))
@@ -108,6 +116,7 @@ def test_maps_made_in_inference_mode_serve_training():
     assert same(results(model, x), expected)
 
 
+@on_cpu_and_cuda
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(reentrant):
     layer, x = sparse.SubmanifoldConv3d(4, 4, 3), random_tensor()
@@ -119,6 +128,7 @@ def test_activation_checkpointing(reentrant):
     assert same([features.grad, layer.weight.grad], expected)
 
 
+@on_cpu_and_cuda
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_copies(clone):
     model, x = Hourglass("implicit_gemm"), random_tensor()
@@ -127,6 +137,7 @@ def test_copies(clone):
     assert "Conv3d(6, 8, kernel_size=(3, 3, 3), stride=(2, 2, 2), padding" in repr(clone(model))
 
 
+@on_cpu_and_cuda
 def test_maps_are_freed_without_the_cycle_collector():
     x = random_tensor()
     gc.disable()
@@ -139,6 +150,7 @@ def test_maps_are_freed_without_the_cycle_collector():
         gc.enable()
 
 
+@on_hardware
 def test_another_process_gives_the_same_bits(tmp_path):
     model = nn.Sequential(sparse.SubmanifoldConv3d(4, 9, 3), sparse.Conv3d(9, 5, 3, 2))
     x = random_tensor(shape=(30, 30, 30), rows=9000)
@@ -155,21 +167,25 @@ torch.save([y.indices, y.features, *grads], "results.pt")
     assert same(torch.load(tmp_path / "results.pt"), results(model, x))
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_compiled_with_batch_norm_and_other_point_counts(backend):
+@on_cpu_and_cuda
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+def test_compiled_with_batch_norm_and_other_point_counts(compiler):
     def block(inputs, outputs):
         pointwise = sparse.Pointwise(nn.BatchNorm1d(outputs), nn.ReLU())
         return sparse.SubmanifoldConv3d(inputs, outputs, 3, bias=False), pointwise
 
     torch.compiler.reset()
     model = nn.Sequential(*block(4, 8), *block(8, 6))
-    compiled = torch.compile(model, backend=backend)
+    compiled = torch.compile(model, backend=compiler)
     for rows in 300, 211, 97:
         x = random_tensor(rows=rows)
         actual = results(model, x, compiled)
         assert max(map(relative_error, actual, results(model, x))) < 1e-4
 
 
+@on_cpu_and_cuda
 def test_compiling_makes_graphs_only_of_what_lies_between_layers():
     graphs = []
 
@@ -183,6 +199,7 @@ def test_compiling_makes_graphs_only_of_what_lies_between_layers():
     assert graphs == [["add"]]
 
 
+@on_cpu_and_cuda
 def test_the_operators_pass_opcheck():
     x = random_tensor()
     route = _maps.strided_map(x._sites(), _maps.Window.of("", 3, 2, 2)).route("split_implicit_gemm")
@@ -194,6 +211,7 @@ def test_the_operators_pass_opcheck():
     check(torch.ops.pumice.sparse_conv_bias_gradient, (y,))
 
 
+@on_cpu_and_cuda
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_tolerated_duplicates_are_isolated(algorithm):
     sites = Sites.index(torch.tensor([[0, 1], [0, 2], [0, 1], [0, 0]]), [4], 1, True)
@@ -216,9 +234,11 @@ def test_the_algorithms_differ_in_their_order_of_summation():
     assert torch.equal(run().features, outputs[0])
 
 
-WEIGHT = torch.ones(6, 4, 3, 3, 3)
+def ones(**options):
+    return torch.ones(6, 4, 3, 3, 3, **options)
 
 
+@on_cpu_and_cuda
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -234,11 +254,11 @@ WEIGHT = torch.ones(6, 4, 3, 3, 3)
         (lambda x: sparse.Conv3d(5, 6, 3)(x), r"features to be of shape \[300, 5\]"),
         (lambda x: sparse.Conv3d(4, 6, 8)(x), "at least one cell an axis"),
         (lambda x: sparse.InverseConv3d(4, 6, 2, 2)(x, x), r"shape \[2, 3, 4, 4\]"),
-        (lambda x: functional.conv(x, WEIGHT, torch.ones(5)), r"bias to be of shape \[6\]"),
-        (lambda x: functional.conv(x, WEIGHT.half()), "weight to be float32"),
-        (lambda x: functional.conv(x, WEIGHT, torch.ones(6).half()), "bias to be float32"),
-        (lambda x: functional.conv(x, WEIGHT.to("meta")), "weight to be on cpu"),
-        (lambda x: functional.conv(x.with_features(x.features.double()), WEIGHT), "float64"),
+        (lambda x: functional.conv(x, ones(), torch.ones(5)), r"bias to be of shape \[6\]"),
+        (lambda x: functional.conv(x, ones().half()), "weight to be float32"),
+        (lambda x: functional.conv(x, ones(), torch.ones(6).half()), "bias to be float32"),
+        (lambda x: functional.conv(x, ones(device="meta")), "weight to be on (cpu|cuda)"),
+        (lambda x: functional.conv(x.with_features(x.features.double()), ones()), "float64"),
     ],
 )
 def test_bad_arguments(call, message):
@@ -251,8 +271,9 @@ def test_a_dense_input_is_refused():
         sparse.Conv3d(4, 6, 3)(torch.ones(1, 4, 5, 5, 5))
 
 
+@on_hardware
 @pytest.mark.slow
-def test_features_of_more_than_two_to_the_31_elements():
+def test_features_of_more_than_2_to_the_31_elements():
     rows, channels = 2**20 + 3, 2048
     indices = nn.functional.pad(torch.arange(rows)[:, None], (1, 0))
     features = torch.zeros(rows, channels, dtype=torch.bfloat16)

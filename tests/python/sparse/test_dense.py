@@ -5,6 +5,7 @@ import torch
 
 from pumice.sparse import SparseTensor
 from sparse.conv_reference import random_indices
+from sparse.devices import on_cpu_and_cuda, on_every_backend, on_hardware
 from sparse.rows_reference import DTYPES, random_tensor
 
 both_layouts = pytest.mark.parametrize("channels_first", [True, False])
@@ -16,6 +17,7 @@ def scattered(x, channels_first):
     return dense.movedim(-1, 1) if channels_first else dense
 
 
+@on_cpu_and_cuda
 @both_layouts
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
 @pytest.mark.parametrize(
@@ -35,9 +37,10 @@ def test_to_dense_and_its_gradient(channels_first, dtype, shape, channels):
         assert torch.equal(ours, theirs)
 
 
+@on_every_backend
 @both_layouts
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64, torch.int8, torch.int32, torch.int64])
-def test_from_dense_finds_a_single_channel_in_any_layout(cpu_backend, channels_first, dtype):
+def test_from_dense_finds_a_single_channel_in_any_layout(channels_first, dtype):
     cells = random_indices((40, 37), 2, 300).unique(dim=0)
     features = torch.eye(35)[torch.arange(300) % 35].neg().to(dtype)  # with negative zeros
     if not dtype.is_floating_point:
@@ -51,11 +54,13 @@ def test_from_dense_finds_a_single_channel_in_any_layout(cpu_backend, channels_f
         assert torch.equal(x.features, features)
 
 
+@on_cpu_and_cuda
 def test_nan_is_not_zero():
     x = SparseTensor.from_dense(torch.tensor([[[0.0, math.nan, 0.0]]]))
     assert x.indices.tolist() == [[0, 1]]
 
 
+@on_cpu_and_cuda
 def test_a_round_trip_has_derivatives_of_any_order():
     x = random_tensor((3, 4), 2, 9, 2, torch.float64)
 
@@ -66,6 +71,7 @@ def test_a_round_trip_has_derivatives_of_any_order():
     assert torch.autograd.gradgradcheck(round_trip, x.features)
 
 
+@on_cpu_and_cuda
 @both_layouts
 def test_no_rows_and_no_channels(channels_first):
     for rows, channels in (0, 3), (5, 0):
@@ -76,8 +82,9 @@ def test_no_rows_and_no_channels(channels_first):
         assert again.features.shape == (0, channels)
 
 
+@on_hardware
 @pytest.mark.slow
-def test_offsets_beyond_32_bits():
+def test_offsets_beyond_2_to_the_31():
     x = SparseTensor(
         torch.tensor([[5, 7]], dtype=torch.uint8), torch.tensor([[0, 2**30]]), [2**30 + 1], 1
     )
@@ -87,6 +94,8 @@ def test_offsets_beyond_32_bits():
     assert (again.indices.tolist(), again.features.tolist()) == ([[0, 2**30]], [[5, 7]])
 
 
-def test_a_matrix_is_refused():
+def test_a_matrix_or_an_empty_grid_is_refused():
     with pytest.raises(ValueError, match=r"from_dense: .* got \[4, 5\]"):
         SparseTensor.from_dense(torch.ones(4, 5))
+    with pytest.raises(ValueError, match=r"from_dense: .* a cell on each axis, got \[1, 2, 0\]"):
+        SparseTensor.from_dense(torch.ones(1, 2, 0))

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from pumice import sparse
 from pumice.sparse import SparseTensor, functional
+from sparse.devices import on_cpu_and_cuda, on_every_backend, on_hardware
 from sparse.rows_reference import (
     DTYPES,
     assert_reduces,
@@ -35,14 +36,16 @@ def on_a_line(values):
     return SparseTensor(features, torch.tensor([[0, i] for i in range(len(values))]), [8], 1)
 
 
+@on_every_backend
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("how", WINDOWED)
-def test_windows_at_every_width(cpu_backend, dtype, how):
+def test_windows_at_every_width(dtype, how):
     for channels in 1, 3, 4, 7, 8, 9, 17, 32, 63, 81:
         x = random_tensor((7, 8), 2, 50, channels, dtype)
         check_window(how, x, (3, 3), (2, 2), (1, 1), (1, 1))
 
 
+@on_cpu_and_cuda
 @given(
     how=st.sampled_from(list(WINDOWED)),
     axes=st.lists(
@@ -57,12 +60,14 @@ def test_any_geometry(how, axes, rows):
     check_window(how, random_tensor(shape, 2, rows, 5), *zip(*axes, strict=True))
 
 
+@on_every_backend
 @pytest.mark.parametrize("how", WINDOWED)
-def test_a_window_longer_than_a_piece(cpu_backend, how):
+def test_a_window_longer_than_a_piece(how):
     x = random_tensor((20, 20), 1, 30, 9)
     check_window(how, x, (25, 25), (3, 3), (20, 20), (1, 1))
 
 
+@on_cpu_and_cuda
 def test_max_pool_equals_torch_on_a_full_grid_with_ties():
     dense = torch.randint(1, 4, (2, 5, 6, 7, 8)).float().neg().requires_grad_()
     ours = sparse.MaxPool3d(3, 2, 1)(SparseTensor.from_dense(dense)).to_dense()
@@ -72,6 +77,7 @@ def test_max_pool_equals_torch_on_a_full_grid_with_ties():
     assert torch.equal(*(torch.autograd.grad(y, dense, grad)[0] for y in (ours, theirs)))
 
 
+@on_cpu_and_cuda
 @pytest.mark.parametrize(
     ("values", "expected", "gradient"),
     [
@@ -87,15 +93,17 @@ def test_max_pool_at_the_extremes(values, expected, gradient):
     assert torch.autograd.grad(y, x.features)[0].flatten().tolist() == gradient
 
 
+@on_every_backend
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("how", GLOBAL)
-def test_global_pools_with_long_short_and_empty_entries(cpu_backend, dtype, how):
+def test_global_pools_with_long_short_and_empty_entries(dtype, how):
     entries = torch.tensor([0] * 1000 + [2] * 256 + [3] * 257 + [4])[torch.randperm(1514)]
     indices = torch.stack([entries, torch.arange(1514)], 1)
     x = SparseTensor(torch.randn(1514, 37).to(dtype).requires_grad_(), indices, [1514], 6)
     assert_reduces(GLOBAL[how](x), x.features, lists_of(entries, 6), how)
 
 
+@on_hardware
 def test_the_same_bits_on_any_number_of_threads():
     x = random_tensor((60, 60, 60), 2, 40_000, 12)
 
@@ -107,6 +115,7 @@ def test_the_same_bits_on_any_number_of_threads():
     assert all(map(torch.equal, with_threads(1, run), with_threads(3, run)))
 
 
+@on_cpu_and_cuda
 def test_no_rows():
     x = random_tensor((4, 4), 2, 0, 3)
     y = sparse.MaxPool2d(2)(x)
@@ -116,6 +125,7 @@ def test_no_rows():
     assert torch.autograd.grad(pooled.sum(), x.features)[0].shape == (0, 3)
 
 
+@on_cpu_and_cuda
 def test_strided_features_and_an_output_changed_in_place():
     x = random_tensor((6, 6), 1, 20, 8)
     strided = x.with_features(x.features.T.contiguous().T)
@@ -124,6 +134,7 @@ def test_strided_features_and_an_output_changed_in_place():
     assert torch.equal(*(torch.autograd.grad(y.sum(), x.features)[0] for y in outputs))
 
 
+@on_cpu_and_cuda
 def test_maps_made_in_inference_mode_serve_for_training():
     x = random_tensor((6, 6), 1, 20, 2)
     network = torch.nn.Sequential(sparse.MaxPool2d(2), sparse.GlobalAvgPool())
@@ -132,12 +143,14 @@ def test_maps_made_in_inference_mode_serve_for_training():
     assert torch.autograd.grad(network(x).sum(), x.features)[0].sum() == pytest.approx(2)
 
 
+@on_cpu_and_cuda
 def test_modules_survive_copying():
     pool, x = sparse.AvgPool2d(3, 2, 1), random_tensor((6, 6), 1, 20, 2)
     for twin in copy.deepcopy(pool), pickle.loads(pickle.dumps(pool)):
         assert torch.equal(twin(x).features, functional.avg_pool(x, 3, 2, 1).features)
 
 
+@on_cpu_and_cuda
 def test_refusals():
     x = random_tensor((6, 6), 1, 20, 2)
     with pytest.raises(ValueError, match=r"max_pool: .*float32, bfloat16 or float16, got float64"):
@@ -148,6 +161,7 @@ def test_refusals():
         sparse.GlobalMaxPool()(x.features)
 
 
+@on_cpu_and_cuda
 def test_a_second_derivative_is_refused_rather_than_dropped():
     features, weight = torch.ones(1, 1, requires_grad=True), torch.ones((), requires_grad=True)
     x = SparseTensor(features, torch.zeros(1, 2).long(), [2], 1)

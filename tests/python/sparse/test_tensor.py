@@ -7,6 +7,7 @@ import torch
 from pumice import _C
 from pumice.sparse import Conv3d, SparseTensor, SubmanifoldConv2d, SubmanifoldConv3d, functional
 from sparse.conv_reference import random_tensor, relative_error
+from sparse.devices import on_cpu_and_cuda, skip_where_it_would_stop_the_card
 
 CELLS = torch.tensor([[0, 2, 7], [1, 0, 0], [0, 1, 3], [1, 2, 8]])
 REPEATED = torch.tensor([[0, 2, 7], [0, 1, 3], [0, 2, 7], [0, 0, 0], [0, 2, 7], [0, 1, 3]])
@@ -14,14 +15,18 @@ REPEATED = torch.tensor([[0, 2, 7], [0, 1, 3], [0, 2, 7], [0, 0, 0], [0, 2, 7], 
 
 def make(indices=CELLS, shape=(3, 9), batch_size=2, **options):
     features = torch.arange(float(len(indices)))[:, None]
+    if torch.is_tensor(indices):
+        indices = indices.to(features.device)
     return SparseTensor(features, indices, shape, batch_size, **options)
 
 
+@on_cpu_and_cuda
 def test_two_rows_in_one_cell_are_named():
     with pytest.raises(ValueError, match=r"rows 1 and 5 both at \[0, 1, 3\] \(repeated rows: 3\)"):
         make(REPEATED)
 
 
+@on_cpu_and_cuda
 @pytest.mark.parametrize(
     ("how", "features", "grad"),
     [
@@ -33,13 +38,17 @@ def test_two_rows_in_one_cell_are_named():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_chosen_merge(how, features, grad, dtype):
     given = torch.arange(6, dtype=dtype)[:, None].requires_grad_()
-    x = SparseTensor(given, REPEATED, (3, 9), 1, duplicates=how)
+    x = SparseTensor(given, REPEATED.to(given.device), (3, 9), 1, duplicates=how)
     assert x.indices.tolist() == [[0, 2, 7], [0, 1, 3], [0, 0, 0]]
     assert x.features.flatten().tolist() == features
+    layer = SubmanifoldConv2d(1, 2, 9, dtype=dtype)
+    fresh = SparseTensor(x.features, x.indices.clone(), (3, 9), 1)
+    assert torch.equal(layer(x).features, layer(fresh).features)
     x.features.sum().backward()
     torch.testing.assert_close(given.grad.flatten(), torch.tensor(grad, dtype=dtype))
 
 
+@on_cpu_and_cuda
 @pytest.mark.parametrize(
     ("row", "message"),
     [
@@ -50,12 +59,13 @@ def test_a_chosen_merge(how, features, grad, dtype):
     ],
 )
 def test_a_row_outside_the_grid_is_named(row, message):
-    indices = CELLS.clone()
+    indices = make().indices.clone()
     indices[2] = torch.tensor(row)
     with pytest.raises(ValueError, match=message):
         make(indices)
 
 
+@on_cpu_and_cuda
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -78,18 +88,21 @@ def test_bad_arguments(arguments, message):
         make(**arguments)
 
 
+@on_cpu_and_cuda
 def test_features_need_a_row_for_each_cell():
     with pytest.raises(ValueError, match=r"shape \[4, channels\].*got shape \[3, 1\]"):
-        SparseTensor(torch.ones(3, 1), CELLS, (3, 9), 2)
+        SparseTensor(torch.ones(3, 1), make().indices, (3, 9), 2)
     with pytest.raises(ValueError, match=r"got shape \[4\]"):
         make().with_features(torch.ones(4))
 
 
+@on_cpu_and_cuda
 def test_int64_indices_give_the_same_result():
     layer = SubmanifoldConv2d(1, 3, 5)
     assert torch.equal(layer(make(CELLS)).features, layer(make(CELLS.int())).features)
 
 
+@on_cpu_and_cuda
 def test_a_grid_of_more_than_two_to_the_sixty_cells():
     near = random_tensor(shape=(8, 8, 8), batch_size=1, rows=100)
     shift = torch.tensor([1, *[2**20 - 8] * 3], dtype=torch.int32)
@@ -100,6 +113,7 @@ def test_a_grid_of_more_than_two_to_the_sixty_cells():
     assert torch.equal(actual.indices, expected.indices + (shift + 1) // 2)
 
 
+@on_cpu_and_cuda
 def test_lines_and_batch_entries_do_not_wrap_around():
     indices = torch.tensor([[0, 0, 8], [0, 1, 0], [0, 2, 8], [1, 0, 0], [1, 0, 8]])
     y = functional.submanifold_conv(make(indices), torch.ones(1, 1, 3, 3))
@@ -113,6 +127,7 @@ def maps_built(monkeypatch):
     return built
 
 
+@on_cpu_and_cuda
 def test_layers_share_maps(maps_built):
     x, weight = random_tensor(), torch.randn(4, 4, 3, 3, 3)
     fine = functional.submanifold_conv(functional.submanifold_conv(x, weight), weight)
@@ -124,16 +139,23 @@ def test_layers_share_maps(maps_built):
     assert len(maps_built) == 3
 
 
-@pytest.mark.parametrize(
-    "alias", [lambda t: t, lambda t: t.data, lambda t: torch.from_numpy(t.numpy())]
-)
+@on_cpu_and_cuda
+@pytest.mark.parametrize("alias", ["itself", "data", "dlpack"])
 @pytest.mark.parametrize("from_a_layer", [False, True])
-def test_indices_changed_in_place_get_a_new_map(alias, from_a_layer):
+def test_indices_changed_in_place_never_get_the_old_map(backend, alias, from_a_layer):
+    unrecorded = alias != "itself" and backend in ("simt", "cuda")
+    if unrecorded:
+        skip_where_it_would_stop_the_card(backend)
+    alias = {"itself": lambda t: t, "data": lambda t: t.data, "dlpack": torch.from_dlpack}[alias]
     x, layer = random_tensor(shape=(16, 16, 16)), SubmanifoldConv3d(4, 4, 3)
     if from_a_layer:
         x = Conv3d(4, 4, 2, 2)(x)
     before = layer(x).features
     alias(x.indices)[:, 1:] = x.indices[:, [3, 1, 2]]
+    if unrecorded:
+        with pytest.raises(RuntimeError, match="indices were overwritten"):
+            layer(x)
+        return
     fresh = SparseTensor(x.features, x.indices.clone(), x.spatial_shape, x.batch_size)
     assert torch.equal(layer(x).features, layer(fresh).features)
     assert relative_error(layer(x).features, before) > 0.1
@@ -143,6 +165,7 @@ def test_indices_changed_in_place_get_a_new_map(alias, from_a_layer):
         layer(x)
 
 
+@on_cpu_and_cuda
 def test_changing_indices_harms_neither_a_cached_map_nor_a_pending_backward():
     x, layer = random_tensor(), Conv3d(4, 4, 2, 2)
     y = layer(x)
@@ -154,6 +177,7 @@ def test_changing_indices_harms_neither_a_cached_map_nor_a_pending_backward():
     assert torch.equal(torch.autograd.grad(y.features.sum(), layer.weight)[0], expected)
 
 
+@on_cpu_and_cuda
 def test_a_sum_needs_the_same_cells_in_the_same_order():
     assert (make() + make(CELLS.int())).features.flatten().tolist() == [0, 2, 4, 6]
     with pytest.raises(ValueError, match="same indices in the same order"):
@@ -162,6 +186,7 @@ def test_a_sum_needs_the_same_cells_in_the_same_order():
         make() + make().with_features(torch.ones(4, 2))
 
 
+@on_cpu_and_cuda
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_copies_work_and_leave_the_maps_behind(clone):
     x, layer = random_tensor(), SubmanifoldConv3d(4, 4, 3)
@@ -169,14 +194,3 @@ def test_copies_work_and_leave_the_maps_behind(clone):
     expected = layer(x).features
     assert len(pickle.dumps(x)) < 1.1 * size
     assert torch.equal(layer(clone(x)).features, expected)
-
-
-@pytest.mark.skipif("simt" not in _C.cpu_backends(), reason="needs the SIMT executor")
-def test_the_simt_back_end_is_refused():
-    previous = _C.cpu_backend()
-    _C.set_cpu_backend("simt")
-    try:
-        with pytest.raises(RuntimeError, match="no CUDA kernels"):
-            make()
-    finally:
-        _C.set_cpu_backend(previous)

@@ -5,6 +5,7 @@ from torch import nn
 from compat.spconv_adapter.support import scene
 from pumice import sparse
 from pumice.compat._spconv import pytorch as spconv
+from sparse.devices import on_cpu_and_cuda
 
 LAYOUTS = {"KRSC": 0, "RSKC": -2, "RSCK": -1}
 POINTWISE = ("2.weight", "3.weight")
@@ -46,6 +47,7 @@ def saved_as(layout, network):
     return state
 
 
+@on_cpu_and_cuda
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_converted_weights_give_the_same_outputs(layout):
     old, new, x = in_spconv(), in_pumice(), scene()

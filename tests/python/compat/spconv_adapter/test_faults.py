@@ -17,8 +17,10 @@ from compat.spconv_adapter.support import (
     small_unet,
 )
 from pumice.compat._spconv import pytorch as spconv
+from sparse.devices import on_cpu_and_cuda, on_hardware, skip_where_it_would_stop_the_card
 
 
+@on_cpu_and_cuda
 def test_no_voxels():
     network = small_unet().eval()
     network.add(nn.BatchNorm1d(4, affine=False))
@@ -29,15 +31,17 @@ def test_no_voxels():
     assert torch.equal(network(x).dense(), torch.zeros(2, 4, 7, 8, 9))
 
 
+@on_cpu_and_cuda
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16])
-def test_eval_has_the_bias_gradients_and_autocast_of_train(dtype):
+def test_eval_has_the_bias_gradients_and_autocast_of_train(device, dtype):
     network, x = small_unet(), scene()
-    with torch.autocast("cpu", dtype, enabled=dtype is not None):
+    with torch.autocast(device.type, dtype, enabled=dtype is not None):
         trained, evaluated = results(network.train(), x), results(network.eval(), afresh(x))
     assert evaluated[1].dtype == (dtype or torch.float32)
     assert_identical(trained, evaluated)
 
 
+@on_hardware
 def test_the_same_results_twice_and_in_another_process(tmp_path):
     network, x = small_unet(), scene()
     first = results(network, x)
@@ -47,6 +51,7 @@ def test_the_same_results_twice_and_in_another_process(tmp_path):
     assert_identical(first, torch.load(tmp_path / "out", weights_only=True))
 
 
+@on_cpu_and_cuda
 def test_two_rows_in_one_cell(monkeypatch):
     monkeypatch.setattr(spconv.core, "_warned_of_duplicates", False)
     layer = spconv.SubMConv1d(1, 1, 3, bias=False)
@@ -58,6 +63,7 @@ def test_two_rows_in_one_cell(monkeypatch):
     assert y.dense().flatten().tolist() == [0, 0, 11, 11, 0, 0, 0, 0]
 
 
+@on_cpu_and_cuda
 @pytest.mark.filterwarnings("ignore:.*rows lie in the cell")
 @pytest.mark.parametrize("cells", [[2, 3, 2, 6], [2, 2, 3, 6]])
 def test_a_second_row_in_a_cell_gets_context_from_a_coarser_level(cells):
@@ -82,6 +88,7 @@ def test_the_helpers_that_frameworks_import():
     assert spread.tolist() == [[[0, 0]], [[1, 1]]]
 
 
+@on_cpu_and_cuda
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 @pytest.mark.parametrize(
     ("row", "message"),
@@ -98,8 +105,8 @@ def test_the_helpers_that_frameworks_import():
     ],
     ids=["submanifold", "pointwise", "pool", "dense"],
 )
-def test_a_coordinate_out_of_range(dtype, row, message, layer):
-    x = scene()
+def test_a_coordinate_out_of_range(device, dtype, row, message, layer):
+    x, layer = scene(), copy.deepcopy(layer).to(device)
     x.indices = x.indices.to(dtype)
     layer(x)
     x.indices[41] = torch.tensor(row)
@@ -108,6 +115,7 @@ def test_a_coordinate_out_of_range(dtype, row, message, layer):
     assert "41" in str(caught.value)
 
 
+@on_cpu_and_cuda
 def test_int64_indices():
     network, x = small_unet(), scene()
     wide = spconv.SparseConvTensor(x.features, x.indices.long(), x.spatial_shape, 2)
@@ -117,6 +125,7 @@ def test_int64_indices():
         network(wide)
 
 
+@on_hardware
 @pytest.mark.slow
 def test_features_over_2_gib():
     rows, channels = 2**19 + 2, 1024
@@ -131,6 +140,7 @@ def test_features_over_2_gib():
     assert torch.equal(pooled, features[-2:].amax(0).relu())
 
 
+@on_cpu_and_cuda
 @pytest.mark.parametrize(
     ("values", "expected", "gradient"),
     [([-3.0, -1.0], 0, [0, 0]), ([2.0, 2.0], 2, [1, 1]), ([3.0, float("nan")], 3, [1, 0])],
@@ -142,6 +152,7 @@ def test_max_pool_starts_from_zero(values, expected, gradient):
     assert torch.autograd.grad(y, x.features)[0].flatten().tolist() == gradient
 
 
+@on_cpu_and_cuda
 @pytest.mark.parametrize("kind", ["SubMConv3d", "SparseConv3d", "SparseConvTranspose3d"])
 def test_a_pointwise_weight_is_read_as_inputs_by_outputs(kind):
     layer, x = getattr(spconv, kind)(3, 5, 1), scene()
@@ -149,8 +160,9 @@ def test_a_pointwise_weight_is_read_as_inputs_by_outputs(kind):
     torch.testing.assert_close(layer(x).features, x.features @ layer.weight.view(3, 5) + layer.bias)
 
 
+@on_cpu_and_cuda
 @pytest.mark.parametrize("how", ["assigned", "in place", "through numpy", "new tensor"])
-def test_a_key_reused_for_other_coordinates_gets_a_new_map(how):
+def test_a_key_reused_for_other_coordinates_never_gets_the_old_map(backend, how):
     layer = spconv.SubMConv3d(3, 3, 3, indice_key="same")
     x, others = layer(scene()), scene().indices
     stale = layer(x).features
@@ -159,7 +171,12 @@ def test_a_key_reused_for_other_coordinates_gets_a_new_map(how):
     elif how == "in place":
         x.indices.copy_(others)
     elif how == "through numpy":
+        skip_where_it_would_stop_the_card(backend)
         x.indices.numpy()[:] = others.numpy()
+        if backend == "simt":
+            with pytest.raises(RuntimeError, match="indices were overwritten"):
+                layer(x)
+            return
     else:
         x = spconv.SparseConvTensor(
             x.features, others, x.spatial_shape, 2, indice_dict=x.indice_dict
@@ -168,6 +185,7 @@ def test_a_key_reused_for_other_coordinates_gets_a_new_map(how):
     assert not torch.equal(layer(x).features, stale)
 
 
+@on_cpu_and_cuda
 def test_an_inverse_refuses_other_coordinates():
     y = spconv.SparseConv3d(3, 3, 2, 2, indice_key="down")(scene())
     y.indices = y.indices.flip(0)
@@ -177,6 +195,7 @@ def test_an_inverse_refuses_other_coordinates():
         spconv.SparseInverseConv3d(3, 3, 2, "down")(y)
 
 
+@on_cpu_and_cuda
 @pytest.mark.parametrize(
     "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from compat.spconv_adapter.support import afresh, on_a_line, run_script, scene, small_unet
 from pumice.compat._spconv import pytorch as spconv
+from sparse.devices import on_cpu_and_cuda
 from sparse.rows_reference import assert_reduces, lists_of, windows
 
 
@@ -17,6 +18,7 @@ def assert_dense_at_its_cells(y, dense):
     assert (y.features - expected).norm() <= 1e-5 * expected.norm()
 
 
+@on_cpu_and_cuda
 @pytest.mark.parametrize("algo", [None, *spconv.ConvAlgo])
 def test_each_algorithm_equals_dense_convolution(algo):
     x = scene()
@@ -34,14 +36,17 @@ def test_each_algorithm_equals_dense_convolution(algo):
     assert_dense_at_its_cells(z, dense)
 
 
+@on_cpu_and_cuda
 def test_submanifold_layers_ignore_stride_and_padding():
     x, layer = scene(), spconv.SubMConv3d(3, 4, 5, stride=2, padding=1)
     y = layer(x)
     assert y.indices is x.indices
-    dense = functional.conv3d(x.dense(), layer.weight.movedim(-1, 1), layer.bias, padding=2)
+    weight, bias = layer.weight.double().movedim(-1, 1), layer.bias.double()
+    dense = functional.conv3d(x.dense().double(), weight, bias, padding=2)
     assert_dense_at_its_cells(y, dense)
 
 
+@on_cpu_and_cuda
 def test_average_and_global_pools():
     x = scene()
     _, table = windows(x.indices, x.spatial_shape, 2, (3,) * 3, (2,) * 3, (1,) * 3, (1,) * 3)
@@ -51,6 +56,7 @@ def test_average_and_global_pools():
     assert spconv.SparseGlobalMaxPool()(on_a_line([-3.0, -1.0])).tolist() == [[-1]]
 
 
+@on_cpu_and_cuda
 def test_the_tensor():
     x = scene()
     x = spconv.SparseConvTensor(x.features, x.indices, np.array([7, 8, 9]), 2)
@@ -69,6 +75,7 @@ def test_the_tensor():
         x.replace_feature(x.features[:7]).dense()
 
 
+@on_cpu_and_cuda
 def test_outputs_carry_a_copy_of_the_keys_and_share_maps():
     x = scene()
     layer = spconv.SubMConv3d(3, 3, 3, indice_key="fine")
@@ -117,6 +124,7 @@ def test_bad_options(option):
         spconv.SparseConv3d(4, 4, 1, **option)
 
 
+@on_cpu_and_cuda
 def test_sequential():
     network = spconv.SparseSequential(OrderedDict(conv=spconv.SubMConv3d(3, 2, 3)), relu=nn.ReLU())
     network.add(spconv.SparseBatchNorm(2))
@@ -135,6 +143,7 @@ def test_sequential():
     assert network.conv._sparse_unique_name == "net.conv"
 
 
+@on_cpu_and_cuda
 def test_tables():
     x, layer = scene(), spconv.SubMConv3d(3, 3, 3)
     branches = spconv.ConcatTable().add(spconv.Identity()).add(layer).add(spconv.SparseReLU())
@@ -148,6 +157,7 @@ def test_tables():
             table([x, scene(rows=1)])
 
 
+@on_cpu_and_cuda
 def test_sums_over_other_cells():
     x, other = spconv.SubMConv3d(3, 3, 3, indice_key="key")(scene()), scene(rows=40)
     total = spconv.tables.AddTableMisaligned()([other, x])
@@ -158,6 +168,7 @@ def test_sums_over_other_cells():
     assert torch.equal(within.features[9], 2 * x.features[9])
 
 
+@on_cpu_and_cuda
 def test_only_a_recorded_voxel_count_is_a_buffer():
     assert not list(small_unet().buffers())
     layer = spconv.SparseConv3d(3, 3, 2, 2, record_voxel_count=True)
@@ -166,6 +177,7 @@ def test_only_a_recorded_voxel_count_is_a_buffer():
     assert layer.state_dict()["max_num_voxels_during_training"].tolist() == [max(counts)]
 
 
+@on_cpu_and_cuda
 def test_indices_scaled_in_place_and_lengthened_after_the_features():
     """As OpenPCDet's VoxelNeXt merges its levels."""
     x = spconv.SubMConv1d(1, 1, 3, indice_key="fine")(on_a_line([1.0, 2.0], cells=[1, 5]))

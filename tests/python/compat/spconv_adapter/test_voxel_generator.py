@@ -7,6 +7,7 @@ import torch
 from pumice.compat._spconv.cumm import tensorview
 from pumice.compat._spconv.pytorch.utils import PointToVoxel, gather_features_by_pc_voxel_id
 from pumice.compat._spconv.utils import Point2VoxelCPU2d
+from sparse.devices import on_cpu_and_cuda
 
 GRID = ([1.0, 0.5], [0, 0, 4, 1], 3, 2, 2)
 POINTS = torch.tensor(
@@ -22,9 +23,10 @@ POINTS = torch.tensor(
 )
 
 
-def test_order_and_caps():
-    generator = PointToVoxel(*GRID)
-    voxels, cells, counts, ids = generator.generate_voxel_with_id(POINTS)
+@on_cpu_and_cuda
+def test_order_and_caps(device):
+    generator = PointToVoxel(*GRID, device)
+    voxels, cells, counts, ids = generator.generate_voxel_with_id(POINTS.to(device))
     assert generator.grid_size == [2, 4]
     assert voxels[..., 2].tolist() == [[1, 5], [2, 0]]
     assert (cells.tolist(), counts.tolist()) == ([[0, 3], [1, 0]], [2, 1])
@@ -34,14 +36,17 @@ def test_order_and_caps():
     assert spread.tolist() == [8, 9, -5, -5, 8, 8, -5]
 
 
-def test_each_voxel_is_padded_with_its_own_mean():
-    voxels, _, _ = PointToVoxel(*GRID[:4], 4)(POINTS.double(), empty_mean=True)
+@on_cpu_and_cuda
+def test_each_voxel_is_padded_with_its_own_mean(device):
+    voxels, _, _ = PointToVoxel(*GRID[:4], 4, device)(POINTS.to(device).double(), empty_mean=True)
     assert voxels.dtype == torch.float32
     assert voxels[..., 2].tolist() == [[1, 5, 6, 4], [2, 2, 2, 2]]
 
 
-def test_no_points():
-    assert [x.shape for x in PointToVoxel(*GRID)(POINTS[:0])] == [(0, 2, 3), (0, 2), (0,)]
+@on_cpu_and_cuda
+def test_no_points(device):
+    results = PointToVoxel(*GRID, device)(POINTS[:0].to(device))
+    assert [x.shape for x in results] == [(0, 2, 3), (0, 2), (0,)]
 
 
 def test_arrays_that_are_reversed_or_read_only():

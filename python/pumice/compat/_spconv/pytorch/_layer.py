@@ -1,5 +1,6 @@
 """What convolutions and pools share: their geometry, and the rules of `indice_key`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from pumice.compat._spconv.pytorch.core import IndiceData, SparseConvTensor
 from pumice.compat._spconv.pytorch.modules import SparseModule
 from pumice.sparse._checkpoints import VOXEL_COUNT
 from pumice.sparse._maps import NeighbourMap, strided_map, submanifold_map
-from pumice.sparse._sites import Sites
+from pumice.sparse._sites import Sites, Spread
 from pumice.sparse._window import Window
 
 
@@ -57,12 +58,19 @@ class WindowLayer(SparseModule):
                 f"{self._op}: expected input to have {self.ndim} spatial axes, "
                 f"got spatial_shape {input.spatial_shape}"
             )
-        return input._sites(self.indice_key)
+        return input._sites(self.indice_key, self._spread_of)
 
     def _window(self) -> Window:
         return Window.of(
             self._op, self.ndim, self.kernel_size, self.stride, self.padding, self.dilation
         )
+
+    def _spread_of(self, shape: Sequence[int]) -> Spread | None:
+        """None if the layer makes no new cells."""
+        if self.subm:
+            return None
+        window = self._window()
+        return Spread.of(window, False, window.coarse_shape(shape))
 
     def _new_map(self, sites: Sites) -> NeighbourMap:
         return (submanifold_map if self.subm else strided_map)(sites, self._window())

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -14,7 +15,8 @@ from pumice.compat._spconv.pytorch.core import SparseConvTensor
 from pumice.sparse._checkpoints import check_layout, in_current_layout
 from pumice.sparse._convolve import convolve
 from pumice.sparse._maps import Algorithm, NeighbourMap, transposed_map
-from pumice.sparse._sites import Sites, outside_graph
+from pumice.sparse._sites import Sites, Spread, outside_graph
+from pumice.sparse._voxel import repeat_rows
 from pumice.sparse._window import PerAxis, Window, per_axis
 
 _ALGORITHMS: dict[ConvAlgo | None, Algorithm | None] = {
@@ -106,7 +108,7 @@ class SparseConvolution(WindowLayer):
             features = convolve(input.features, self.weight, self.bias, map, algorithm=algorithm)
             if map.output.duplicates:
                 # Pointcept mixes scenes without merging cells, and every row enters its loss.
-                features = features.index_select(0, map.output.first_rows())
+                features = repeat_rows(features, map.output.first_rows())
         output = output.replace_feature(features)
         return output if add_input is None else output + add_input
 
@@ -120,12 +122,20 @@ class SparseConvolution(WindowLayer):
         weight = self.weight.reshape(self.in_channels, self.out_channels)
         return nn.functional.linear(features, weight.T, self.bias)
 
+    def _spread_of(self, shape: Sequence[int]) -> Spread | None:
+        if self.conv1x1 or self.inverse:
+            return None
+        if self.subm or not self.transposed:
+            return super()._spread_of(shape)
+        return Spread.of(self._window(), True, self._transposed_shape(shape))
+
     def _new_map(self, sites: Sites) -> NeighbourMap:
         if self.subm or not self.transposed:
             return super()._new_map(sites)
-        window = self._window()
-        shape = ops.get_deconv_output_size(sites.spatial_shape, *window, self.output_padding)
-        return transposed_map(sites, window, shape)
+        return transposed_map(sites, self._window(), self._transposed_shape(sites.spatial_shape))
+
+    def _transposed_shape(self, shape: Sequence[int]) -> list[int]:
+        return ops.get_deconv_output_size(shape, *self._window(), self.output_padding)
 
     def _plan_inverse(self, input: SparseConvTensor) -> tuple[NeighbourMap, SparseConvTensor]:
         sites = self._check(input)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from pumice.compat._spconv.core import ConvAlgo
-from pumice.sparse import SparseTensor, _dense
+from pumice.sparse import _dense
 from pumice.sparse._maps import NeighbourMap
-from pumice.sparse._sites import Sites, outside_graph
+from pumice.sparse._sites import Sites, Spread, outside_graph
+from pumice.sparse._tensor import merge_duplicates
 from pumice.sparse._window import per_axis
 
 __all__ = ["ConvAlgo", "IndiceData", "SparseConvTensor", "expand_nd", "scatter_nd"]
@@ -44,11 +45,11 @@ class IndiceData:
 
     @property
     def indices(self) -> Tensor:
-        return self._map.input.indices.clone()
+        return self._map.input.copy_of_indices()
 
     @property
     def out_indices(self) -> Tensor:
-        return self._map.output.indices.clone()
+        return self._map.output.copy_of_indices()
 
 
 @dataclass
@@ -93,8 +94,11 @@ class SparseConvTensor:
     @outside_graph
     def from_dense(cls, x: Tensor) -> "SparseConvTensor":
         """From [batch, *cells, channels]."""
-        sites, features = _dense.from_dense(x, channels_first=False)
-        tensor = cls(features, sites.indices.clone(), sites.spatial_shape, sites.batch_size)
+        return cls._on(*_dense.from_dense(x, channels_first=False))
+
+    @classmethod
+    def _on(cls, sites: Sites, features: Tensor) -> "SparseConvTensor":
+        tensor = cls(features, sites.copy_of_indices(), sites.spatial_shape, sites.batch_size)
         tensor._checked.sites = sites
         return tensor
 
@@ -133,14 +137,10 @@ class SparseConvTensor:
 
     @outside_graph
     def dense(self, channels_first: bool = True) -> Tensor:
-        sites = self._sites()
+        features, sites = self._features, self._sites()
         if sites.duplicates:
-            merged = SparseTensor(
-                self._features, sites.indices, sites.spatial_shape, sites.batch_size,
-                duplicates="first",
-            )  # fmt: skip
-            return merged.to_dense(channels_first=channels_first)
-        return _dense.to_dense(self._features, sites, channels_first)
+            features, sites, _ = merge_duplicates(features, sites, "first")
+        return _dense.to_dense(features, sites, channels_first)
 
     def minus(self) -> "SparseConvTensor":
         return self.replace_feature(-self._features)
@@ -158,15 +158,20 @@ class SparseConvTensor:
     def __repr__(self) -> str:
         return f"SparseConvTensor[shape={self._features.shape}]"
 
-    def _sites(self, key: Any = None) -> Sites:
-        """Checks the tensor as it now is. Sites, and their maps, are reused only if still true."""
+    def _sites(
+        self, key: Any = None, spread_of: Callable[[Sequence[int]], Spread | None] = lambda _: None
+    ) -> Sites:
+        """Checks the tensor as it now is. Sites, and their maps, are reused only if still true.
+
+        `spread_of` a spatial shape is what the calling layer will need of new sites.
+        """
         entry = self.find_indice_pair(key)
         grid = (self.indices, self.spatial_shape, self.batch_size)
         for sites in self._checked.sites, None if entry is None else entry._map.output:
             if sites is not None and sites.matches(*grid):
                 break
         else:
-            sites = Sites.index(*grid, allow_duplicates=True)
+            sites = Sites.index(*grid, allow_duplicates=True, spread=spread_of(self.spatial_shape))
             _warn_of_duplicates(sites)
         if self._checked.sites is None:
             self._checked.sites = sites
@@ -191,7 +196,7 @@ class SparseConvTensor:
         if key is not None and entry is not None:
             output.indice_dict[key] = entry
         if map.output is not self._checked.sites:
-            output.indices = map.output.indices.clone()
+            output.indices = map.output.copy_of_indices()
             output.spatial_shape = list(map.output.spatial_shape)
             output._checked = _Checked(map.output)
         return output

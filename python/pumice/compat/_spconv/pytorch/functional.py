@@ -28,9 +28,9 @@ def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
         longest.batch_size,
         duplicates="sum",
     )
-    if torch.equal(total.indices, longest.indices):
+    if len(total.features) == len(longest.features) and not longest._sites().duplicates:
         return longest.replace_feature(total.features)
-    return SparseConvTensor(total.features, total.indices, total.spatial_shape, total.batch_size)
+    return SparseConvTensor._on(total._sites(), total.features)
 
 
 sparse_add_hash_based = sparse_add

@@ -1,0 +1,1 @@
+from sparse.devices import default_device  # noqa: F401
