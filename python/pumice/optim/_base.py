@@ -41,8 +41,11 @@ class NativeOptimizer(torch.optim.Optimizer):
         """The group's fields of `_C.StepOptions`, other than lr, weight_decay and maximize."""
         raise NotImplementedError
 
-    def _active_moments(self, group: Group) -> tuple[Moment, ...]:
+    def _possible_moments(self, group: Group) -> tuple[Moment, ...]:
         return self._MOMENTS
+
+    def _active_moments(self, group: Group) -> tuple[Moment, ...]:
+        return self._possible_moments(group)
 
     def _initial_value(self, group: Group) -> float:
         return 0.0
@@ -106,11 +109,8 @@ class NativeOptimizer(torch.optim.Optimizer):
             for group in self.param_groups:
                 batches += self._batches(group, first_identity, new_states)
                 first_identity += len(group["params"])
-            self._report = _engine.run_step(
-                self._name,
-                batches,
-                getattr(self, "grad_scale", None),
-                getattr(self, "found_inf", None),
+            self._report = self._run(
+                batches, getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
             )
             self.state.update(new_states)
         return loss
@@ -139,6 +139,11 @@ class NativeOptimizer(torch.optim.Optimizer):
     @property
     def _name(self) -> str:
         return type(self).__name__
+
+    def _run(
+        self, batches: list[_engine.Batch], grad_scale: Tensor | None, found_inf: Tensor | None
+    ) -> _engine.StepReport:
+        return _engine.run_step(self._name, batches, grad_scale, found_inf)
 
     def _options(self, group: Group, lr: float | Tensor) -> _C.StepOptions:
         try:
@@ -202,7 +207,7 @@ class NativeOptimizer(torch.optim.Optimizer):
         ) -> None:
             stored: list[tuple[Any, ...]]
             if may_code and parameter.numel() >= SMALLEST_CODED:
-                stored = [(m.codec, state[m.codes_key], state[m.scales_key]) for m in moments]
+                stored = [m.operand(state) for m in moments]
             else:
                 stored = [(FLOAT32, state[m.name], None) for m in moments]
             step = state["step"]

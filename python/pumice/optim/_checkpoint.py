@@ -24,7 +24,7 @@ HISTORY = "grad_norm_history"
 _OWN_SETTINGS = ("state_bits", "max_grad_norm", "clip_group", "percentile_clipping", VERSION_KEY)
 # Settings that tell rules apart. LARS's state looks like SGD's, and LAMB's like Adam's.
 _TORCH_MARKS = frozenset({"amsgrad", "nesterov", "centered", "lr_decay"})
-_RULE_MARKS = _TORCH_MARKS | {"bias_correction", "trust_coefficient"}
+_RULE_MARKS = _TORCH_MARKS | {"bias_correction", "trust_coefficient", "exp_avg_format"}
 
 Converted = tuple[list[dict[str, Any]], dict[Tensor, dict[str, Any]]]
 
@@ -151,9 +151,8 @@ def convert(optimizer: "NativeOptimizer", saved: StateDict) -> Converted:
     converted = {}
     for index, parameter, key, state in states:
         where = f"{op}: parameter {key} of the checkpoint"
-        own = _sharded_checkpoint.localized(
-            where, optimizer._MOMENTS, parameter, state, packings.get(key)
-        )
+        moments = optimizer._possible_moments(groups[index])
+        own = _sharded_checkpoint.localized(where, moments, parameter, state, packings.get(key))
         converted[parameter] = _convert_state(optimizer, groups[index], parameter, where, own)
     return groups, converted
 
@@ -178,16 +177,17 @@ def _convert_state(
 ) -> "State":
     coded = is_coded(parameter, group["state_bits"])
     parameter = _shards.local(parameter)
-    known = {"step", HISTORY}.union(*(moment.keys for moment in optimizer._MOMENTS))
+    moments = optimizer._possible_moments(group)
+    known = {"step", HISTORY}.union(*(moment.keys for moment in moments))
     if unknown := [name for name in saved if name not in known]:
         raise ValueError(f"{where} has {unknown}, which belong to another optimizer")
-    for moment in optimizer._MOMENTS:
+    for moment in moments:
         _check_moment(where, moment, parameter, saved)
     saved = optimizer._from_torch(group, saved)
 
     step = step_count(where, saved.get("step", None if optimizer._NEEDS_STEP else 1))
     state = {"step": torch.full((), step, dtype=torch.int64, device=parameter.device)}
-    for moment in optimizer._MOMENTS:
+    for moment in moments:
         if moment.is_in(saved):
             state |= moment.stored(where, parameter, saved, coded)
     # A moment that a setting switches on is made at the next step. The others must be there.
@@ -254,12 +254,13 @@ def export(optimizer: "NativeOptimizer") -> StateDict:
             # Every step was skipped. torch's SGD would dampen its first one, given a buffer.
             continue
         weight = _shards.local(parameter)
+        outline = torch.empty_strided(weight.shape, weight.stride(), device="meta")
         plain = {"step": state["step"].to("cpu", torch.float32)}
-        for moment in optimizer._MOMENTS:
+        for moment in optimizer._possible_moments(optimizer.param_groups[index]):
             if moment.is_in(state):
                 values = moment.values(optimizer._name, state)
                 # torch's fused kernels take the parameter's strides for its moments' too.
-                laid_out = torch.empty_like(weight, dtype=torch.float32, device=values.device)
+                laid_out = torch.empty_like(outline, dtype=torch.float32, device=values.device)
                 plain[moment.name] = laid_out.copy_(values)
         plain = optimizer._to_torch(groups[index], plain)
         states[key] = spread_like(parameter, plain) if _shards.is_distributed(parameter) else plain

@@ -9,6 +9,9 @@ advances, or this step's number from 1. Moments come in the order that src/optim
 
     (codec, values, scales or None)
     (codec, values, scales or None, table or None, block_size, paged)
+
+For scaled tensors, the gradient may be a named tuple (payload, encoding, scale) that has a `device`,
+and the entry may go on with the weight's scale and amax.
 """
 
 import contextlib
@@ -24,7 +27,7 @@ from torch import Tensor
 from pumice import _C
 from pumice.optim import _clipping, _shards
 
-Entry = tuple[Tensor, Tensor, int, Tensor | int, list[tuple[Any, ...]], Tensor | None]
+Entry = tuple[Any, ...]
 
 
 @dataclass

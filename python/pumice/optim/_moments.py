@@ -64,6 +64,10 @@ class Moment:
     def is_in(self, state: Mapping[str, Any]) -> bool:
         return self.name in state or self.codes_key in state
 
+    def operand(self, state: Mapping[str, Tensor]) -> tuple[Any, ...]:
+        """The coded moment as the engine takes it."""
+        return self.codec, state[self.codes_key], state[self.scales_key]
+
     def zeros(self, parameter: Tensor, coded: bool) -> dict[str, Tensor]:
         shape, device = parameter.shape, parameter.device
         if not coded:
@@ -112,7 +116,7 @@ class Moment:
             return {self.name: result[self.name].copy_(values)}
         if not values.isfinite().all():
             raise ValueError(f"{op}: {self.name} holds inf or NaN, which 8-bit state cannot hold")
-        encode(op, values, (self.codec, result[self.codes_key], result[self.scales_key]))
+        encode(op, values, self.operand(result))
         return result
 
 

@@ -39,7 +39,8 @@ def publish(optimizer: "NativeOptimizer", state_dict: StateDict) -> list[Loan]:
     joined: list[Tensor] = []
     owners: list[tuple[int, Any, str, _blocks.Cuts]] = []
     for index, parameter, key, state in _checkpoint.saved_states(optimizer, state_dict):
-        coded = [moment for moment in optimizer._MOMENTS if moment.scales_key in state]
+        moments = optimizer._possible_moments(optimizer.param_groups[index])
+        coded = [moment for moment in moments if moment.scales_key in state]
         lent += [(state[moment.scales_key], False) for moment in coded]
         if not _shards.is_distributed(parameter):
             continue
