@@ -5,6 +5,7 @@
 
 namespace pumice::bindings {
 
+void bind_fp8(nanobind::module_& module);
 void bind_optim(nanobind::module_& module);
 void bind_norm(nanobind::module_& module);
 void bind_runtime(nanobind::module_& module);

@@ -8,6 +8,7 @@ NB_MODULE(_C, module) {
   bind_sparse_ops(module);
   bind_optim(module);
   bind_norm(module);
+  bind_fp8(module);
   bind_sparse(module);
   bind_sparse_conv(module);
 }

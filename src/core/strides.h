@@ -28,7 +28,7 @@ struct Strides {
 
 Strides strides_of(const TensorView& view);
 
-// Copy `count` elements of `element_size` bytes (2 or 4), from row-major `position` on.
+// Copy `count` elements of `element_size` bytes (1, 2 or 4), from row-major `position` on.
 void gather_strided(void* packed, const void* strided, const Strides& strides, int element_size,
                     std::int64_t position, std::int64_t count);
 void scatter_strided(void* strided, const void* packed, const Strides& strides, int element_size,

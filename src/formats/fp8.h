@@ -85,19 +85,9 @@ struct Float8 : ScaledRange<largest_value> {
     // Floats next to `rounder` are as far apart as this binade's codes, so the addition rounds.
     const UInt<F> rounder = binade + (std::uint32_t{dropped} << 23);
     const UInt<F> steps = to_bits(magnitude + from_bits(rounder)) - rounder;
-    return with_sign_and_nan(steps + ((binade - smallest_normal_bits) >> dropped), x);
-  }
-
-  // One of the two neighbouring codes, with the scaled value as its expectation.
-  template <class F, class Inverse>
-  static PUMICE_INLINE Int<F> encode_stochastic(F x, Inverse inverse, UInt<F> noise) {
-    const F magnitude = Float8::clamped_magnitude(x, inverse);
-    const F smallest_normal = broadcast<F>(from_bits(smallest_normal_bits));
-    // Subnormals are spaced like the lowest normal binade, so they are rounded there.
-    const UInt<F> bits = select(magnitude < smallest_normal,
-                                to_bits(magnitude + smallest_normal) - (1U << 23),
-                                to_bits(magnitude));
-    return with_sign_and_nan((bits - bias_bits + (noise >> (32 - dropped))) >> dropped, x);
+    const UInt<F> code = steps + ((binade - smallest_normal_bits) >> dropped);
+    const UInt<F> nan = select(is_non_finite(x), broadcast<UInt<F>>(0x7FU), UInt<F>{});
+    return as_signed(code | nan | ((to_bits(x) >> 24) & 0x80U));
   }
 
   static PUMICE_INLINE float read(Storage stored) { return decode<float>(stored); }
@@ -120,12 +110,6 @@ struct Float8 : ScaledRange<largest_value> {
   static constexpr std::uint32_t bias = (1U << (6 - mantissa_bits)) - 1;
   static constexpr std::uint32_t bias_bits = (127 - bias) << 23;
   static constexpr std::uint32_t smallest_normal_bits = bias_bits + (1U << 23);
-
-  template <class F>
-  static PUMICE_INLINE Int<F> with_sign_and_nan(UInt<F> magnitude, F x) {
-    const UInt<F> nan = select(is_non_finite(x), broadcast<UInt<F>>(0x7FU), UInt<F>{});
-    return as_signed(magnitude | nan | ((to_bits(x) >> 24) & 0x80U));
-  }
 };
 
 using E4M3 = Float8<3, 448, 0x7F>;

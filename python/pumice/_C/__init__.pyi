@@ -1,4 +1,5 @@
 # One stub for each file of bindings/.
+from pumice._C._fp8 import *  # noqa: F403
 from pumice._C._norm import *  # noqa: F403
 from pumice._C._optim import *  # noqa: F403
 from pumice._C._runtime import *  # noqa: F403

@@ -1,0 +1,232 @@
+"""What torch's operators do to a scaled tensor. A write either takes effect or raises."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from pumice.fp8 import _kernels
+from pumice.fp8._kernels import DTYPES, Encoded
+from pumice.fp8._store import Store
+
+if TYPE_CHECKING:
+    from pumice.fp8._tensor import ScaledTensor
+
+aten = torch.ops.aten
+Handler = Callable[..., Any]
+
+
+def run(func: Any, args: Any, kwargs: Any) -> Any:
+    return _handler(func)(func, *args, **kwargs)
+
+
+def is_scaled(value: object) -> TypeGuard["ScaledTensor"]:
+    return isinstance(getattr(value, "_store", None), Store)
+
+
+def copied_store(tensor: "ScaledTensor", copy: Callable[[Tensor], Tensor]) -> Store:
+    """Holds just the tensor's own elements. With scales by row they must be all."""
+    store = tensor._store
+    own = _kernels.Cast(store.payload_of(tensor).contiguous(), store.scale, store.amax)
+    return Store.of(own, store.format).mapped(copy)
+
+
+def on_decoded(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = tree_map(_decoded, (args, kwargs))
+    return func(*args, **kwargs)
+
+
+@functools.cache
+def _handler(func: Any) -> Handler:
+    if func in _SPECIAL:
+        return _SPECIAL[func]
+    if func.namespace == "c10d":
+        return _collective
+    if torch.Tag.inplace_view in func.tags:
+        return _refuse
+    if func._schema.is_mutable:
+        return _in_place
+    return _view if func.is_view else on_decoded
+
+
+def _decoded(value: Any) -> Any:
+    return value._store.read(value, value.dtype) if is_scaled(value) else value
+
+
+def _refuse(func: Any, /, *args: Any, **kwargs: Any) -> None:
+    raise RuntimeError(f"{func} cannot be applied to a ScaledTensor; call dequantize() first")
+
+
+def _view(func: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # In inference mode, operators such as `to` and `reshape` arrive whole.
+    result = func.decompose(tensor, *args, **kwargs)
+    if result is not NotImplemented:
+        return result
+    store = tensor._store
+    start = store.payload.storage_offset()
+
+    def wrap(view: Tensor) -> Any:
+        return _alias(tensor, (view.shape, view.stride(), view.storage_offset() - start))
+
+    result = func(store.payload_of(tensor), *args, **kwargs)
+    return wrap(result) if isinstance(result, Tensor) else [wrap(view) for view in result]
+
+
+def _alias(tensor: "ScaledTensor", layout: Any) -> "ScaledTensor":
+    if torch.is_inference_mode_enabled() and not tensor.is_inference():
+        # A view shares its base's version counter, which an inference tensor cannot have.
+        with torch.inference_mode(False):
+            return tensor._wrap(tensor._store, tensor.dtype, layout)
+    return tensor._wrap(tensor._store, tensor.dtype, layout)
+
+
+def _as_strided(
+    func: Any, tensor: "ScaledTensor", size: Any, stride: Any, storage_offset: int | None = None
+) -> "ScaledTensor":
+    offset = tensor.storage_offset() if storage_offset is None else storage_offset
+    return _alias(tensor, (size, stride, offset))
+
+
+def _detach(func: Any, tensor: "ScaledTensor") -> "ScaledTensor":
+    return _alias(tensor, (tensor.shape, tensor.stride(), tensor.storage_offset()))
+
+
+def _copy_out(func: Any, tensor: "ScaledTensor", /, *args: Any, **options: Any) -> Any:
+    """clone, a move, a change of dtype, or pinning."""
+    dtype = options.get("dtype") or tensor.dtype
+    plain_order = (None, torch.preserve_format, torch.contiguous_format)
+    separable = not tensor.per_row or tensor._store.is_whole(tensor)
+    if dtype not in DTYPES or options.get("memory_format") not in plain_order or not separable:
+        return on_decoded(func, tensor, *args, **options)
+    options.pop("dtype", None)
+    return tensor._wrap(copied_store(tensor, lambda part: func(part, *args, **options)), dtype)
+
+
+def _on_parts(func: Any, tensor: "ScaledTensor", /, *args: Any, **kwargs: Any) -> Any:
+    return [func(part, *args, **kwargs) for part in tensor._store.parts()][0]  # noqa: RUF015
+
+
+def _copy(func: Any, target: Any, source: Any, non_blocking: bool = False) -> Any:
+    if not is_scaled(target):
+        return func(target, _decoded(source), non_blocking)
+    store = target._store
+    source = source.to(target.device)
+    if not is_scaled(source) or source._store is store or source.per_row or store.per_row:
+        values = _decoded(source)
+        values = values if values.dtype in DTYPES else values.float()
+        store.write(target, Encoded(values.resolve_neg().expand(target.shape)))
+    elif source.format == store.format and store.is_covered_by(target):
+        store.writable_payload_of(target).copy_(source._store.payload_of(source))
+        store.scale.copy_(source.scale)
+        store.amax.copy_(source.amax)
+    else:
+        store.write(target, source.expand(target.shape)._encoded(), source._amax_for_recast())
+    return target
+
+
+def _zero(func: Any, tensor: "ScaledTensor") -> Any:
+    if not tensor._store.is_covered_by(tensor):
+        return _in_place(func, tensor)
+    tensor._store.payload.zero_()
+    tensor._store.scale.fill_(1)
+    tensor._store.amax.zero_()
+    return tensor
+
+
+def _multiply(func: Any, tensor: Any, factor: Any) -> Any:
+    one_number = not isinstance(factor, Tensor) or factor.numel() == 1
+    if not (is_scaled(tensor) and one_number and tensor._store.is_covered_by(tensor)):
+        return _in_place(func, tensor, factor)
+    if isinstance(factor, Tensor):
+        factor = _decoded(factor).reshape(()).float()
+    if func.overloadpacket is aten.div_:
+        factor = torch.as_tensor(factor, dtype=torch.float32, device=None).reciprocal()
+    tensor._store.multiply(factor)
+    return tensor
+
+
+def _multiply_each(func: Any, tensors: list[Tensor], factor: Any) -> None:
+    for tensor in tensors:
+        _multiply(aten.mul_.Tensor, tensor, factor)
+
+
+def _check_and_unscale(
+    func: Any, tensors: list[Tensor], found_inf: Tensor, inverse_scale: Tensor
+) -> None:
+    """GradScaler's. An amax is not finite just where a value is not."""
+    checked = []
+    for tensor in tensors:
+        if not is_scaled(tensor):
+            checked.append(tensor)
+        elif tensor._store.is_covered_by(tensor):
+            tensor.scale.mul_(inverse_scale.reshape(()))
+            checked.append(tensor.amax)
+        else:
+            _in_place(func, [tensor], found_inf, inverse_scale)
+    for dtype in dict.fromkeys(tensor.dtype for tensor in checked):
+        func([tensor for tensor in checked if tensor.dtype == dtype], found_inf, inverse_scale)
+
+
+def _in_place(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    written = [
+        args[i] if i < len(args) else kwargs.get(argument.name)
+        for i, argument in enumerate(func._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+    return _write_back(func, func, written, args, kwargs)
+
+
+def _collective(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Their schemas do not say that they write to their first argument, and they return early."""
+
+    def finish(*args: Any, **kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        work = result[-1] if isinstance(result, tuple) else result
+        work = torch.distributed.Work.unbox(work)
+        if work is not None:
+            work.wait()
+        return result
+
+    written = [] if func.overloadpacket.__name__ == "send" else [args[0]]
+    return _write_back(func, finish, written, args, kwargs)
+
+
+def _write_back(func: Any, call: Handler, written: list[Any], args: Any, kwargs: Any) -> Any:
+    targets = {id(leaf): leaf for leaf in tree_leaves(written) if is_scaled(leaf)}
+    values = {key: _decoded(target) for key, target in targets.items()}
+    args, kwargs = tree_map(
+        lambda leaf: values[id(leaf)] if id(leaf) in values else _decoded(leaf), (args, kwargs)
+    )
+    result = call(*args, **kwargs)
+    if any(values[key].shape != target.shape for key, target in targets.items()):
+        raise RuntimeError(f"{func} cannot resize a ScaledTensor")
+    for key, target in targets.items():
+        target._store.write(target, Encoded(values[key]))
+    owners = {id(values[key]): target for key, target in targets.items()}
+    return tree_map(lambda leaf: owners.get(id(leaf), leaf), result)
+
+
+_SPECIAL: dict[Any, Handler] = {
+    aten.detach.default: _detach,
+    aten.alias.default: _detach,
+    aten.as_strided.default: _as_strided,
+    aten.view.dtype: _refuse,
+    aten._neg_view.default: _refuse,
+    aten.clone.default: _copy_out,
+    aten._to_copy.default: _copy_out,
+    aten._pin_memory.default: _copy_out,
+    aten.is_pinned.default: _on_parts,
+    aten.record_stream.default: _on_parts,
+    aten.copy_.default: _copy,
+    aten.zero_.default: _zero,
+    aten.mul_.Tensor: _multiply,
+    aten.mul_.Scalar: _multiply,
+    aten.div_.Tensor: _multiply,
+    aten.div_.Scalar: _multiply,
+    aten._foreach_mul_.Scalar: _multiply_each,
+    aten._foreach_mul_.Tensor: _multiply_each,
+    aten._amp_foreach_non_finite_check_and_unscale_.default: _check_and_unscale,
+}

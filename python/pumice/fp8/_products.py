@@ -1,0 +1,147 @@
+"""Matrix products of FP8 operands: by `torch._scaled_mm`, or of the same values decoded."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pumice.fp8 import _kernels
+from pumice.fp8._kernels import Format
+from pumice.fp8._quantize import encoded
+from pumice.fp8._tensor import ScaledTensor
+
+_FLOAT8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+_ALIGNMENT = 16
+
+
+@functools.cache
+def has_fp8(device: torch.device) -> bool:
+    # ROCm's FP8 formats are others.
+    on_nvidia = device.type == "cuda" and torch.version.hip is None
+    return on_nvidia and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+class Operand(NamedTuple):
+    """A matrix whose rows are summed along: a payload, its values, or both."""
+
+    payload: Tensor | None
+    scale: Tensor
+    format: Format
+    decoded: Tensor | None = None
+
+
+class Operands(NamedTuple):
+    straight: Operand
+    transposed: Operand
+    amax: Tensor
+
+
+class Multiplier(NamedTuple):
+    """How one call of a layer casts and multiplies. Results have `dtype`."""
+
+    native: bool
+    per_row: bool
+    dtype: torch.dtype
+
+    def cast(
+        self,
+        x: Tensor,
+        format: Format,
+        *,
+        straight: bool,
+        transposed: bool,
+        history: Tensor | None = None,
+        keep: bool = False,
+    ) -> Operands:
+        """Makes only the operands asked for. With `keep` the transposed one has a payload."""
+        source = encoded(x)
+        if self.per_row:
+            other = source._replace(values=source.values.t())
+            rows = self._by_rows(source, format) if straight else None
+            columns = self._by_rows(other, format) if transposed else None
+            absent = Operand(None, x, format)
+            return Operands(rows or absent, columns or absent, x)
+
+        known_amax = None
+        if isinstance(x, ScaledTensor) and not x.per_row and history is None:
+            if self.native and not transposed and x.format == format:
+                stored = Operand(source.values.contiguous(), x.scale, format)
+                return Operands(stored, Operand(None, x.scale, format), x.amax)
+            known_amax = x.amax
+        new = source.values.new_empty
+        payload = flipped = rounded = None
+        if straight if self.native else keep:
+            payload = new(x.shape, dtype=torch.uint8)
+        if self.native and transposed:
+            flipped = new(x.shape[::-1], dtype=torch.uint8)
+        if not self.native:
+            rounded = new(x.shape, dtype=self.dtype)
+        scale, amax = _kernels.cast_into(
+            source,
+            format,
+            known_amax=known_amax,
+            history=history,
+            payload=payload,
+            transposed=flipped,
+            rounded=rounded,
+        )
+        flipped = flipped if self.native else _transpose(payload)
+        first = Operand(payload, scale, format, rounded)
+        return Operands(first, Operand(flipped, scale, format, _transpose(rounded)), amax)
+
+    def multiply(
+        self, left: Operand, right: Operand, bias: Tensor | None = None, wide: bool = False
+    ) -> Tensor:
+        """left @ right.T + bias. `wide` asks for float32 where that costs no arithmetic."""
+        if self.native:
+            product = _scaled_product(left, right, torch.float32 if wide else self.dtype)
+            return product if bias is None else product.add_(bias)
+        first, second = self._decoded(left), self._decoded(right).t()
+        if bias is None:
+            return torch.mm(first, second)
+        return torch.addmm(bias.to(self.dtype), first, second)
+
+    def _by_rows(self, source: _kernels.Encoded, format: Format) -> Operand:
+        payload, scale, _ = _kernels.cast(source, format, per_row=True)
+        return Operand(payload, scale, format)
+
+    def _decoded(self, operand: Operand) -> Tensor:
+        payload, scale, format, decoded = operand
+        if decoded is not None:
+            return decoded
+        assert payload is not None
+        if payload.is_contiguous():
+            return _kernels.decode(payload, scale, format, self.dtype)
+        return _kernels.decode(payload.t(), scale, format, self.dtype).t()
+
+
+def _transpose(matrix: Tensor | None) -> Tensor | None:
+    return None if matrix is None else matrix.t()
+
+
+def _scaled_product(left: Operand, right: Operand, dtype: torch.dtype) -> Tensor:
+    assert left.payload is not None
+    assert right.payload is not None
+    columns, inner = right.payload.shape
+    extra_columns, extra_inner = -columns % _ALIGNMENT, -inner % _ALIGNMENT
+    first = _padded(left.payload, 0, extra_inner).view(_FLOAT8[left.format])
+    second = _padded(right.payload, extra_columns, extra_inner).view(_FLOAT8[right.format]).t()
+    if left.scale.dim() == 0:
+        product = torch._scaled_mm(first, second, left.scale, right.scale, out_dtype=dtype)
+    else:
+        column_scales = _padded(right.scale, extra_columns, 0).view(1, -1)
+        if dtype == torch.bfloat16:
+            product = torch._scaled_mm(first, second, left.scale, column_scales, out_dtype=dtype)
+        else:
+            # Cards apply scales by row only to bfloat16 results.
+            one = left.scale.new_ones(())
+            product = torch._scaled_mm(first, second, one, one, out_dtype=torch.float32)
+            product = product.mul_(left.scale).mul_(column_scales).to(dtype)
+    if extra_columns == 0:
+        return product
+    return product[:, :columns].clone(memory_format=torch.contiguous_format)
+
+
+def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
+    return torch.nn.functional.pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix

@@ -1,0 +1,263 @@
+"""A tensor that is stored as a low-precision payload and a scale."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, ClassVar, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from pumice.fp8 import _dispatch, _kernels
+from pumice.fp8._kernels import DTYPES, STORAGE, Encoded, Format
+from pumice.fp8._store import Store
+
+_FORMAT_VERSION = 1
+_Scaled = TypeVar("_Scaled", bound="ScaledTensor")
+
+
+class ScaledTensor(Tensor):
+    """`payload * scale`, which torch sees as a tensor of `dtype`. `quantize` makes one.
+
+    Views, clones and moves stay scaled; other operations give ordinary tensors. An operation in
+    place decodes, computes and quantizes again, except that multiplying or dividing by one number
+    changes only the scale.
+
+    Args:
+        payload: Contiguous; uint8 for the FP8 formats, else float16. It is not copied.
+        scale: float32, of shape `()`, or `[..., 1]` for one a row.
+        amax: The largest magnitude before rounding, like `scale`. It is not finite if a value
+            was not.
+    """
+
+    _store: Store
+    # Names a class in pickles.
+    _kinds: ClassVar[dict[str, type["ScaledTensor"]]] = {}
+    _kind: ClassVar[str] = "tensor"
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(
+        cls,
+        payload: Tensor,
+        scale: Tensor,
+        amax: Tensor,
+        format: Format,
+        dtype: torch.dtype = torch.float32,
+    ) -> "ScaledTensor":
+        _check_parts(payload, scale, amax, format, dtype)
+        return cls._wrap(Store.of(_kernels.Cast(payload, scale, amax), format), dtype)
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        pass
+
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        if kind is not None:
+            cls._kind = kind
+            cls._kinds[kind] = cls
+
+    @classmethod
+    def _wrap(
+        cls: type[_Scaled],
+        store: Store,
+        dtype: torch.dtype,
+        layout: tuple[Sequence[int], Sequence[int], int] | None = None,
+    ) -> _Scaled:
+        """`layout` holds a view's shape, strides and offset."""
+        shape, strides, offset = layout or (store.payload.shape, store.payload.stride(), 0)
+        result = Tensor._make_wrapper_subclass(
+            cls, shape, strides, offset, dtype=dtype, device=store.payload.device
+        )
+        result._store = store
+        return result
+
+    @property
+    def payload(self) -> Tensor:
+        return self._store.writable_payload_of(self)
+
+    @property
+    def scale(self) -> Tensor:
+        """A view has the scale of the tensor that it was taken from."""
+        return self._store.scale
+
+    @property
+    def amax(self) -> Any:  # type: ignore[override]
+        """Hides the method of that name; `torch.amax` still works."""
+        return self._store.amax
+
+    @property
+    def format(self) -> Format:
+        return self._store.format
+
+    @property
+    def per_row(self) -> bool:
+        return self._store.per_row
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """An ordinary copy, through which gradients flow."""
+        dtype = self.dtype if dtype is None else dtype
+        if self.requires_grad and torch.is_grad_enabled():
+            return cast(Tensor, _Dequantize.apply(self, dtype))  # type: ignore[no-untyped-call]
+        return self._store.read(self, dtype)
+
+    def recast(self, format: Format) -> "ScaledTensor":
+        """A copy in another format, outside autograd."""
+        _kernels.check_format("recast", "format", format)
+        if format == self.format and self._store.is_whole(self):
+            return ScaledTensor._wrap(self._store.mapped(Tensor.clone), self.dtype)
+        known_amax = self._amax_for_recast()
+        parts = _kernels.cast(self._encoded(), format, per_row=self.per_row, known_amax=known_amax)
+        return ScaledTensor._wrap(Store.of(parts, format), self.dtype)
+
+    def recast_(self: _Scaled, format: Format) -> _Scaled:
+        """Changes the format of this tensor, and of all that share its memory."""
+        store = self._store
+        if format != store.format:
+            recast = ScaledTensor._wrap(store, self.dtype).recast(format)._store
+            store.payload, store.scale, store.amax = recast.parts()
+            store.format = format
+            torch.autograd.graph.increment_version(self)
+        return self
+
+    def _encoded(self) -> Encoded:
+        if self.per_row:
+            return Encoded(self._store.read(self, torch.float32))
+        return Encoded(self._store.payload_of(self), self.format, self.scale)
+
+    def _amax_for_recast(self) -> Tensor | None:
+        """Rounding to float16 hardly moves the amax, so that pass is saved."""
+        reusable = self.format == "float16" and self._store.is_covered_by(self)
+        return self._store.amax if reusable else None
+
+    @property
+    def data(self) -> Tensor:
+        return cast(Tensor, vars(torch._C.TensorBase)["data"].__get__(self))
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if not isinstance(value, ScaledTensor):
+            raise TypeError(
+                "a ScaledTensor cannot share memory with an ordinary tensor, so one cannot be "
+                "assigned to its .data; write values with .copy_(), or keep the weights ordinary "
+                "with Recipe(weight_format=None)"
+            )
+        vars(torch._C.TensorBase)["data"].__set__(self, value)
+        self._store = value._store
+
+    def share_memory_(self: _Scaled) -> _Scaled:
+        self._store.mapped(Tensor.share_memory_)
+        return self
+
+    def tolist(self) -> list[Any]:
+        return self._store.read(self, self.dtype).tolist()
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        values = self._store.read(self, self.dtype).requires_grad_(self.requires_grad)
+        return f"ScaledTensor({self.format}, {values!r})"
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return _dispatch.run(func, args, kwargs or {})
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["payload", "scale", "amax"], (self._kind, self.format, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        parts: dict[str, Tensor], context: Any, shape: Any, strides: Any
+    ) -> "ScaledTensor":
+        kind, format, dtype = context
+        return ScaledTensor._kinds[kind]._wrap(Store.of(_kernels.Cast(**parts), format), dtype)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ScaledTensor":
+        if not self.is_leaf:
+            raise RuntimeError("deepcopy: expected a ScaledTensor that is a leaf; detach it first")
+        state = copy.deepcopy(vars(self), memo)
+        layout = (self.shape, self.stride(), self.storage_offset())
+        result = self._wrap(state["_store"], self.dtype, layout)
+        vars(result).update(state)
+        result.requires_grad_(self.requires_grad)
+        if self.grad is not None:
+            result.grad = copy.deepcopy(self.grad, memo)
+        return result
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        store = self._store
+        layout: Any = (tuple(self.shape), self.stride(), self.storage_offset())
+        if not store.per_row and not store.is_whole(self):
+            store, layout = _dispatch.copied_store(self, Tensor.clone), None
+        self._clear_non_serializable_cached_data()  # type: ignore[no-untyped-call]
+        saved = {
+            "version": _FORMAT_VERSION,
+            "kind": self._kind,
+            "parts": (*store.parts(), self.format, self.dtype),
+            "layout": layout,
+            "requires_grad": self.requires_grad,
+            "attributes": {name: value for name, value in vars(self).items() if name != "_store"},
+        }
+        return _rebuild, (saved,)
+
+    # Tensor's own would return this very tensor where the dtype matches.
+    def bfloat16(self, memory_format: Any = torch.preserve_format) -> Tensor:
+        return self.dequantize(torch.bfloat16).to(memory_format=memory_format)
+
+    def half(self, memory_format: Any = torch.preserve_format) -> Tensor:
+        return self.dequantize(torch.float16).to(memory_format=memory_format)
+
+    def float(self, memory_format: Any = torch.preserve_format) -> Tensor:
+        return self.dequantize(torch.float32).to(memory_format=memory_format)
+
+
+ScaledTensor._kinds[ScaledTensor._kind] = ScaledTensor
+
+
+class _Dequantize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: ScaledTensor, dtype: torch.dtype) -> Tensor:
+        return tensor._store.read(tensor, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def _check_parts(
+    payload: Tensor, scale: Tensor, amax: Tensor, format: Format, dtype: torch.dtype
+) -> None:
+    _kernels.check_format("ScaledTensor", "format", format)
+
+    def require(holds: bool, argument: str, expected: str, part: Any) -> None:
+        if not holds:
+            raise ValueError(
+                f"ScaledTensor: expected {argument} to be {expected}, "
+                f"got {part.dtype} of shape {list(part.shape)} on {part.device}"
+            )
+
+    if dtype not in DTYPES:
+        raise ValueError(
+            f"ScaledTensor: expected dtype to be float32, bfloat16 or float16, got {dtype}"
+        )
+    fits = payload.dtype == STORAGE[format] and payload.is_contiguous()
+    require(fits, "payload", f"contiguous {STORAGE[format]}", payload)
+    shape = (*payload.shape[:-1], 1) if scale.dim() > 0 else ()
+    expected = f"contiguous float32 of shape {list(shape)} on {payload.device}"
+    for name, part in (("scale", scale), ("amax", amax)):
+        fits = (part.dtype, part.shape, part.device) == (torch.float32, shape, payload.device)
+        require(fits and part.is_contiguous(), name, expected, part)
+
+
+def _rebuild(saved: dict[str, Any]) -> ScaledTensor:
+    """Checkpoints name this function."""
+    if saved["version"] != _FORMAT_VERSION:
+        raise ValueError(
+            f"this ScaledTensor was saved in format version {saved['version']}, "
+            f"and this Pumice reads version {_FORMAT_VERSION}"
+        )
+    whole = ScaledTensor._kinds[saved["kind"]](*saved["parts"])
+    result = whole._wrap(whole._store, whole.dtype, saved["layout"])
+    vars(result).update(saved["attributes"])
+    result.requires_grad_(saved["requires_grad"])
+    return result
+
+
+torch.serialization.add_safe_globals([_rebuild])

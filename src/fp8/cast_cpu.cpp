@@ -1,0 +1,220 @@
+#include "core/parallel.h"
+#include "fp8/spans_cpu.h"
+
+namespace pumice::PUMICE_TARGET {
+namespace {
+
+// Each row of the transposed payload gets at least a cache line from a tile.
+constexpr CastTiling square_tiling{64, 256};
+
+template <class Body>
+void for_each_tile(const EncodedMatrix& matrix, CastTiling tiling, const Body& body) {
+  const std::int64_t across = tiling.across(matrix);
+  parallel_tasks(tiling.count(matrix),
+                 [&](std::int64_t task) { body(tiling.at(matrix, task / across, task % across)); });
+}
+
+// NOLINTNEXTLINE(readability-non-const-parameter)
+void raise_to(std::int32_t* target, std::int32_t bits) {
+  std::int32_t seen = __atomic_load_n(target, __ATOMIC_RELAXED);
+  while (seen < bits && !__atomic_compare_exchange_n(target, &seen, bits, true, __ATOMIC_RELAXED,
+                                                     __ATOMIC_RELAXED)) {
+  }
+}
+
+float input_scale_of(const CastJob& job) {
+  return job.input_scale == nullptr ? 1.0F : *job.input_scale;
+}
+
+void measure_columns(const CastJob& job, const CastTile& tile) {
+  alignas(64) float buffer[span_size];
+  alignas(64) float largest[square_tiling.columns] = {};
+  for (int row = 0; row < tile.rows; ++row) {
+    for_each_span(job.input, tile, row, [&](std::int64_t position, int, int count) {
+      const float* x = read_span(job.input, position, count, input_scale_of(job), buffer);
+      for (int i = 0; i < count; i += lanes) {
+        const Ints bits = max(magnitude_bits(load(x + i)), magnitude_bits(load(largest + i)));
+        store(largest + i, from_bits(as_unsigned(bits)));
+      }
+    });
+  }
+  for (int i = 0; i < tile.columns; ++i) {
+    raise_to(job.amax_bits + tile.column + i, magnitude_bits(largest[i]));
+  }
+}
+
+void measure(const CastJob& job, const CastTile& tile) {
+  if (job.scaling == Scaling::column) {
+    measure_columns(job, tile);
+    return;
+  }
+  alignas(64) float buffer[span_size];
+  for (int row = 0; row < tile.rows; ++row) {
+    Ints largest{};
+    for_each_span(job.input, tile, row, [&](std::int64_t position, int, int count) {
+      const float* x = read_span(job.input, position, count, input_scale_of(job), buffer);
+      largest = largest_in_span(x, count, largest);
+    });
+    raise_to(job.amax_bits + (job.scaling == Scaling::row ? tile.row + row : 0),
+             reduce_max(largest));
+  }
+}
+
+// A square of one 64-bit word a row, by exchanging ever smaller blocks across the diagonal.
+template <class Storage>
+PUMICE_INLINE void transpose_square(Storage* to, std::int64_t to_stride, const Storage* from) {
+  constexpr int side = 8 / sizeof(Storage);
+  std::uint64_t words[side];
+  PUMICE_UNROLL
+  for (std::int64_t i = 0; i < side; ++i) memcpy(&words[i], from + (i * square_tiling.columns), 8);
+  PUMICE_UNROLL
+  for (int block = side / 2; block > 0; block /= 2) {
+    const int shift = block * 64 / side;
+    const std::uint64_t low_blocks = ~std::uint64_t{0} / ((std::uint64_t{1} << shift) + 1);
+    PUMICE_UNROLL
+    for (int i = 0; i < side; ++i) {
+      if ((i & block) != 0) continue;
+      const std::uint64_t difference = ((words[i] >> shift) ^ words[i | block]) & low_blocks;
+      words[i] ^= difference << shift;
+      words[i | block] ^= difference;
+    }
+  }
+  PUMICE_UNROLL
+  for (int i = 0; i < side; ++i) memcpy(to + (i * to_stride), &words[i], 8);
+}
+
+template <class Storage>
+void write_transposed(const CastJob& job, const CastTile& tile, const Storage* codes) {
+  constexpr int side = 8 / sizeof(Storage);
+  constexpr std::int64_t pitch = square_tiling.columns;
+  const std::int64_t stride = job.input.rows;
+  Storage* const to = static_cast<Storage*>(job.transposed) + (tile.column * stride) + tile.row;
+  for (int column = 0; column < tile.columns; column += side) {
+    const int columns = min(side, tile.columns - column);
+    int row = 0;
+    for (; columns == side && row + side <= tile.rows; row += side) {
+      transpose_square(to + (column * stride) + row, stride, codes + (row * pitch) + column);
+    }
+    for (; row < tile.rows; ++row) {
+      for (int i = column; i < column + columns; ++i) {
+        to[(i * stride) + row] = codes[(row * pitch) + i];
+      }
+    }
+  }
+}
+
+template <class Format>
+float scale_from(std::int32_t amax_bits) {
+  return Format::scale_for(from_bits(as_unsigned(amax_bits)));
+}
+
+// Encodes into `codes`, and from there fills the outputs that are not transposed.
+template <class Format>
+void cast_span(const CastJob& job, const float* x, std::int64_t position, int count, float scale,
+               typename Format::Storage* codes) {
+  using Storage = typename Format::Storage;
+  auto* const payload = static_cast<Storage*>(job.payload);
+  const bool direct = payload != nullptr && job.transposed == nullptr && count % span_step == 0;
+  if (direct) codes = payload + position;
+  encode_span<Format>(codes, x, count, inverse_of_power(scale));
+  if (payload != nullptr && !direct) memcpy(payload + position, codes, count * sizeof(Storage));
+  if (job.rounded != nullptr) {
+    alignas(64) float buffer[span_size];
+    float* const rounded = staging_for(job.rounded, job.rounded_dtype, position, count, buffer);
+    widen_span(encoding_of(job.format), rounded, codes, count, scale);
+    write_span(job.rounded, job.rounded_dtype, position, rounded, count);
+  }
+}
+
+// With `delayed_bits` the scale is known already, and the tile is measured on the way.
+template <class Format>
+void cast(const CastJob& job, const CastTile& tile, std::int32_t delayed_bits) {
+  alignas(64) typename Format::Storage codes[square_tiling.rows * square_tiling.columns];
+  alignas(64) float buffer[span_size];
+  alignas(64) float inverses[square_tiling.columns];
+  const bool by_column = job.scaling == Scaling::column;
+  for (int i = 0; by_column && i < square_tiling.columns; ++i) {
+    const std::int32_t bits = i < tile.columns ? job.amax_bits[tile.column + i] : 0;
+    inverses[i] = inverse_of_power(scale_from<Format>(bits));
+  }
+  Ints largest{};
+  for (std::int64_t row = 0; row < tile.rows; ++row) {
+    std::int32_t amax_bits = delayed_bits;
+    if (delayed_bits == 0 && !by_column) {
+      amax_bits = job.amax_bits[job.scaling == Scaling::row ? tile.row + row : 0];
+    }
+    const float scale = scale_from<Format>(amax_bits);
+    auto* const row_codes = codes + (job.transposed == nullptr ? 0 : row * square_tiling.columns);
+    for_each_span(job.input, tile, static_cast<int>(row), [&](std::int64_t at, int, int count) {
+      const float* x = read_span(job.input, at, count, input_scale_of(job), buffer);
+      if (delayed_bits != 0) largest = largest_in_span(x, count, largest);
+      if (by_column) {
+        for (int i = 0; i < round_up(count, span_step); i += lanes) {
+          store(buffer + i, load(x + i) * load(inverses + i));
+        }
+        x = buffer;
+      }
+      cast_span<Format>(job, x, at, count, scale, row_codes);
+    });
+  }
+  if (delayed_bits != 0) raise_to(job.amax_bits, reduce_max(largest));
+  if (job.transposed != nullptr) write_transposed(job, tile, codes);
+}
+
+void sum_span(const SumJob& job, std::int64_t row, std::int64_t position, int count) {
+  alignas(64) float buffer[span_size];
+  alignas(64) float next[span_size];
+  float* const sum = staging_for(job.output, job.dtype, position, count, buffer);
+  const float* const scales = job.scales + row;
+  EncodedMatrix term = job.first;
+  read_span(term, position, count, *scales, sum);
+  for (std::int64_t t = 1; t < job.terms; ++t) {
+    term.data = static_cast<const char*>(term.data) + job.term_bytes;
+    read_span(term, position, count, scales[t * term.rows], next);
+    for (int i = 0; i < count; i += lanes) store(sum + i, load(sum + i) + load(next + i));
+  }
+  if (job.factor != 1) widen_span<Float32>(sum, sum, count, job.factor);
+  write_span(job.output, job.dtype, position, sum, count);
+}
+
+}  // namespace
+
+void run_cast(const CastJob& job, Stream /*stream*/) {
+  const bool by_column = job.scaling == Scaling::column;
+  const CastTiling long_tiling = by_column ? square_tiling : tiling_by_rows(job.input);
+  const CastTiling tiling = job.transposed == nullptr ? long_tiling : square_tiling;
+  const std::int32_t delayed_bits = delayed_amax_bits(job);
+  // A tile of whole rows is cast while measuring has left it in the cache.
+  const bool measures_each_tile = job.measures && job.scale != nullptr &&
+                                  job.scaling == Scaling::row && tiling.across(job.input) == 1;
+  for (std::int64_t i = 0; job.measures && i < job.scales; ++i) job.amax_bits[i] = 0;
+  if (job.measures && delayed_bits == 0 && !measures_each_tile) {
+    for_each_tile(job.input, long_tiling, [&](const CastTile& tile) { measure(job, tile); });
+  }
+  if (job.scale == nullptr) return;
+  with_scaled_format(job.format, [&]<class Format>(Format) {
+    for_each_tile(job.input, tiling, [&](const CastTile& tile) {
+      if (measures_each_tile) measure(job, tile);
+      cast<Format>(job, tile, delayed_bits);
+    });
+    for (std::int64_t i = 0; i < job.scales; ++i) {
+      job.scale[i] = scale_from<Format>(delayed_bits == 0 ? job.amax_bits[i] : delayed_bits);
+    }
+  });
+}
+
+void run_sum(const SumJob& job, Stream /*stream*/) {
+  for_each_tile(job.first, tiling_by_rows(job.first), [&](const CastTile& tile) {
+    for (int row = 0; row < tile.rows; ++row) {
+      for_each_span(job.first, tile, row, [&](std::int64_t position, int, int count) {
+        sum_span(job, tile.row + row, position, count);
+      });
+    }
+  });
+}
+
+void run_record(float* history, std::int64_t window, const float* amax, Stream /*stream*/) {
+  push_amax(history, window, *amax);
+}
+
+}  // namespace pumice::PUMICE_TARGET

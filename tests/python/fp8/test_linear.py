@@ -1,0 +1,260 @@
+import copy
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from fp8 import cast_reference as reference
+from fp8.cast_reference import error
+from pumice import fp8
+from pumice.fp8 import Recipe, ScaledTensor, _products
+
+
+@pytest.fixture(params=["decoded", "scaled_mm"])
+def products(request, monkeypatch):
+    """Both ways to multiply. The CPU's `_scaled_mm` is held to a card's rules."""
+    native, calls, real = request.param == "scaled_mm", [], torch._scaled_mm
+    has_fp8 = _products.has_fp8
+
+    def as_on_a_card(a, b, scale_a, scale_b, out_dtype):
+        assert a.is_contiguous()
+        assert b.t().is_contiguous()
+        assert b.shape[0] % 16 == b.shape[1] % 16 == 0
+        assert b.dtype == torch.float8_e4m3fn
+        assert scale_a.numel() == scale_b.numel() == 1 or out_dtype == torch.bfloat16
+        calls.append(a.dtype)
+        return real(a, b, scale_a, scale_b, out_dtype=out_dtype)
+
+    monkeypatch.setattr(
+        _products, "has_fp8", lambda device: native and (device.type == "cpu" or has_fp8(device))
+    )
+    monkeypatch.setattr(torch, "_scaled_mm", as_on_a_card)
+    return calls if native else None
+
+
+def network(recipe=None, device="cpu"):
+    layers = torch.nn.Linear(24, 32), torch.nn.ReLU(inplace=True), torch.nn.Linear(32, 8)
+    return fp8.convert(torch.nn.Sequential(*layers).to(device), recipe or Recipe())
+
+
+def loss_of(model, seed, device="cpu"):
+    x = torch.randn(2, 8, 24, generator=torch.Generator().manual_seed(seed)).to(device)
+    return (model(x) - x[..., :8]).square().mean()
+
+
+def values_of(model):
+    return torch.cat([p.detach().float().flatten() for p in model.parameters()])
+
+
+def grads_of(model):
+    return torch.cat([p.grad.float().flatten() for p in model.parameters()])
+
+
+@pytest.mark.parametrize("scaling", ["current", "row"])
+@pytest.mark.parametrize("weight_format", ["float16", "e4m3", None])
+def test_both_passes_match_the_reference(device, products, scaling, weight_format):
+    recipe = Recipe(weight_format=weight_format, scaling=scaling)
+    layer = fp8.Linear(40, 21, device=device, recipe=recipe)
+    x = reference.spread(19, 40, device=device).requires_grad_()
+    grad = reference.spread(19, 21, device=device)
+    output = layer(x)
+    output.backward(grad)
+    expected = reference.linear(x, layer.weight.float(), layer.bias, grad, scaling == "row")
+    assert error(output, expected[0]) < 1e-6
+    assert error(x.grad, expected[1]) < 1e-6
+    assert error(layer.bias.grad, grad.sum(0)) < 1e-6
+    if weight_format is None:
+        assert error(layer.weight.grad, expected[2]) < 1e-6
+    else:
+        assert layer.weight.grad.format == "e4m3"
+        assert error(layer.weight.grad, reference.rounded(expected[2], "e4m3")) < 1e-4
+    if products is not None and device.type == "cpu":
+        assert products == [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e5m2]
+
+
+@pytest.mark.parametrize("scaling", ["current", "row"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_gives_its_dtype(products, scaling, dtype):
+    layer = fp8.Linear(32, 20, recipe=Recipe(scaling=scaling, grad_format=None))
+    x, grad = torch.randn(16, 32, requires_grad=True), torch.randn(16, 20).to(dtype)
+    with torch.autocast("cpu", dtype):
+        output = layer(x)
+    output.backward(grad)
+    assert (output.dtype, x.grad.dtype) == (dtype, torch.float32)
+    expected = reference.linear(x, layer.weight.float(), layer.bias, grad, scaling == "row")
+    for actual, wanted in zip((output, x.grad, layer.weight.grad), expected, strict=True):
+        assert error(actual, wanted) < torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("shape", [(8,), (2, 3, 8), (0, 8), (2, 0, 8)])
+def test_any_leading_shape(products, shape):
+    layer, x = fp8.Linear(8, 4), torch.randn(shape, requires_grad=True)
+    output = layer(x)
+    output.sum().backward()
+    assert output.shape == (*shape[:-1], 4)
+    assert x.grad.shape == shape
+    assert layer.weight.grad.any() == (x.numel() > 0)
+
+
+def test_backward_keeps_one_byte_an_input_and_none_if_frozen(products):
+    layer, x = fp8.Linear(64, 32), torch.randn(48, 64, requires_grad=True)
+
+    def saved_bytes():
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+            layer(x)
+        return sum(tensor.nbytes for tensor in saved if tensor is not layer.weight)
+
+    assert saved_bytes() == x.numel() + 4
+    layer.requires_grad_(False)
+    assert saved_bytes() == 0
+
+
+def test_accumulation_goes_on_growing():
+    model = network()
+    loss_of(model, 0).backward()
+    once = grads_of(model)
+    for _ in range(63):
+        loss_of(model, 0).backward()
+    assert model[0].weight.grad.format == "float16"
+    assert error(grads_of(model), 64 * once) < 0.04
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_changes_no_bit(reentrant):
+    plain = network(Recipe(scaling="delayed", window=2))
+    twin = copy.deepcopy(plain)
+    for step in range(4):
+        x = (torch.randn(8, 24) * 3**step).requires_grad_()
+        plain(x).square().sum().backward()
+        checkpoint(twin, x, use_reentrant=reentrant).square().sum().backward()
+        assert torch.equal(grads_of(plain), grads_of(twin))
+    assert all(map(torch.equal, plain.buffers(), twin.buffers()))
+
+
+def test_delayed_scaling_saturates_in_training_but_not_in_eval():
+    layer = fp8.Linear(8, 8, bias=False, recipe=Recipe(scaling="delayed", window=2))
+    x = torch.ones(1, 8)
+    for _ in range(2):
+        (3 * layer(x)).sum().backward()
+    assert (layer.input_history.tolist(), layer.grad_history.tolist()) == ([1, 1], [3, 3])
+    assert error(layer(64 * x), 1.75 * layer(x)) < 1e-6
+    assert error(layer.eval()(64 * x), 64 * layer(x)) < 1e-6
+
+
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
+def test_stock_adamw_trains_as_with_ordinary_weights(options):
+    results = []
+    for recipe in (Recipe(), Recipe(weight_format=None)):
+        torch.manual_seed(1)
+        model = network(recipe)
+        start = values_of(model)
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-2, **options)
+        for step in range(20):
+            optimizer.zero_grad(set_to_none=step < 10)
+            loss_of(model, step).backward()
+            optimizer.step()
+        results.append(values_of(model) - start)
+        assert type(optimizer.state[model[0].weight]["exp_avg"]) is torch.Tensor
+    assert error(*results) < 0.1
+
+
+def test_momentum_of_stock_sgd_is_ordinary():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    loss_of(model, 0).backward()
+    optimizer.step()
+    assert type(optimizer.state[model[0].weight]["momentum_buffer"]) is torch.Tensor
+
+
+@pytest.mark.parametrize("foreach", [None, True])
+def test_torch_clips_the_gradients(device, foreach):
+    model = network(device=device)
+    loss_of(model, 0, device).backward()
+    before = grads_of(model)
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01, foreach=foreach)
+    assert error(norm, before.norm()) < 1e-6
+    assert error(grads_of(model), before * 0.01 / before.norm()) < 1e-5
+
+
+@pytest.mark.parametrize("scaling", ["current", "delayed"])
+def test_grad_scaler_steps_and_skips_an_overflow(device, scaling):
+    model = network(Recipe(scaling=scaling, window=1) if scaling == "delayed" else None, device)
+    # Only FP8 gradients can show the overflow.
+    weights = [model[0].weight, model[2].weight]
+    optimizer, scaler = torch.optim.AdamW(weights), torch.amp.GradScaler(device.type)
+    twin = copy.deepcopy(model)
+    loss_of(twin, 0, device).backward()
+    for factor in (1, float("inf"), 1):
+        before, scale = values_of(model), scaler.get_scale()
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model, 0, device) * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        if twin is not None:
+            assert torch.equal(model[0].weight.grad.float(), twin[0].weight.grad.float())
+            twin = None
+        assert torch.equal(values_of(model), before) == (factor != 1)
+        assert scaler.get_scale() == (scale if factor == 1 else scale / 2)
+
+
+def test_a_saved_run_goes_on_bit_for_bit(tmp_path):
+    def start():
+        model = network(Recipe(scaling="delayed", window=4))
+        return model, torch.optim.AdamW(model.parameters(), 1e-2)
+
+    def train(model, optimizer, steps):
+        for step in steps:
+            optimizer.zero_grad()
+            # The rise saturates only under a history that was kept.
+            (loss_of(model, step) * (1 if step < 20 else 100)).backward()
+            optimizer.step()
+
+    first, second = start(), start()
+    train(*first, range(20))
+    torch.save([part.state_dict() for part in first], tmp_path / "run.pt")
+    for part, state in zip(second, torch.load(tmp_path / "run.pt", weights_only=True), strict=True):
+        part.load_state_dict(state)
+    train(*first, range(20, 25))
+    train(*second, range(20, 25))
+    assert torch.equal(values_of(first[0]), values_of(second[0]))
+
+
+def test_changing_the_weight_before_backward_is_noticed():
+    layer = fp8.Linear(4, 4)
+    output = layer(torch.ones(1, 4, requires_grad=True))
+    layer.weight.detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+
+
+@pytest.mark.slow
+def test_a_compiled_model_gives_the_same():
+    model = network()
+    twin = copy.deepcopy(model)
+    loss_of(model, 0).backward()
+    loss_of(torch.compile(twin, backend="aot_eager"), 0).backward()
+    assert torch.equal(grads_of(model), grads_of(twin))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: fp8.Linear(4, 4)(torch.ones(2, 5)), r"shape \[\.\.\., 4\], got \[2, 5\]"),
+        (lambda: fp8.Linear(4, 4)(torch.ones(4).double()), "got torch.float64"),
+        (lambda: Recipe(scaling="block"), "scaling to be one of"),
+        (lambda: Recipe(grad_format="int8"), "grad_format"),
+        (lambda: Recipe(window=4), "window needs scaling='delayed'"),
+        (lambda: Recipe(scaling="delayed", window=0), "positive integer"),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_a_weight_and_its_gradient_take_three_bytes():
+    layer = fp8.Linear(64, 64)
+    layer(torch.randn(4, 64)).sum().backward()
+    assert isinstance(layer.weight.grad, ScaledTensor)
+    assert layer.weight.payload.nbytes + layer.weight.grad.payload.nbytes == 3 * 64 * 64
