@@ -95,7 +95,8 @@ class Multiplier(NamedTuple):
     ) -> Tensor:
         """left @ right.T + bias. `wide` asks for float32 where that costs no arithmetic."""
         if self.native:
-            product = _scaled_product(left, right, torch.float32 if wide else self.dtype)
+            with torch.autocast(left.scale.device.type, enabled=False):
+                product = _scaled_product(left, right, torch.float32 if wide else self.dtype)
             return product if bias is None else product.add_(bias)
         first, second = self._decoded(left), self._decoded(right).t()
         if bias is None:
