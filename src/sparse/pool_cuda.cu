@@ -149,9 +149,10 @@ PUMICE_DEVICE_INLINE void write_result(const PoolJob& job, std::int64_t list, st
   if (is_mean && channel == 0) job.record[list] = total.count;
 }
 
-// The teams' rows are the shared pieces if `of_pieces`, and otherwise the lists.
+// The teams' rows are the shared pieces if `of_pieces`, and otherwise the lists. Unless told that
+// two blocks a multiprocessor will do, ptxas spills to fit one more.
 template <class Format, int N>
-__global__ void __launch_bounds__(block_threads)
+__global__ void __launch_bounds__(block_threads, 2)
     reduce_lists(__grid_constant__ GridConstant<PoolJob> job, SharedPieces shared, RowTeams teams,
                  bool of_pieces) {
   if (teams.is_idle()) return;
