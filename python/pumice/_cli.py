@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import pumice
+from pumice._train import _arguments as train_arguments
+from pumice._train._arguments import positive_integer as _positive
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,13 +50,16 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.set_defaults(command=_run)
     run.add_argument("script", metavar="SCRIPT", help="all later arguments go to the script")
+
+    train = commands.add_parser(
+        "train",
+        usage="pumice train MODEL.onnx --data FILE.npz --loss LOSS --out TUNED.onnx [options]\n"
+        "       pumice train MODEL.onnx --list",
+        help="fine-tune an ONNX model",
+    )
+    train.set_defaults(command=_train)
+    train_arguments.add_to(train)
     return parser
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
-    return int(text)
 
 
 def _info(options: argparse.Namespace) -> int:
@@ -90,6 +95,25 @@ def _run(options: argparse.Namespace) -> int:
     if not os.path.exists(options.script):
         return _refuse("run", f"cannot open {options.script!r}: no such file")
     return run_script(options.script, options.script_arguments)
+
+
+def _train(options: argparse.Namespace) -> int:
+    try:
+        from pumice._train._command import train
+
+        return train(options)
+    except ModuleNotFoundError as error:
+        if error.name not in ("onnx", "numpy"):
+            raise
+        return _refuse("train", f"{error.name} is missing: pip install 'pumice[onnx]'")
+    except OSError as error:
+        named = error.filename is not None and error.strerror
+        return _refuse("train", f"{error.filename}: {error.strerror}" if named else str(error))
+    except ValueError as error:
+        return _refuse("train", str(error))
+    except KeyboardInterrupt:
+        print("\npumice train: interrupted", file=sys.stderr)
+        return 130
 
 
 def _refuse(command: str, reason: str) -> int:

@@ -26,4 +26,5 @@ ADAPTERS: dict[str, Adapter] = {
     "bitsandbytes": Adapter("pumice.compat._bitsandbytes", "0.50.2", overlays=("optim",)),
     "apex": Adapter("pumice.compat._apex", "0.1", also=("fast_layer_norm",)),
     "spconv": Adapter("pumice.compat._spconv", "2.3.8", also=("cumm",)),
+    "popart": Adapter("pumice.compat._popart", "3.4.0"),
 }

@@ -10,8 +10,29 @@ except ModuleNotFoundError as _error:
     ) from None
 
 from pumice.graph._ir import ModelError, TensorInfo
+from pumice.graph._losses import Loss
+from pumice.graph._matmul import Serialization
 from pumice.graph._model import Model, load
 from pumice.graph._ops import supported_operators
+from pumice.graph._optimizers import LAMB, SGD, Adam, ClipGroup
 from pumice.graph._roles import WeightInfo
+from pumice.graph._session import InferenceSession
+from pumice.graph._training import StepResult, TrainingSession
 
-__all__ = ["Model", "ModelError", "TensorInfo", "WeightInfo", "load", "supported_operators"]
+__all__ = [
+    "LAMB",
+    "SGD",
+    "Adam",
+    "ClipGroup",
+    "InferenceSession",
+    "Loss",
+    "Model",
+    "ModelError",
+    "Serialization",
+    "StepResult",
+    "TensorInfo",
+    "TrainingSession",
+    "WeightInfo",
+    "load",
+    "supported_operators",
+]

@@ -1,0 +1,1 @@
+"""`pumice train`. Only `_arguments` may be imported without the onnx package."""

@@ -1,0 +1,208 @@
+"""Turns the options into a session and its examples. All that can be refused is refused here."""
+
+import argparse
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pumice import graph
+from pumice._train import _data
+from pumice.graph import _losses
+from pumice.graph._ir import needed_for
+from pumice.graph._optimizers import Optimizer
+from pumice.graph._processes import launched_count
+from pumice.graph._session_file import digest
+from pumice.graph._training import resolved_loss
+
+_DEFAULT_BATCH = 32
+# Those of the options that decide the result, and so must not change when a run resumes.
+_DECISIVE = (
+    "optimizer",
+    "lr",
+    "schedule",
+    "weight_decay",
+    "momentum",
+    "clip",
+    "loss_scale",
+    "seed",
+    "eval_mode",
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    """`identity` holds all that decides the result, other than the number of steps."""
+
+    session: graph.TrainingSession
+    loss: graph.Loss | str
+    training: _data.Examples
+    validation: _data.Examples
+    batch_size: int
+    accumulation: int
+    checkpoint: Path
+    identity: dict[str, Any]
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(len(self.training) / self.batch_size)
+
+
+def load_model(options: argparse.Namespace) -> graph.Model:
+    model = graph.load(options.model, split_aliases=options.split_aliases)
+    if options.train or options.freeze:
+        model.set_trainable(options.train or list(model.trainable), exclude=options.freeze)
+    return model
+
+
+def prepare(options: argparse.Namespace, say: Callable[[str], None]) -> Job:
+    if missing := [f"--{n}" for n in ("data", "loss", "out") if getattr(options, n) is None]:
+        raise ValueError(f"these options are required: {', '.join(missing)}")
+    model = load_model(options)
+    checkpoint = options.checkpoint or options.out.with_name(f"{options.out.name}.checkpoint")
+    _check_destinations(options, model, checkpoint)
+
+    arrays = _data.read(options.data)
+    loss = _loss(options, model, arrays)
+    scored = [loss] if isinstance(loss, str) else list(_losses.as_names(loss.output or ()))
+    read = {name for node in needed_for(model.graph.nodes, scored) for name in node.inputs}
+    feeds = [name for name in model.inputs if name in read]
+    if not feeds:
+        raise ValueError(f"{scored[0]!r} depends on no input of the model")
+    training = _data.examples(options.data, arrays, model, feeds, loss, say)
+    checked = {options.data: training}
+    first_sizes = [shape[0] for name in feeds if (shape := model.inputs[name].shape)]
+    fixed = next((size for size in first_sizes if isinstance(size, int)), None)
+    if options.validation is not None:
+        arrays = _data.read(options.validation)
+        validation = _data.examples(options.validation, arrays, model, feeds, loss, say)
+        checked[options.validation] = validation
+        if fixed and (rest := len(validation) % fixed):
+            say(f"{options.validation}: the last {rest} examples do not fill a batch of {fixed}")
+            validation = _data.Examples(validation.arrays, validation.rows[:-rest])
+    else:
+        held = int(len(training) * options.holdout)
+        training, validation = training.split(held - held % (fixed or 1), options.seed)
+
+    stages = options.stages or launched_count()
+    if launched_count() not in (1, stages):
+        raise ValueError(f"{launched_count()} processes need --stages {launched_count()}")
+    batch_size, accumulation = _batching(options, len(training), fixed, stages)
+    session = graph.TrainingSession(
+        model,
+        loss,
+        _optimizer(options),
+        clip=options.clip or None,
+        accumulation=accumulation,
+        loss_scale=options.loss_scale,
+        stages=stages,
+        training_mode=not options.eval_mode,
+        device=options.device,
+        seed=options.seed,
+    )
+    for path, examples in checked.items():
+        _try_out(session, loss, path, examples, batch_size // accumulation)
+    identity = {f"--{name.replace('_', '-')}": getattr(options, name) for name in _DECISIVE} | {
+        "--loss": loss if isinstance(loss, str) else repr(list(vars(loss).values())),
+        "--batch-size": batch_size,
+        "--accumulation": accumulation,
+        "the training data": digest([training.arrays, training.rows]),
+        "the model": digest(model.trainable),
+    }
+    return Job(session, loss, training, validation, batch_size, accumulation, checkpoint, identity)
+
+
+def _check_destinations(options: argparse.Namespace, model: graph.Model, checkpoint: Path) -> None:
+    taken = {"--data": options.data, "--validation": options.validation}
+    for option, path in (("--out", options.out), ("--checkpoint", checkpoint)):
+        for other, used in taken.items():
+            if used is not None and _same_file(path, used):
+                raise ValueError(f"{option} would overwrite {used}, the file of {other}")
+        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+            raise ValueError(f"{option}: cannot write a file at {path}")
+        model.check_destination(path)
+        taken[option] = path
+
+
+def _same_file(one: Path, other: Path) -> bool:
+    if one.exists() and other.exists():
+        return one.samefile(other)
+    return one.resolve() == other.resolve()
+
+
+def _loss(options: argparse.Namespace, model: graph.Model, arrays: _data.Arrays) -> graph.Loss | str:
+    loss = resolved_loss(model, options.loss)
+    if isinstance(loss, str):
+        if (options.output, options.target, options.class_axis) != (None, None, None):
+            raise ValueError("--output, --target and --class-axis belong to a named loss")
+        return loss
+    if options.output is None and len(model.outputs) != 1 and "logits" not in model.outputs:
+        raise ValueError(f"choose among the outputs {list(model.outputs)} with --output")
+    output = options.output or _losses.outputs_of(loss, list(model.outputs))[0]
+    model.graph.require([output])
+    target = _data.target_name(arrays, model, options.loss, options.target)
+    if target in model.tensors and target not in model.inputs:
+        raise ValueError(f"the array {target!r} is named like a tensor of the model; rename it")
+    return graph.Loss(options.loss, output=output, target=target, class_axis=options.class_axis)
+
+
+def _batching(
+    options: argparse.Namespace, count: int, fixed: int | None, stages: int
+) -> tuple[int, int]:
+    """The examples in an update, and the micro-batches into which they are divided."""
+    size, accumulation = options.batch_size, options.accumulation
+    if size is None:
+        unit = (accumulation or (1 if fixed else stages)) * (fixed or 1)
+        most = unit if fixed and accumulation else min(_DEFAULT_BATCH, count)
+        size = max(unit, most - most % unit)
+    if accumulation is None:
+        accumulation = max(1, size // fixed) if fixed else math.gcd(size, stages)
+    if size % accumulation:
+        raise ValueError(f"--accumulation {accumulation} does not divide --batch-size {size}")
+    if fixed and size != fixed * accumulation:
+        raise ValueError(
+            f"the model takes {fixed} examples at a time, so --batch-size must be {fixed} times "
+            f"--accumulation, not {size}"
+        )
+    if size > count:
+        raise ValueError(f"a batch of {size} needs more than the {count} training examples")
+    return size, accumulation
+
+
+def _optimizer(options: argparse.Namespace) -> Optimizer:
+    shared = {"weight_decay": options.weight_decay, "state_bits": options.state_bits}
+    if options.optimizer == "sgd":
+        momentum = 0.9 if options.momentum is None else options.momentum
+        return graph.SGD(options.lr, momentum=momentum, **shared)
+    if options.momentum is not None:
+        raise ValueError("--momentum belongs to --optimizer sgd")
+    if options.optimizer == "lamb":
+        return graph.LAMB(options.lr, **shared)
+    return graph.Adam(options.lr, decoupled_weight_decay=options.optimizer == "adamw", **shared)
+
+
+def _try_out(
+    session: graph.TrainingSession,
+    loss: graph.Loss | str,
+    path: Path,
+    examples: _data.Examples,
+    size: int,
+) -> None:
+    """One forward pass finds wrong shapes, and the classes against which to check every label."""
+    try:
+        batch = next(examples.batches(size, 0, 0))
+        if isinstance(loss, str):
+            session._rehearse(batch)
+            return
+        target, output = str(loss.target), str(loss.output)
+        inputs = {name: batch[name] for name in session._plan.feeds}
+        probe = graph.InferenceSession(session.model, outputs=[output])
+        shape = probe.run(inputs)[output].shape
+        if not shape or shape[0] != size:
+            raise ValueError(f"expected {output!r} to have a row an example, got {list(shape)}")
+        targets = examples.arrays[target]
+        _losses.check_target(loss, [len(targets), *shape[1:]], targets)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None

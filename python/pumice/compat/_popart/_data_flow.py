@@ -1,0 +1,77 @@
+"""What goes into a run and what comes out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pumice.compat._popart._errors import require
+from pumice.graph._plan import GRADIENT
+
+_KINDS = {name.lower(): name for name in ("All", "Final", "Sum", "EveryN")}
+
+
+def reservedGradientPrefix() -> str:
+    return GRADIENT
+
+
+class AnchorReturnType:
+    def __init__(self, artString: str, returnPeriod: int | None = None) -> None:
+        require(artString.lower() in _KINDS, f"invalid anchor return type {artString!r}")
+        self._kind = _KINDS[artString.lower()]
+        if self._kind == "EveryN":
+            require((returnPeriod or 0) > 0, "EveryN needs a return period above 0")
+        else:
+            require(returnPeriod is None, f"{self._kind} takes no return period")
+        self._period = returnPeriod or 1
+
+    def _prefix(self, batches: int, accumulation: int, replicas: int) -> list[int]:
+        whole = self._kind in ("All", "EveryN")
+        sizes = [batches // self._period, accumulation, replicas] if whole else [replicas]
+        return [size for size in sizes if size != 1]
+
+    def _chosen(self, values: Sequence[Tensor], accumulation: int, replicas: int) -> Tensor:
+        """From the tensor's value in each micro-batch of a run."""
+        if self._kind == "Final":
+            return torch.stack(list(values[-replicas:]))
+        stacked = torch.stack(list(values)).unflatten(0, (-1, accumulation, replicas))
+        if self._kind == "Sum":
+            return stacked.sum((0, 1))
+        return stacked[self._period - 1 :: self._period]
+
+
+class DataFlow:
+    def __init__(
+        self,
+        batchesPerStep: int,
+        anchorTensors: Mapping[str, AnchorReturnType] | Sequence[str] = (),
+        anchorReturnType: AnchorReturnType | None = None,
+    ) -> None:
+        require(batchesPerStep > 0, f"expected batchesPerStep above 0, got {batchesPerStep}")
+        if not isinstance(anchorTensors, Mapping):
+            anchorTensors = dict.fromkeys(anchorTensors, anchorReturnType or AnchorReturnType("All"))
+        self._batches, self._anchors = batchesPerStep, dict(anchorTensors)
+        for name, kind in self._anchors.items():
+            require(isinstance(kind, AnchorReturnType), f"{name!r} needs an AnchorReturnType")
+            require(
+                batchesPerStep % kind._period == 0,
+                f"the return period {kind._period} of {name!r} does not divide {batchesPerStep}",
+            )
+
+    def batchesPerStep(self) -> int:
+        return self._batches
+
+    def anchors(self) -> list[str]:
+        return list(self._anchors)
+
+
+class PyStepIO:
+    def __init__(self, inputs: Mapping[str, Any], outputs: Mapping[str, NDArray[Any]]) -> None:
+        self._inputs, self._outputs = dict(inputs), dict(outputs)
+
+
+class PyWeightsIO:
+    def __init__(self, weights: Mapping[str, NDArray[Any]]) -> None:
+        self._weights = dict(weights)

@@ -1,0 +1,253 @@
+"""PopART's optimizers, as settings of a native session."""
+
+import enum
+import glob
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from pumice import _C, graph
+from pumice.compat._popart._errors import as_popart_errors, require
+from pumice.graph._optimizers import VELOCITY, Optimizer
+from pumice.optim._moments import Moment
+
+# A number, and whether it is constant.
+Value = tuple[float, bool]
+
+
+class AdamMode(enum.Enum):
+    Adam = 0
+    AdamNoBias = 1
+    AdaMax = 2
+    Lamb = 3
+    LambNoBias = 4
+
+
+class WeightDecayMode(enum.Enum):
+    Decay = 0
+    L2Regularization = 1
+
+
+@dataclass
+class ClipNormSettings:
+    """`weightIds` is None for all weights."""
+
+    weightIds: Sequence[str] | None
+    maxNorm: float
+
+    def __post_init__(self) -> None:
+        self.weightIds = None if self.weightIds is None else list(self.weightIds)
+
+    @staticmethod
+    def clipWeights(weightIds: Sequence[str], maxNorm: float) -> "ClipNormSettings":
+        return ClipNormSettings(weightIds, maxNorm)
+
+    @staticmethod
+    def clipAllWeights(maxNorm: float) -> "ClipNormSettings":
+        return ClipNormSettings(None, maxNorm)
+
+
+class Base:
+    # Under the names that insertSpecific takes.
+    _DEFAULTS: ClassVar[dict[str, float]]
+
+    def __init__(
+        self, params: Mapping[str, Value] | None, clip_norm_settings: Sequence[ClipNormSettings]
+    ) -> None:
+        names = {f"default{name[0].upper()}{name[1:]}": name for name in self._DEFAULTS}
+        self._values = {name: (each, True) for name, each in self._DEFAULTS.items()}
+        self._values["lossScaling"] = (1.0, True)
+        self._values |= self._checked(params or {}, names | {"lossScaling": "lossScaling"})
+        self._specific: dict[str, dict[str, Value]] = {}
+        self._clip = list(clip_norm_settings)
+        require(
+            len(self._clip) < 2 or all(group.weightIds is not None for group in self._clip),
+            "clipAllWeights must be the only clip group",
+        )
+        self._native()
+
+    def insertSpecific(self, weight: str, params: Mapping[str, Value]) -> None:
+        require(weight not in self._specific, f"{weight!r} has specific values already")
+        self._specific[weight] = self._checked(params, {name: name for name in self._DEFAULTS})
+
+    def getLossScalingVal(self) -> float:
+        return self._values["lossScaling"][0]
+
+    def _checked(self, params: Mapping[str, Value], names: Mapping[str, str]) -> dict[str, Value]:
+        kind = type(self).__name__
+        values = {}
+        for key, value in params.items():
+            require(key in names, f"{kind}: unknown key {key!r}; the keys are {', '.join(names)}")
+            require(
+                isinstance(value, tuple) and len(value) == 2,
+                f"{kind}: expected {key} to be a tuple (value, isConst), got {value!r}",
+            )
+            name, number, constant = names[key], float(value[0]), bool(value[1])
+            positive = name in ("eps", "lossScaling", "velocityScaling") or (
+                name == "learningRate" and constant
+            )
+            require(
+                number > 0 if positive else number >= 0,
+                f"{kind}: expected {key} to be {'above' if positive else 'at least'} 0, got {number}",
+            )
+            values[name] = (number, constant)
+        return values
+
+    @as_popart_errors()
+    def _native(self) -> Optimizer:
+        per_weight = {
+            glob.escape(name): self._settings(self._values | own)
+            for name, own in self._specific.items()
+        }
+        return self._native_class()(**self._settings(self._values), per_weight=per_weight)
+
+    def _native_clip(self) -> float | list[graph.ClipGroup]:
+        if self._clip and self._clip[0].weightIds is None:
+            return self._clip[0].maxNorm
+        return [
+            graph.ClipGroup([glob.escape(name) for name in group.weightIds or ()], group.maxNorm)
+            for group in self._clip
+        ]
+
+    def _require_successor(self, new: "Base") -> None:
+        refusal = "cannot replace the optimizer:"
+        require(self._kind() == new._kind(), f"{refusal} {self._kind()} would become {new._kind()}")
+        require(self._clip == new._clip, f"{refusal} the clip groups differ")
+        require(
+            self._specific.keys() == new._specific.keys(),
+            f"{refusal} other weights have specific values",
+        )
+        for weight in ("", *self._specific):
+            ours, theirs = (each._values | each._specific.get(weight, {}) for each in (self, new))
+            for name, (number, constant) in ours.items():
+                what = f"{name} of {weight!r}" if weight else name
+                require(constant == theirs[name][1], f"{refusal} the constness of {what} differs")
+                require(not constant or number == theirs[name][0], f"{refusal} {what} is constant")
+
+    def _kind(self) -> str:
+        raise NotImplementedError
+
+    def _native_class(self) -> type[Optimizer]:
+        raise NotImplementedError
+
+    def _settings(self, values: Mapping[str, Value]) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class PopartSGD(graph.SGD):
+    """Dampens from the first step on, also without a momentum."""
+
+    keeps_momentum: bool = False
+
+    def _rule_options(self) -> dict[str, Any]:
+        quirks = {"always_dampens": True, "keeps_momentum": self.keeps_momentum}
+        return super()._rule_options() | quirks
+
+    def _moments(self) -> tuple[Moment, ...]:
+        return (VELOCITY,) if self.momentum or self.keeps_momentum else ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdaMax(graph.Adam):
+    def _rule_options(self) -> dict[str, Any]:
+        return super()._rule_options() | {"rule": _C.Rule.adamax}
+
+
+class SGD(Base):
+    _DEFAULTS: ClassVar = {
+        "learningRate": 0.1,
+        "weightDecay": 0.0,
+        "momentum": 0.0,
+        "dampening": 0.0,
+        "velocityScaling": 1.0,
+    }
+
+    def __init__(
+        self,
+        params: Mapping[str, Value] | None = None,
+        clip_norm_settings: Sequence[ClipNormSettings] = (),
+    ) -> None:
+        super().__init__(params, clip_norm_settings)
+
+    def _kind(self) -> str:
+        return "SGD"
+
+    def _native_class(self) -> type[Optimizer]:
+        return PopartSGD
+
+    def _settings(self, values: Mapping[str, Value]) -> dict[str, Any]:
+        return {
+            "lr": values["learningRate"][0],
+            "weight_decay": values["weightDecay"][0],
+            "momentum": values["momentum"][0],
+            "dampening": values["dampening"][0],
+            "keeps_momentum": not values["momentum"][1],
+        }
+
+
+class ConstSGD(SGD):
+    def __init__(
+        self,
+        learning_rate: float,
+        weight_decay: float = 0.0,
+        loss_scaling: float = 1.0,
+        clip_norm_settings: Sequence[ClipNormSettings] = (),
+    ) -> None:
+        params = {
+            "defaultLearningRate": (learning_rate, True),
+            "defaultWeightDecay": (weight_decay, True),
+            "lossScaling": (loss_scaling, True),
+        }
+        super().__init__(params, clip_norm_settings)
+
+
+class Adam(Base):
+    """State is always float32 and unscaled, so `scaled_optimizer_state` changes no result."""
+
+    _DEFAULTS: ClassVar = {
+        "learningRate": 0.1,
+        "weightDecay": 0.0,
+        "beta1": 0.9,
+        "beta2": 0.999,
+        "eps": 1e-6,
+        "maxWeightNorm": 10.0,
+    }
+
+    def __init__(
+        self,
+        params: Mapping[str, Value] | None = None,
+        mode: AdamMode = AdamMode.Adam,
+        weight_decay_mode: WeightDecayMode = WeightDecayMode.Decay,
+        *,
+        clip_norm_settings: Sequence[ClipNormSettings] = (),
+        scaled_optimizer_state: bool = False,
+    ) -> None:
+        require(isinstance(mode, AdamMode), f"Adam: expected an AdamMode, got {mode!r}")
+        require(
+            isinstance(weight_decay_mode, WeightDecayMode),
+            f"Adam: expected a WeightDecayMode, got {weight_decay_mode!r}",
+        )
+        self._mode, self._decay_mode = mode, weight_decay_mode
+        super().__init__(params, clip_norm_settings)
+
+    def _kind(self) -> str:
+        return f"{self._mode.name} with {self._decay_mode.name}"
+
+    def _native_class(self) -> type[Optimizer]:
+        if self._mode is AdamMode.AdaMax:
+            return AdaMax
+        return graph.LAMB if self._mode in (AdamMode.Lamb, AdamMode.LambNoBias) else graph.Adam
+
+    def _settings(self, values: Mapping[str, Value]) -> dict[str, Any]:
+        settings = {
+            "lr": values["learningRate"][0],
+            "weight_decay": values["weightDecay"][0],
+            "betas": (values["beta1"][0], values["beta2"][0]),
+            "eps": values["eps"][0],
+            "bias_correction": self._mode not in (AdamMode.AdamNoBias, AdamMode.LambNoBias),
+            "decoupled_weight_decay": self._decay_mode is WeightDecayMode.Decay,
+        }
+        if self._native_class() is graph.LAMB:
+            settings["max_weight_norm"] = values["maxWeightNorm"][0]
+        return settings

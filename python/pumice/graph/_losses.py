@@ -1,0 +1,147 @@
+"""Losses on a model's outputs. Targets are checked, and never broadcast."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+IGNORED = -100
+BY_CLASS = ("cross_entropy", "causal_lm")
+_BY_ELEMENT = {
+    "binary_cross_entropy": functional.binary_cross_entropy_with_logits,
+    "mse": functional.mse_loss,
+    "l1": functional.l1_loss,
+}
+NAMES = (*BY_CLASS, *_BY_ELEMENT)
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A named loss, or a function that takes the outputs, then the targets, and returns a scalar.
+
+    Attributes:
+        function: "cross_entropy", "causal_lm", "binary_cross_entropy", "mse", "l1" or a callable.
+        output: Tensors of the model; by default its only output, or the one called "logits".
+        target: Further entries of a batch, or tensors of the model.
+        class_axis: Of "cross_entropy", where the shapes fit both axis 1 and the last.
+    """
+
+    function: str | Callable[..., Tensor]
+    _: KW_ONLY
+    output: str | Sequence[str] | None = None
+    target: str | Sequence[str] = "labels"
+    class_axis: int | None = None
+
+    def __post_init__(self) -> None:
+        if callable(self.function):
+            pass
+        elif self.function not in NAMES:
+            raise ValueError(
+                f"expected the loss to be one of {', '.join(NAMES)}, got {self.function!r}"
+            )
+        elif not isinstance(self.output, str | None) or not isinstance(self.target, str):
+            raise ValueError(f"{self.function} takes one output and one target")
+        if self.class_axis is not None and self.function != "cross_entropy":
+            raise ValueError("class_axis belongs to the loss cross_entropy only")
+
+
+def outputs_of(loss: Loss, declared: Sequence[str]) -> tuple[str, ...]:
+    if loss.output is not None:
+        return as_names(loss.output)
+    if len(declared) == 1:
+        return (declared[0],)
+    if "logits" in declared:
+        return ("logits",)
+    raise ValueError(f"name the output to which the loss applies; the model has {list(declared)}")
+
+
+def as_names(names: str | Sequence[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def compute(loss: Loss, *tensors: Tensor) -> Tensor:
+    """Targets arrive on the device that they were given on: on the host, checks need no wait."""
+    device = tensors[0].device
+    if callable(loss.function):
+        return loss.function(*(each.to(device) for each in tensors))
+    output, target = tensors
+    check_target(loss, output.shape, target)
+    output = output.to(torch.promote_types(output.dtype, torch.float32))
+    if loss.function in _BY_ELEMENT:
+        return _BY_ELEMENT[loss.function](output, target.to(output).reshape(output.shape))
+    logits = output.movedim(class_axis(loss, output.shape, target.shape), -1)
+    labels = scored_labels(loss, target).to(device).reshape(-1)
+    total = functional.cross_entropy(
+        logits.reshape(-1, logits.shape[-1]), labels, ignore_index=IGNORED, reduction="sum"
+    )
+    return total / (labels != IGNORED).sum().clamp(min=1)
+
+
+def scored_labels(loss: Loss, target: Tensor) -> Tensor:
+    """The label of each position. Shifting the labels spares a copy of the far larger logits."""
+    labels = target.long()
+    if loss.function == "causal_lm":
+        return functional.pad(labels[..., 1:], (0, 1), value=IGNORED)
+    return labels
+
+
+def class_axis(loss: Loss, output: Sequence[int], target: Sequence[int]) -> int:
+    rank = len(output)
+    if loss.class_axis is not None and not -rank <= loss.class_axis < rank:
+        raise ValueError(f"class_axis {loss.class_axis} is no axis of the shape {list(output)}")
+    if loss.class_axis is not None:
+        candidates = {loss.class_axis % rank}
+    else:
+        candidates = {rank - 1} if loss.function == "causal_lm" or rank < 3 else {1, rank - 1}
+    shapes = {axis: [*output[:axis], *output[axis + 1 :]] for axis in sorted(candidates)}
+    fitting = [axis for axis, shape in shapes.items() if shape == list(target)]
+    if rank == 2 and 1 in shapes and list(target) == [output[0], 1] and loss.function != "causal_lm":
+        return 1
+    if not fitting:
+        raise ValueError(
+            f"{loss.function}: for an output of shape {list(output)}, expected {loss.target!r} to "
+            f"have shape {' or '.join(map(str, shapes.values()))}, got {list(target)}"
+        )
+    if len(fitting) > 1:
+        raise ValueError(
+            f"{loss.function}: in an output of shape {list(output)} the classes could lie along "
+            "axis 1 or the last; give the class axis"
+        )
+    return fitting[0]
+
+
+def check_target(loss: Loss, output: Sequence[int], target: Tensor) -> None:
+    where = f"{loss.function}: expected {loss.target!r}"
+    if loss.function in _BY_ELEMENT:
+        if [size for size in output if size != 1] != [size for size in target.shape if size != 1]:
+            raise ValueError(
+                f"{where} to have the output's shape {list(output)}, got {list(target.shape)}"
+            )
+        if loss.function == "binary_cross_entropy":
+            _require_within(where, target, (target >= 0) & (target <= 1), "from 0 to 1")
+        return
+    if target.is_floating_point() or target.is_complex():
+        raise ValueError(f"{where} to hold class numbers as integers, got {target.dtype}")
+    least_rank = 2 if loss.function == "causal_lm" else 1
+    if len(output) < least_rank or output[class_axis(loss, output, target.shape)] < 2:
+        raise ValueError(
+            f"{loss.function}: expected an output with scores for 2 classes or more, got shape "
+            f"{list(output)}; one score takes binary_cross_entropy"
+        )
+    classes = output[class_axis(loss, output, target.shape)]
+    labels = target.long()
+    valid = ((labels >= 0) & (labels < classes)) | (labels == IGNORED)
+    _require_within(where, labels, valid, f"from 0 to {classes - 1}, or {IGNORED} for none")
+
+
+def _require_within(where: str, values: Tensor, valid: Tensor, expected: str) -> None:
+    if not valid.all():
+        place = (~valid).nonzero()[0].tolist()
+        raise ValueError(f"{where} to be {expected}, got {values[tuple(place)].item()} at {place}")
+
+
+def log_of_probabilities(probabilities: Tensor) -> Tensor:
+    wide = probabilities.to(torch.promote_types(probabilities.dtype, torch.float32))
+    return wide.clamp(min=torch.finfo(wide.dtype).tiny).log()

@@ -1,0 +1,104 @@
+"""Runs a plan's stages on micro-batches, in this process."""
+
+import contextlib
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pumice.graph._plan import GRADIENT, Signature, Values
+from pumice.graph._planner import Plan, Stage
+
+Reports = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Work:
+    """One call's micro-batches. `seed` differs from call to call."""
+
+    plan: Plan
+    feeds: Sequence[Values]
+    device: torch.device
+    seed: tuple[int, int]
+
+    def forward(
+        self, stage: int, micro: int, received: Values, seen: dict[str, Signature] | None = None
+    ) -> Values:
+        own = self.plan.stages[stage]
+        values = own.stored | self.feeds[micro] | received
+        with self._seeded(stage, micro), torch.set_grad_enabled(self.plan.trains):
+            own.forward.run(values, seen)
+        return values
+
+    @contextlib.contextmanager
+    def _seeded(self, stage: int, micro: int) -> Iterator[None]:
+        """Dropout then needs no saved state, and does not depend on the process that runs it."""
+        generators = [torch.default_generator]
+        if self.device.type == "cuda":
+            generators.append(torch.cuda.default_generators[self.device.index])
+        states = [generator.get_state() for generator in generators]
+        for generator in generators:
+            generator.manual_seed(zlib.crc32(repr((self.seed, stage, micro)).encode()))
+        try:
+            yield
+        finally:
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+
+
+def handed_on(stage: Stage, values: Values) -> Values:
+    return {name: values[name] for name in stage.sends}
+
+
+def handed_back(stage: Stage, values: Values) -> Values:
+    return {GRADIENT + name: values[GRADIENT + name] for name in stage.receives}
+
+
+def reports_of(stage: Stage, values: Values) -> Reports:
+    return {name: values[name].detach() for name in stage.reports}
+
+
+def merged(stages: Sequence[Reports]) -> Reports:
+    """Two stages report the same name only for their shares of a gradient."""
+    result: Reports = {}
+    for reports in stages:
+        for name, value in reports.items():
+            result[name] = result[name] + value if name in result else value
+    return result
+
+
+def run_here(work: Work) -> list[Reports]:
+    """A micro-batch goes forth and back before the next starts, which takes the least memory."""
+    results = []
+    for micro in range(len(work.feeds)):
+        passed: list[tuple[Stage, Values]] = []
+        for index, stage in enumerate(work.plan.stages):
+            received = handed_on(*passed[-1]) if passed else {}
+            passed.append((stage, work.forward(index, micro, received)))
+        gradients: Values = {}
+        for stage, values in reversed(passed if work.plan.trains else []):
+            values |= gradients
+            stage.backward.run(values)
+            gradients = handed_back(stage, values)
+        results.append(merged([reports_of(*each) for each in passed]))
+    return results
+
+
+def rehearse(work: Work, statistics: Sequence[Tensor]) -> tuple[dict[str, Signature], list[Values]]:
+    """The first micro-batch's forward pass, which keeps no activations and changes nothing.
+
+    Returns every value's type and shape, and what each stage hands on.
+    """
+    seen: dict[str, Signature] = {}
+    handed: list[Values] = [{}]
+    before = [each.clone() for each in statistics]
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):
+            for index, stage in enumerate(work.plan.stages):
+                handed.append(handed_on(stage, work.forward(index, 0, handed[-1], seen)))
+    finally:
+        for tensor, old in zip(statistics, before, strict=True):
+            tensor.copy_(old)
+    return seen, handed[1:]

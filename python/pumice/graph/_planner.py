@@ -1,0 +1,289 @@
+"""Turns a model and what is asked of it into each stage's forward and backward programs."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from pumice.graph import _losses, _stages
+from pumice.graph._fx_ops import read_ops
+from pumice.graph._ir import needed_for, producers
+from pumice.graph._lower import lower
+from pumice.graph._matmul import Serialization, serialized
+from pumice.graph._model import Model
+from pumice.graph._plan import ACCUMULATED, GRADIENT, Op, Program, single
+
+ANCHOR = "Anchor___"
+LOSS = "Loss___"
+# A scalar beside the feeds, with which the backward pass starts.
+LOSS_SCALE = "LossScale___"
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Model
+    stages: _stages.Stages
+    serialize: Mapping[str, Serialization]
+    anchors: Sequence[str]
+    loss: str | _losses.Loss | None = None
+    gradients: Sequence[str] = ()
+    backward: bool = False
+    training_mode: bool = False
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`reports` names the values that a micro-batch leaves for the caller."""
+
+    forward: Program
+    backward: Program
+    stored: dict[str, Tensor]
+    receives: tuple[str, ...]
+    sends: tuple[str, ...]
+    reports: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """`feeds` are the model's inputs that it reads, and `targets` the loss's own.
+
+    `holders` gives the stages that use each stored tensor, and `trained` the trainable weights
+    that the loss depends on. `value_of` says under which name each requested tensor is computed.
+    """
+
+    feeds: list[str]
+    targets: list[str]
+    trains: bool
+    value_of: dict[str, str]
+    stages: list[Stage] = field(default_factory=list)
+    holders: dict[str, list[int]] = field(default_factory=dict)
+    trained: list[str] = field(default_factory=list)
+
+
+def make_plan(request: Request) -> Plan:
+    model = request.model
+    count, pins = _stages.pinned_tensors(request.stages)
+    loss_ops, scored, targets = _loss_ops(model, request.loss)
+    _check_names(request, [*scored, *pins])
+    wanted = list(dict.fromkeys([*scored, *request.anchors, *request.gradients]))
+    computed = producers(needed_for(model.graph.nodes, wanted))
+    pins = {name: stage for name, stage in pins.items() if name in computed}
+    unfused = [name for name in request.serialize if name in computed]
+    outputs = list(dict.fromkeys([*wanted, *unfused, *_surviving(request, pins)]))
+    module = lower(
+        model, outputs, training=request.training_mode, keep=request.gradients, unfused=unfused
+    )
+    lowered = read_ops(module)
+    value_of = dict(zip(outputs, lowered.results, strict=True))
+    ops = lowered.ops + [
+        replace(op, inputs=tuple(value_of.get(name, name) for name in op.inputs)) for op in loss_ops
+    ]
+    pins = {value_of.get(name, name): stage for name, stage in pins.items()}
+    if isinstance(request.stages, int) and count > 1:
+        sizes = {name: tensor.numel() for name, tensor in lowered.stored.items()}
+        pins = _stages.balanced(lowered.ops, count, lowered.feeds, sizes)
+    splits = {value_of[name]: request.serialize[name] for name in unfused}
+    divided = [_with_splits(each, splits) for each in _stages.divided(ops, count, pins)]
+
+    sources = {*lowered.feeds, *targets, *lowered.stored}
+    watched = {name: value_of[name] for name in request.gradients}
+    divided = [_with_watches(each, list(watched.values()), sources) for each in divided]
+    # A weight or input that nothing reads has a gradient all the same: zero.
+    unread = set(watched.values()) - {op.outputs[0] for each in divided for op in each}
+    divided[-1] += [single("Watch", [name], name, _watch) for name in sorted(unread & sources)]
+    for name in request.anchors:
+        _add_anchor(divided, name, value_of[name], model.device)
+
+    plan = Plan(lowered.feeds, targets, request.backward, value_of)
+    reached = {name for node in needed_for(model.graph.nodes, scored) for name in node.inputs}
+    reached.update(scored)
+    trainable = model.trainable
+    plan.trained.extend(name for name in trainable if name in reached and name in lowered.stored)
+    handed = [(), *_stages.crossings(divided, sources)]
+    for index, stage_ops in enumerate(divided):
+        used = dict.fromkeys(name for op in stage_ops for name in op.inputs)
+        stored = {name: lowered.stored[name] for name in used if name in lowered.stored}
+        for name in stored:
+            plan.holders.setdefault(name, []).append(index)
+        weights = {name: stored[name] for name in plan.trained if name in stored}
+        receives, sends = handed[index : index + 2]
+        backward = []
+        if request.backward:
+            backward = _backward_ops(stage_ops, weights, receives, sends, watched)
+        plan.stages.append(_stage(index, stage_ops, backward, stored, receives, sends))
+    return plan
+
+
+def _check_names(request: Request, others: Sequence[str]) -> None:
+    graph = request.model.graph
+    graph.require([*others, *request.anchors, *request.gradients, *request.serialize])
+    made_by = producers(graph.nodes)
+    for name in request.serialize:
+        if name not in made_by or not made_by[name].is_a("MatMul"):
+            raise ValueError(f"cannot serialize {name!r}, which is not the result of a MatMul")
+    for name in _stages.pinned_tensors(request.stages)[1]:
+        if name not in made_by:
+            raise ValueError(f"cannot give {name!r} a stage: no operation computes it")
+    for name in request.gradients:
+        dtype = graph.tensors[name].dtype
+        if dtype is not None and not dtype.is_floating_point:
+            raise ValueError(f"{name!r} has no gradient, since it holds {dtype}")
+        if name in request.model._constants:
+            raise ValueError(f"{name!r} has no gradient, since it is a constant; make it trainable")
+
+
+def _surviving(request: Request, pins: Mapping[str, int]) -> list[str]:
+    """The pinned tensors that fusion must leave. Those inside a stage may go."""
+    if len(set(pins.values())) == len(pins):
+        return list(pins)
+    inside = set(pins)
+    for node in request.model.graph.nodes:
+        stages = {pins.get(name) for name in node.outputs[:1]}
+        inside -= {name for name in node.inputs if {pins.get(name)} != stages}
+    return [name for name in pins if name not in inside]
+
+
+def _loss_ops(
+    model: Model, loss: str | _losses.Loss | None
+) -> tuple[list[Op], list[str], list[str]]:
+    """The operations that lead to LOSS, the model's tensors that they read, and their feeds."""
+    if loss is None:
+        return [], [], []
+    if isinstance(loss, str):
+        return [single("Loss", [loss], LOSS, functools.partial(_scalar, loss))], [loss], []
+    outputs = _losses.outputs_of(loss, list(model.outputs))
+    targets = _losses.as_names(loss.target)
+    read = [*outputs, *(name for name in targets if name in model.graph.tensors)]
+    ops = []
+    made_by = producers(model.graph.nodes)
+    last = made_by.get(outputs[0]) if outputs else None
+    while last is not None and last.is_a("Identity"):
+        last = made_by.get(last.inputs[0])
+    # A model that ends in probabilities would otherwise be squashed twice.
+    if last is not None and loss.function in _losses.BY_CLASS and last.is_a("Softmax"):
+        ops.append(single("Log", outputs, "Logits___", _losses.log_of_probabilities))
+        outputs = ops[0].outputs
+    elif last is not None and loss.function == "binary_cross_entropy" and last.is_a("Sigmoid"):
+        outputs = last.inputs
+        read[0] = outputs[0]
+    name = loss.function if isinstance(loss.function, str) else "function"
+
+    def run(*tensors: Tensor) -> Tensor:
+        return _scalar(name, _losses.compute(loss, *tensors))
+
+    ops.append(single("Loss", [*outputs, *targets], LOSS, run, function=name))
+    return ops, read, [name for name in targets if name not in model.graph.tensors]
+
+
+def _scalar(name: str, loss: Tensor) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
+        got = f"{loss.dtype} of shape {list(loss.shape)}" if isinstance(loss, Tensor) else loss
+        raise ValueError(f"expected the loss {name!r} to be one floating-point number, got {got}")
+    return loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
+
+
+def _with_splits(ops: Sequence[Op], splits: Mapping[str, Serialization]) -> list[Op]:
+    return [
+        piece
+        for op in ops
+        for piece in (serialized(op, splits[op.outputs[0]]) if op.outputs[0] in splits else [op])
+    ]
+
+
+def _with_watches(ops: Sequence[Op], watched: Sequence[str], sources: set[str]) -> list[Op]:
+    """A tensor is watched where it is computed, and a weight or input wherever it is used."""
+
+    def watches(names: Sequence[str]) -> list[Op]:
+        return [single("Watch", [n], n, _watch) for n in dict.fromkeys(names) if n in watched]
+
+    result = watches([name for op in ops for name in op.inputs if name in sources])
+    for op in ops:
+        result += [op, *watches(op.outputs)]
+    return result
+
+
+def _watch(tensor: Tensor) -> Tensor:
+    if not tensor.requires_grad:
+        return tensor.detach().requires_grad_()
+    alias = tensor.view_as(tensor)
+    alias.retain_grad()
+    return alias
+
+
+def _add_anchor(stages: Sequence[list[Op]], name: str, value: str, device: torch.device) -> None:
+    # A copy, since the value may be a view of a weight or of a buffer that is used again.
+    anchor = single("Anchor", [value], ANCHOR + name, lambda x: x.detach().to(device, copy=True))
+    for ops in stages:
+        for index, op in enumerate(ops):
+            if value in op.outputs or value in op.inputs:
+                ops.insert(index + 1, anchor)
+                return
+    stages[-1].append(anchor)
+
+
+def _backward_ops(
+    forward: Sequence[Op],
+    weights: Mapping[str, Tensor],
+    receives: Sequence[str],
+    sends: Sequence[str],
+    watched: Mapping[str, str],
+) -> list[Op]:
+    """Autograd over one stage. It starts at the loss, or at the next stage's gradients."""
+    roots, seeds = list(sends), [GRADIENT + name for name in sends]
+    if any(LOSS in op.outputs for op in forward):
+        roots, seeds = [*roots, LOSS], [*seeds, LOSS_SCALE]
+
+    def backward(*values: Tensor) -> list[Tensor | None]:
+        count = len(roots)
+        starts = [
+            (root, seed.to(root))
+            for root, seed in zip(values[:count], values[count : 2 * count], strict=True)
+            if seed is not None and root.requires_grad
+        ]
+        if starts:
+            torch.autograd.backward(*zip(*starts, strict=True))
+        return [leaf.grad for leaf in (*values[2 * count :], *weights.values())]
+
+    outputs = (*(GRADIENT + name for name in receives), *(ACCUMULATED + name for name in weights))
+    ops = [Op("Backward", "autograd", (*roots, *seeds, *receives), outputs, backward)]
+    here = {op.outputs[0] for op in forward if op.type == "Watch"}
+    return ops + [
+        single("Anchor", [value, LOSS_SCALE], ANCHOR + GRADIENT + name, _unscaled_gradient)
+        for name, value in watched.items()
+        if value in here
+    ]
+
+
+def _unscaled_gradient(tensor: Tensor, scale: Tensor) -> Tensor:
+    wide = torch.promote_types(tensor.dtype, torch.float32)
+    gradient = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+    return gradient.to(wide) / scale.to(gradient.device)
+
+
+def _stage(
+    index: int,
+    forward: Sequence[Op],
+    backward: Sequence[Op],
+    stored: dict[str, Tensor],
+    receives: tuple[str, ...],
+    sends: tuple[str, ...],
+) -> Stage:
+    forward = [*(single("Receive", [name], name, _cut) for name in receives), *forward]
+    made = [name for op in (*forward, *backward) for name in op.outputs]
+    reports = tuple(name for name in made if name == LOSS or name.startswith(ANCHOR))
+    read_later = [name for op in backward for name in op.inputs]
+    returned = [GRADIENT + name for name in receives]
+    return Stage(
+        Program(forward, [*reports, *sends, *read_later], phase="forward", stage=index),
+        Program(backward, [*reports, *returned], phase="backward", stage=index),
+        stored,
+        receives,
+        sends,
+        reports,
+    )
+
+
+def _cut(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)

@@ -1,0 +1,159 @@
+"""What training and inference sessions share, and the latter."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from pumice.graph import _feeds, _passes, _processes, _stages
+from pumice.graph._losses import as_names
+from pumice.graph._matmul import Serialization
+from pumice.graph._model import Model, load
+from pumice.graph._plan import ACCUMULATED, GRADIENT, Program, Signature
+from pumice.graph._planner import ANCHOR, Plan, Request, make_plan
+
+T = TypeVar("T")
+
+
+class Session:
+    _plan: Plan
+
+    def __init__(
+        self,
+        model: Model | str | os.PathLike[str] | bytes,
+        stages: _stages.Stages,
+        serialize: Mapping[str, Serialization] | None,
+        device: torch.device | str | None,
+        seed: int,
+    ) -> None:
+        self._model = model if isinstance(model, Model) else load(model)
+        self._stages, self._serialize, self._seed = stages, dict(serialize or {}), int(seed)
+        for name, how in self._serialize.items():
+            if not isinstance(how, Serialization):
+                raise ValueError(f"expected a Serialization for {name!r}, got {how!r}")
+        count, launched = _stages.pinned_tensors(stages)[0], _processes.launched_count()
+        if count > 1 and launched not in (1, count):
+            raise ValueError(f"{count} stages run in 1 process or in {count}, not in {launched}")
+        spread = count > 1 and launched > 1
+        if device is not None:
+            self._model.to(_chosen_device(device, spread))
+        self._device = self._model.device
+        self._processes = _processes.Processes(self._device) if spread else None
+        self._run_passes = _passes.run_here
+        if self._processes is not None:
+            from pumice.graph._pipeline import Pipeline  # It takes seconds to import.
+
+            self._run_passes = Pipeline(self._processes, list(self._statistics().values())).run
+
+    @property
+    def model(self) -> Model:
+        return self._model
+
+    def dump(self, batch: Mapping[str, Any] | None = None) -> str:
+        """The operations that this process executes, in their order, as JSON.
+
+        Given one micro-batch, which is run without any effect, the shapes are exact.
+        """
+        known: dict[str, Signature] = {
+            name: (info.dtype, info.shape) for name, info in self._model.tensors.items()
+        }
+        for stage in self._plan.stages:
+            known |= {name: (each.dtype, each.shape) for name, each in stage.stored.items()}
+        if batch is not None:
+            known |= self._rehearse(batch)
+
+        def signature_of(name: str) -> Signature:
+            name = name.removeprefix(GRADIENT).removeprefix(ACCUMULATED)
+            return known.get(name) or self._own_signature(name)
+
+        ops = [op for program in self._programs() for op in program.describe(signature_of)]
+        return json.dumps({"maingraph": ops}, indent=1)
+
+    def _own_signature(self, name: str) -> Signature:
+        """Of a value that the model does not know."""
+        return None, None
+
+    def _programs(self) -> Iterator[Program]:
+        stages = self._plan.stages
+        if self._processes is not None:
+            stages = [stages[self._processes.rank]]
+        yield from (stage.forward for stage in stages)
+        yield from (stage.backward for stage in reversed(stages))
+
+    def _make_plan(self, anchors: str | Sequence[str], **more: Any) -> Plan:
+        names = list(dict.fromkeys(as_names(anchors)))
+        with torch.inference_mode(False):
+            return make_plan(Request(self._model, self._stages, self._serialize, names, **more))
+
+    def _work(self, plan: Plan, batch: _feeds.Batch, count: int | None, call: int) -> _passes.Work:
+        if self._model.device != self._device:
+            raise ValueError(f"the model has left {self._device}, where the session runs")
+        feeds = self._agreed(lambda: _feeds.micro_batches(self._model, plan, batch, count))
+        return _passes.Work(plan, feeds, self._device, (self._seed, call))
+
+    def _agreed(self, attempt: Callable[[], T]) -> T:
+        return attempt() if self._processes is None else self._processes.agreed(attempt)
+
+    def _write(self, write: Callable[[], None]) -> None:
+        """Only one process writes."""
+        self._agreed(write if self._processes is None or not self._processes.rank else lambda: None)
+
+    def _rehearse(self, batch: Mapping[str, Any]) -> dict[str, Signature]:
+        """The types and shapes of a micro-batch's values. Nothing changes."""
+        feeds = _feeds.micro_batches(self._model, self._plan, batch, 1)
+        work = _passes.Work(self._plan, feeds, self._device, (self._seed, 0))
+        seen = _passes.rehearse(work, list(self._statistics().values()))[0]
+        return seen | {name: seen[v] for name, v in self._plan.value_of.items() if v in seen}
+
+    def _statistics(self) -> dict[str, Tensor]:
+        """The weights that a forward pass may change."""
+        return {name: self._model._tensor(name) for name in sorted(self._model._statistics)}
+
+
+class InferenceSession(Session):
+    """Runs a model without gradients. docs/sessions.md describes the arguments."""
+
+    def __init__(
+        self,
+        model: Model | str | os.PathLike[str] | bytes,
+        *,
+        outputs: Sequence[str] | None = None,
+        stages: _stages.Stages = 1,
+        serialize: Mapping[str, Serialization] | None = None,
+        device: torch.device | str | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(model, stages, serialize, device, seed)
+        self._outputs = as_names(list(self._model.outputs) if outputs is None else outputs)
+        self._plan = self._make_plan(self._outputs)
+        self._calls = 0
+
+    def run(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        """The model's outputs, or the tensors that `outputs` named."""
+        return self.run_many([batch])[0]
+
+    def run_many(self, batches: Sequence[Mapping[str, Any]]) -> list[dict[str, Tensor]]:
+        """`run` for each batch. Stages in different processes work on them at the same time."""
+        results = self._run_passes(self._work(self._plan, list(batches), None, self._calls))
+        self._calls += 1
+        return [{name: each[ANCHOR + name] for name in self._outputs} for each in results]
+
+
+def _chosen_device(wanted: torch.device | str, spread: bool) -> torch.device:
+    if not re.fullmatch(r"(cpu|cuda)(:\d+)?", str(wanted)):
+        raise ValueError(f"expected the device to be cpu, cuda or cuda:N, got {str(wanted)!r}")
+    device = torch.device(wanted)
+    if device.type == "cpu":
+        return device
+    if not torch.cuda.is_available():
+        raise ValueError(f"cannot use {device}: torch finds no GPU")
+    if device.index is None:
+        own = os.environ.get("LOCAL_RANK") if spread else None
+        device = torch.device("cuda", torch.cuda.current_device() if own is None else int(own))
+    if device.index >= torch.cuda.device_count():
+        raise ValueError(f"cannot use {device}: there are {torch.cuda.device_count()} GPUs")
+    return device
