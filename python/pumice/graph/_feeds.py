@@ -16,7 +16,8 @@ Batch = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 def as_tensor(name: str, value: Any) -> Tensor:
     if isinstance(value, Tensor):
-        return value.detach()
+        # Autograd cannot keep a tensor that was made in inference mode.
+        return value.clone() if value.is_inference() else value.detach()
     try:
         array = np.asarray(value)
         # torch takes neither read-only, reversed nor byte-swapped arrays.

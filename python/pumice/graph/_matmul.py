@@ -1,6 +1,7 @@
 """Splits a MatMul into smaller ones. Autograd then differentiates each piece by itself."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -39,6 +40,16 @@ class Serialization:
             )
 
 
+Shape = Sequence[int | str | None]
+
+
+def check_shapes(result: str, how: Serialization, operands: Sequence[Shape | None]) -> None:
+    """As far as they are known. The rest is checked when the product runs."""
+    for axis, shape in zip(_AXES[how.mode][:2], operands, strict=True):
+        if shape is not None:
+            _check_operand(result, how, axis, shape)
+
+
 def serialized(product: Op, how: Serialization) -> list[Op]:
     (result,) = product.outputs
     *operand_axes, joined_axis = _AXES[how.mode]
@@ -54,11 +65,10 @@ def serialized(product: Op, how: Serialization) -> list[Op]:
         ops.append(Op("Split", f"{result}___{side}", (name,), pieces, split, {"axis": axis}))
         operands.append(pieces)
 
-    widens = joined_axis is None and how.keep_precision
     partials = [f"{result}___part{part}" for part in parts]
     total = partials[0]
     for part, *pair in zip(parts, *operands, strict=True):
-        multiply = functools.partial(_multiply, result, widens)
+        multiply = functools.partial(_multiply, result, how)
         ops.append(single("MatMul", pair, partials[part], multiply, serialization=how.mode))
         if joined_axis is None and part:
             # Summed as they come, so that only two partial products exist at a time.
@@ -73,27 +83,23 @@ def serialized(product: Op, how: Serialization) -> list[Op]:
 
 
 def _split(result: str, how: Serialization, axis: int, operand: Tensor) -> tuple[Tensor, ...]:
-    _require_matrix(result, operand)
-    size = operand.shape[axis]
-    if size % how.factor:
-        raise ValueError(
-            f"cannot serialize the MatMul {result!r}: factor {how.factor} does not divide its "
-            f"{how.mode}, which is {size}"
-        )
-    return operand.split_with_sizes([size // how.factor] * how.factor, axis)
+    _check_operand(result, how, axis, operand.shape)
+    return operand.split_with_sizes([operand.shape[axis] // how.factor] * how.factor, axis)
 
 
-def _multiply(result: str, widens: bool, left: Tensor, right: Tensor) -> Tensor:
-    _require_matrix(result, left)
-    _require_matrix(result, right)
+def _multiply(result: str, how: Serialization, left: Tensor, right: Tensor) -> Tensor:
+    for operand in (left, right):
+        _check_operand(result, how, None, operand.shape)
+    widens = how.mode == "reducing_dim" and how.keep_precision
     if widens and left.dtype in (torch.float16, torch.bfloat16):
         left, right = left.float(), right.float()
     return torch.matmul(left, right)
 
 
-def _require_matrix(result: str, operand: Tensor) -> None:
-    if operand.dim() < 2:
-        raise ValueError(
-            f"cannot serialize the MatMul {result!r}: expected operands of rank 2 or more, "
-            f"got shape {list(operand.shape)}"
-        )
+def _check_operand(result: str, how: Serialization, axis: int | None, shape: Shape) -> None:
+    refusal = f"cannot serialize the MatMul {result!r}"
+    if len(shape) < 2:
+        raise ValueError(f"{refusal}: expected operands of rank 2 or more, got shape {list(shape)}")
+    size = None if axis is None else shape[axis]
+    if isinstance(size, int) and size % how.factor:
+        raise ValueError(f"{refusal}: {how.factor} does not divide its {how.mode}, which is {size}")

@@ -93,12 +93,23 @@ def rehearse(work: Work, statistics: Sequence[Tensor]) -> tuple[dict[str, Signat
     """
     seen: dict[str, Signature] = {}
     handed: list[Values] = [{}]
-    before = [each.clone() for each in statistics]
+    backup = Backup(statistics)
     try:
         with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):
             for index, stage in enumerate(work.plan.stages):
                 handed.append(handed_on(stage, work.forward(index, 0, handed[-1], seen)))
     finally:
-        for tensor, old in zip(statistics, before, strict=True):
-            tensor.copy_(old)
+        backup.restore()
     return seen, handed[1:]
+
+
+class Backup:
+    """Running statistics as they were, since a forward pass changes them."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = list(tensors)
+        self._old = torch._foreach_mul(self._tensors, 1) if tensors else []
+
+    def restore(self, condition: Tensor | None = None) -> None:
+        for tensor, old in zip(self._tensors, self._old, strict=True):
+            tensor.copy_(old if condition is None else torch.where(condition, old, tensor))

@@ -11,7 +11,7 @@ from pumice.graph import _losses, _stages
 from pumice.graph._fx_ops import read_ops
 from pumice.graph._ir import needed_for, producers
 from pumice.graph._lower import lower
-from pumice.graph._matmul import Serialization, serialized
+from pumice.graph._matmul import Serialization, check_shapes, serialized
 from pumice.graph._model import Model
 from pumice.graph._plan import ACCUMULATED, GRADIENT, Op, Program, single
 
@@ -120,9 +120,10 @@ def _check_names(request: Request, others: Sequence[str]) -> None:
     graph = request.model.graph
     graph.require([*others, *request.anchors, *request.gradients, *request.serialize])
     made_by = producers(graph.nodes)
-    for name in request.serialize:
+    for name, how in request.serialize.items():
         if name not in made_by or not made_by[name].is_a("MatMul"):
             raise ValueError(f"cannot serialize {name!r}, which is not the result of a MatMul")
+        check_shapes(name, how, [graph.tensors[each].shape for each in made_by[name].inputs])
     for name in _stages.pinned_tensors(request.stages)[1]:
         if name not in made_by:
             raise ValueError(f"cannot give {name!r} a stage: no operation computes it")

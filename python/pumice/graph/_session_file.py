@@ -1,9 +1,10 @@
 """Writes and reads a training session's file. docs/sessions.md gives the format."""
 
+import contextlib
 import functools
 import hashlib
-import io
 import os
+from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -38,16 +39,16 @@ class Contents:
 
 
 def digest(value: Any) -> str:
-    """Of tensors and built-in values, in any nesting of mappings and lists."""
+    """Of tensors and built-in values. It refuses what `weights_only` would not load again."""
     summary = hashlib.sha256()
 
     def add(each: Any) -> None:
         if isinstance(each, Tensor):
             summary.update(f"{each.dtype}{list(each.shape)}".encode())
             summary.update(each.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-        elif isinstance(each, Mapping):
+        elif type(each) in (dict, OrderedDict):
             add(sorted(each.items(), key=lambda item: repr(item[0])))
-        elif isinstance(each, list | tuple):
+        elif type(each) in (list, tuple, torch.Size):
             summary.update(f"[{len(each)}]".encode())
             for item in each:
                 add(item)
@@ -92,13 +93,6 @@ class SessionFile:
             "progress": vars(progress) | {"extra": dict(progress.extra)},
         }
         contents["sha256"] = digest(contents)
-        # Better refused now than found unreadable when it is needed.
-        trial = io.BytesIO()
-        torch.save(contents["progress"], trial)
-        try:
-            torch.load(io.BytesIO(trial.getvalue()), weights_only=True)
-        except Exception:
-            raise ValueError("expected extra to hold plain lists and dicts only") from None
         with replacing(path) as file:
             try:
                 torch.save(contents, file)
@@ -150,6 +144,7 @@ def _verified(path: str) -> dict[str, Any]:
             f"{_VERSION}; upgrade Pumice"
         )
     # torch does not verify the archive's own checksums.
-    if saved.pop("sha256", None) != digest(saved):
-        raise damaged
-    return saved
+    with contextlib.suppress(ValueError, RuntimeError, TypeError):
+        if saved.pop("sha256", None) == digest(saved):
+            return saved
+    raise damaged

@@ -17,7 +17,7 @@ from pumice.graph._losses import NAMES, Loss, as_names
 from pumice.graph._matmul import Serialization
 from pumice.graph._model import Model
 from pumice.graph._optimizers import ClipGroup, Optimizer
-from pumice.graph._passes import Reports
+from pumice.graph._passes import Backup, Reports
 from pumice.graph._plan import ACCUMULATED, GRADIENT, Program, Signature, Values
 from pumice.graph._planner import ANCHOR, LOSS, LOSS_SCALE, Plan
 from pumice.graph._session import Session
@@ -94,6 +94,7 @@ class TrainingSession(Session):
         self._check_trained()
         self._plan_update()
         self._evaluations: dict[tuple[str, ...], Plan] = {}
+        self._running = list(self._statistics().values()) if training_mode else []
         self._steps = 0
         self._gathered = True
         self._file = _session_file.SessionFile(self._model, self._updater, self._statistics())
@@ -126,14 +127,20 @@ class TrainingSession(Session):
                 feeds[LOSS_SCALE] = scale
             self._drop_gradients()
             self._gathered = self._processes is None
+            backup = Backup(self._running)
             try:
                 reports = self._run_passes(work)
                 values: Values = dict(self._trainable)
                 values |= {ACCUMULATED + name: each.grad for name, each in self._trainable.items()}
                 with torch.no_grad():
                     self._update.run(values)
+            except BaseException:
+                backup.restore()
+                raise
             finally:
                 self._drop_gradients()
+            if self._running and _updates.SKIPPED in values:
+                backup.restore(values[_updates.SKIPPED].bool())
         self._steps += 1
         return StepResult(
             _mean_loss(reports),
