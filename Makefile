@@ -10,7 +10,7 @@ export PATH := $(BIN):$(PATH)
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
 .PHONY: build run bench gpu-check test test-cpp test-slow conformance test-sanitize test-emulated \
-	test-avx512 test-package lint format clean configure-tests build-tests
+	test-avx512 test-threads test-fuzz test-package test-install lint format clean configure-tests build-tests
 
 # The environment. A file in .venv/has/ records that one set of packages is up to date.
 
@@ -108,6 +108,23 @@ test-sanitize: $(HAS)/group-build
 	$(BUILD) build/sanitize
 	UBSAN_OPTIONS=print_stacktrace=1 $(CTEST) build/sanitize
 
+test-threads: $(HAS)/group-build
+	$(CONFIGURE) -B build/threads --toolchain cmake/threads.cmake -DCMAKE_BUILD_TYPE=Sanitize \
+		-DPUMICE_TESTS=ON -DPUMICE_CUDA=OFF
+	$(BUILD) build/threads
+	TSAN_OPTIONS=halt_on_error=1 $(CTEST) build/threads
+
+# An input that fails is left in build/fuzz. The corpora stay there, so each run goes further.
+FUZZ_SECONDS ?= 15
+test-fuzz: $(HAS)/group-build
+	$(CONFIGURE) -B build/fuzz --toolchain cmake/fuzz.cmake -DCMAKE_BUILD_TYPE=Sanitize \
+		-DPUMICE_TESTS=ON -DPUMICE_CUDA=OFF -DPUMICE_WERROR=OFF
+	$(BUILD) build/fuzz --target fuzz_checkpoint fuzz_maps
+	cd build/fuzz && for name in checkpoint maps; do mkdir -p $$name && \
+		tests/cpp/fuzz/fuzz_$$name $$name -seed=1 -max_len=256 -max_total_time=$(FUZZ_SECONDS) \
+			-verbosity=0 -print_final_stats=1 || exit; \
+	done
+
 # $(call on,BACK END) has the C++ tests use that back end, and fail unless it is the fastest there.
 on = PUMICE_TEST_FASTEST=$(1) PUMICE_BACKEND=$(1)
 CPP_TESTS = tests/cpp/pumice_tests --gtest_brief=1 $(ARGS)
@@ -135,6 +152,21 @@ test-package: $(HAS)/uv
 			build/package/bin/pip install --quiet --force-reinstall --no-deps . && \
 		build/package/bin/python -I tools/check_package.py $$cuda || exit; \
 	done
+
+# Installs the C++ library alone, moves it, and builds and runs the example against it.
+test-install: $(HAS)/group-build
+	rm -rf build/installed build/moved build/example
+	$(CONFIGURE) -B build/library
+	$(BUILD) build/library
+	"$(BIN)/cmake" --install build/library --prefix build/installed >/dev/null
+	mv build/installed build/moved
+	for header in build/moved/include/pumice/*.h; do \
+		$(CXX) -std=c++20 -fsyntax-only -Ibuild/moved/include -x c++ $$header || exit; \
+	done
+	"$(BIN)/cmake" -S examples/cpp -B build/example -G Ninja -DCMAKE_PREFIX_PATH="$(CURDIR)/build/moved"
+	$(BUILD) build/example
+	build/example/segment_shapes build/example/checkpoint
+	build/example/segment_shapes build/example/checkpoint
 
 # For a GPU machine, which may have no network: it uses the packages that $(PYTHON) already has.
 gpu-check:

@@ -49,14 +49,23 @@ TEST(Parallel, TasksMayRunTasks) {
   EXPECT_EQ(runs.load(), 35);
 }
 
-// Logs each call, and gives each worker a thread of its own.
+void run_on_own_threads(std::int64_t count, ThreadPool::Body body, void* context) {
+  std::vector<std::jthread> threads;
+  threads.reserve(count);
+  for (int i = 0; i < count; ++i) threads.emplace_back(body, i, i + 1, context);
+}
+
+#ifdef __SANITIZE_THREAD__
+// ThreadSanitizer cannot see OpenMP's synchronization, so every test gets plain threads.
+const bool has_plain_threads = (set_thread_pool({run_on_own_threads, [] { return 3; }}), true);
+#endif
+
+// Logs each call.
 constexpr ThreadPool three_threads{
     .parallel_for =
         [](std::int64_t count, ThreadPool::Body body, void* context) {
           std::cerr << count << " workers, ";
-          std::vector<std::jthread> threads;
-          threads.reserve(count);
-          for (int i = 0; i < count; ++i) threads.emplace_back(body, i, i + 1, context);
+          run_on_own_threads(count, body, context);
         },
     .thread_count = [] { return 3; }};
 

@@ -9,8 +9,10 @@
 #include <functional>
 #include <string>
 
+#include "optimizer/storage.h"
 #include "probes.h"
 #include "pumice/error.h"
+#include "pumice/optimizer.h"
 #include "simt/executor/executor.h"
 
 namespace pumice::test {
@@ -33,6 +35,22 @@ Function* copy_of(bool on_card, Function* model, std::type_identity_t<Function*>
     label, [=](bool on_card) { return PUMICE_COPY_OF(on_card, name)(__VA_ARGS__); } \
   }
 
+// The optimizer's own memory, copies and clipping. Sums of small integers are exact in any order.
+Words train(bool on_card) {
+  constexpr std::int64_t count = 5000;
+  set_cpu_backend("simt");
+  const Stream stream{.device = {.kind = on_card ? Device::Kind::cuda : Device::Kind::cpu}};
+  const optim::Storage weight(count, DType::float32, stream);
+  const optim::Storage gradient(count, DType::float32, stream);
+  Words words = packed_as(DType::float32, small_integers(count));
+  optim::write_buffer(words.data(), gradient.buffer(), stream);
+  const Trainable trainable{.weight = weight.buffer(), .gradient = gradient.buffer()};
+  Optimizer optimizer(AdamW{.eps = 0.01}, {&trainable, 1}, {.max_grad_norm = 1.0});
+  for (int step = 0; step < 3; ++step) optimizer.step(4);
+  optim::read_buffer(weight.buffer(), words.data(), stream);
+  return words;
+}
+
 std::vector<Probe> all_probes() {
   std::vector<Probe> probes{
       PUMICE_PROBE("collectives", probe_collectives, random_floats(4 * collective_threads, 8)),
@@ -43,6 +61,7 @@ std::vector<Probe> all_probes() {
       PUMICE_PROBE("limits", probe_limits, random_words(parameter_words)),
       PUMICE_PROBE("cp.async", probe_async_copies, random_words(128)),
       PUMICE_PROBE("ldmatrix", probe_load_matrices, random_words(128)),
+      {.name = "Optimizer", .run = train},
   };
   for (const DType dtype : {DType::float16, DType::bfloat16, DType::float32}) {
     probes.push_back(

@@ -1,0 +1,12 @@
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[3]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def samples_in(page, language):
+    """Each code block, padded with blank lines so that an error gives the page's line number."""
+    text = page.read_text()
+    blocks = re.finditer(rf"^```{language}\n(.*?)^```$", text, re.MULTILINE | re.DOTALL)
+    return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in blocks]
