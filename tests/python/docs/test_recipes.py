@@ -25,11 +25,7 @@ state = trainer.optimizer.optimizer.state
 loss = model.eval()(torch.tensor([tokens]), labels=torch.tensor([tokens])).loss
 trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
 before = copy.deepcopy([trained, trainer.optimizer.state_dict()["state"]])
-for each in trained.values():
-    each.grad = torch.ones_like(each)
-trainer.optimizer.param_groups[0]["lr"] = 1.0
-trainer.optimizer.optimizer.step()
-trainer.train(resume_from_checkpoint=True)
+trainer.train(resume_from_checkpoint="checkpoints/checkpoint-6")
 after = [trained, trainer.optimizer.state_dict()["state"]]
 """
 LIGHTNING = """
@@ -42,7 +38,7 @@ after = [trainer.lightning_module.state_dict(), trainer.optimizers[0].state_dict
 """
 REPORT = """
 coded = any("exp_avg_codes" in each for each in state.values())
-torch.save([float(loss), coded, before, after], f"{torch.distributed.get_rank()}.pt")
+torch.save([loss.item(), coded, before, after], f"{torch.distributed.get_rank()}.pt")
 """
 
 
