@@ -1,5 +1,6 @@
 """Training on several processes. See docs/distributed.md."""
 
 from pumice.distributed._checkpoints import latest_checkpoint, new_checkpoint
+from pumice.distributed._fp8_hook import fp8_compress_hook
 
-__all__ = ["latest_checkpoint", "new_checkpoint"]
+__all__ = ["fp8_compress_hook", "latest_checkpoint", "new_checkpoint"]
