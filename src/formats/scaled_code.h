@@ -11,6 +11,10 @@ namespace pumice::PUMICE_TARGET {
 template <class Format, int mantissa_bits>
 struct ScaledCode {
   using Code = Format::Storage;
+  using Stored = Format;
+
+  // Keeps the inverse finite and decoded values normal.
+  static constexpr float smallest_scale = 0x1p-96F;
 
   // For a divisor: one that is positive must not become zero.
   bool keeps_positive;
@@ -23,38 +27,29 @@ struct ScaledCode {
   static PUMICE_INLINE F decode(Code code, float scale) {
     return Format::read(code) * scale;
   }
-#ifdef PUMICE_VECTOR_TARGET
-  static PUMICE_INLINE Floats load(const Code* from, float scale) {
-    return Format::load(from) * scale;
-  }
-#endif
 
   // What `encode` multiplies by: it counts in units of the smallest normal value.
   static PUMICE_INLINE float inverse_of(float scale) {
     return inverse_of_power(scale) * (1 << (bias - 1));
   }
 
-  // One of the two neighbouring codes, with x as its expectation.
+  // One of the two neighbouring codes, with x as its expectation. It takes the noise's low bits.
   template <class F>
   [[nodiscard]] PUMICE_INLINE Int<F> encode(F x, float inverse, UInt<F> noise) const {
     const F units = abs(x) * inverse;
     // Adding 1 gives subnormals the spacing of the first binade, and doubling moves the normal
     // values out of their way. The float's bits then count codes, with `dropped` bits of fraction.
     const UInt<F> lifted = to_bits(units + max(units, broadcast<F>(1.0F)));
-    const UInt<F> fraction = (noise << (32 - noise_bits)) >> (32 - dropped);
+    const UInt<F> fraction = noise & ((1U << dropped) - 1);
     const Int<F> code = as_signed((lifted + fraction - (127U << 23)) >> dropped);
-    const Int<F> least = min(magnitude_bits(x), broadcast<Int<F>>(keeps_positive ? 1 : 0));
-    return max(code, least) | as_signed((to_bits(x) & sign_bit) >> (32 - code_bits));
+    if (keeps_positive) return max(code, min(magnitude_bits(x), broadcast<Int<F>>(1)));
+    return code | as_signed((to_bits(x) & sign_bit) >> (32 - code_bits));
   }
 
  private:
   static constexpr int code_bits = 8 * sizeof(Code);
   static constexpr int bias = (1 << (code_bits - mantissa_bits - 2)) - 1;
   static constexpr int dropped = 23 - mantissa_bits;
-  // The low bits, as for the tapered codes: the weight takes the high ones.
-  static constexpr int noise_bits = 22;
-  // Keeps decoded values normal.
-  static constexpr float smallest_scale = 0x1p-96F;
 };
 
 using E4M3Code = ScaledCode<E4M3, 3>;

@@ -4,7 +4,9 @@
 // passed over once, while rules, codecs and dtypes combine freely and their instantiations add up
 // instead of multiplying.
 #include "core/parallel.h"
+#include "optim/codec_tile_cpu.h"
 #include "optim/fused_adam_cpu.h"
+#include "optim/scaled_weight_cpu.h"
 #include "optim/tile_cpu.h"
 #include "optim/update.h"
 
@@ -15,60 +17,6 @@ using optim::Codec;
 using optim::max_moments;
 using optim::MomentEntry;
 using optim::tile_size;
-
-template <class Format>
-void decode_tile(const Format codec, const typename Format::Code* codes, float scale, float* out) {
-#pragma GCC unroll 4
-  for (int i = 0; i < tile_size; i += lanes) {
-    if constexpr (requires { Format::load(codes, scale); }) {
-      store(out + i, Format::load(codes + i, scale));
-    } else {
-      store(out + i, codec.template decode<Floats>(load_widened(codes + i), scale));
-    }
-  }
-}
-
-template <class Format>
-void encode_tile(const Format codec, const float* values, float scale, TileNoise tile_noise,
-                 typename Format::Code* out) {
-  const float inverse = codec.inverse_of(scale);
-  NoiseStream noise(tile_noise);
-  for (int i = 0; i < tile_size; i += 4 * lanes) {
-    Ints codes[4];
-    PUMICE_UNROLL
-    for (std::int64_t k = 0; k < 4; ++k) {
-      codes[k] = codec.encode(load(values + i + (k * lanes)), inverse, noise.next());
-    }
-    if constexpr (sizeof *out == 1) {
-      store_narrowed(out + i, codes);
-    } else {
-      PUMICE_UNROLL
-      for (std::int64_t k = 0; k < 4; ++k) {
-        store_high_halves(out + i + (k * lanes), as_unsigned(codes[k]) << 16);
-      }
-    }
-  }
-}
-
-float largest_finite(const float* tile) {
-  Ints largest{};
-#pragma GCC unroll 4
-  for (int i = 0; i < tile_size; i += lanes) {
-    largest = max(largest, finite_magnitude_bits(load(tile + i)));
-  }
-  return from_bits(as_unsigned(reduce_max(largest)));
-}
-
-// The compiler vectorizes this with twice the lanes of `Floats`.
-float largest_finite(const std::uint16_t* halves) {
-  std::int16_t largest = 0;
-  for (int i = 0; i < tile_size; ++i) {
-    const auto bits = static_cast<std::int16_t>(halves[i] & 0x7FFF);
-    const std::int16_t finite = bits < 0x7C00 ? bits : std::int16_t{0};
-    largest = finite > largest ? finite : largest;
-  }
-  return Float16::decode(largest);
-}
 
 // One tile's operands as floats, and what the rule's loop measures.
 struct Tile {
@@ -238,19 +186,11 @@ class ChunkStep {
   }
 
   void write_scaled_weight(TileSpan span) {
-    const ScaledWeight scaled(job_, entry_, factors_);
-    const float largest = largest_finite(weight_.floats);
-    const float scale = scaled.tile_scale(span.index()) = scaled.scale_for(largest);
-
     const auto stored = weight_.access<Float16>(entry_.weight, job_.list.layouts, span);
-    const float inverse = inverse_of_power(scale);
-    NoiseStream noise(noise_for(factors_, span.index()));
-#pragma GCC unroll 4
-    for (int i = 0; i < tile_size; i += lanes) {
-      Float16::store_exact(stored.elements() + i,
-                           Float16::stochastic(load(weight_.floats + i) * inverse, noise.next()));
-    }
-    weight_peak_ = max(weight_peak_, magnitude_bits(largest_finite(stored.elements()) * scale));
+    const float peak =
+        encode_weight_tile(ScaledWeight(job_, entry_, factors_), span, weight_.floats,
+                           noise_for(factors_, span.index()), stored.elements());
+    weight_peak_ = max(weight_peak_, magnitude_bits(peak));
     stored.write_back();
   }
 
@@ -286,34 +226,6 @@ void finish_probe(const optim::StepJob& job, int index) {
     if (!moment.has_wide_scales()) continue;
     for (std::int64_t i = 0; i < moment.scale_count; ++i) trade_wide_scale(job, moment, i);
   }
-}
-
-void settle_chunk(const optim::StepJob& job, const optim::ParameterEntry& entry,
-                  const ScaledWeight& scaled, std::int64_t chunk) {
-  const float final_scale = scaled.final_scale();
-  TileBuffer buffer;
-  for_each_tile(range_of(entry, chunk), [&](TileSpan span) {
-    const float scale = scaled.tile_scale(span.index());
-    if (scale == final_scale) return;
-    const auto tile = buffer.access<Float16>(entry.weight, job.list.layouts, span);
-    std::uint16_t* stored = tile.read();
-    for (int i = 0; i < tile_size; i += lanes) {
-      Float16::store(stored + i,
-                     ScaledWeight::settled(Float16::load(stored + i), scale, final_scale));
-    }
-    tile.write_back();
-  });
-}
-
-void settle_weight(const optim::StepJob& job, int index) {
-  const optim::ParameterEntry& entry = job.list.entries[index];
-  if (entry.weight_scale == nullptr || job.factors[index].skipped) return;
-  const ScaledWeight scaled(job, entry, job.factors[index]);
-  scaled.publish(entry);
-  if (scaled.is_settled()) return;
-  parallel_tasks(job.list.end_chunk_of(index) - entry.first_chunk, [&](std::int64_t chunk) {
-    settle_chunk(job, entry, scaled, entry.first_chunk + chunk);
-  });
 }
 
 }  // namespace

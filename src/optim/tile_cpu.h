@@ -1,6 +1,8 @@
 // Presents any tile of a floating tensor as `tile_size` consecutive floats.
 #pragma once
 
+#include <type_traits>
+
 #include "formats/fp8.h"
 #include "formats/noise.h"
 #include "optim/tensor_list.h"
@@ -97,6 +99,34 @@ class TileAccess {
   T* elements_;
 };
 
+// A tile of one of formats/fp8.h's formats, times a scale. FP8 goes by way of float16, in a loop
+// that the compiler vectorizes with 16-bit lanes: that takes a third of the operations of
+// `Format::load`.
+template <class Format>
+PUMICE_INLINE void widen_tile(const typename Format::Storage* stored, float scale, float* out) {
+  prefetch<optim::tile_size>(stored);
+  if constexpr (sizeof *stored == 2) {
+#pragma GCC unroll 4
+    for (int i = 0; i < optim::tile_size; i += lanes) {
+      store(out + i, Float16::load(stored + i) * scale);
+    }
+  } else {
+    constexpr bool is_e4m3 = std::is_same_v<Format, E4M3>;
+    alignas(64) std::uint16_t halves[optim::tile_size];
+    for (int i = 0; i < optim::tile_size; ++i) {
+      const auto high = static_cast<std::uint16_t>(stored[i] << 8);
+      // E4M3's exponent lacks the top bit. Only its NaN, all ones, carries into that.
+      const auto magnitude = static_cast<std::uint16_t>((high & 0x7F00) >> 1);
+      halves[i] = is_e4m3 ? (high & 0x8000) | magnitude | ((magnitude + 0x80) & 0x4000) : high;
+    }
+    const float gain = is_e4m3 ? 256 * scale : scale;
+#pragma GCC unroll 4
+    for (int i = 0; i < optim::tile_size; i += lanes) {
+      store(out + i, Float16::load(halves + i) * gain);
+    }
+  }
+}
+
 template <class Visit>
 PUMICE_INLINE auto with_stored_format(const optim::Operand& operand, Visit&& visit) {
   if (operand.encoding == optim::Encoding::e4m3) return visit(E4M3{});
@@ -125,8 +155,13 @@ struct alignas(64) TileBuffer {
       auto* stored = access<Format>(operand, layouts, span).read();
       if constexpr (sizeof *stored == sizeof(float)) {
         return stored;
+      } else if constexpr (sizeof *stored == 1) {
+        widen_tile<Format>(stored, 1, floats);
+        return floats;
       } else {
-        widen<Format>(stored);
+        PUMICE_UNROLL
+        for (int i = 0; i < optim::tile_size; i += lanes)
+          store(floats + i, Format::load(stored + i));
         return floats;
       }
     });
@@ -135,24 +170,8 @@ struct alignas(64) TileBuffer {
   // The same for a float16 tensor, times a scale.
   PUMICE_INLINE float* read_scaled(const optim::Operand& operand, const Strides* layouts,
                                    TileSpan span, float scale) {
-    const std::uint16_t* stored = access<Float16>(operand, layouts, span).read();
-#pragma GCC unroll 4
-    for (int i = 0; i < optim::tile_size; i += lanes) {
-      store(floats + i, Float16::load(stored + i) * scale);
-    }
+    widen_tile<ScaledFloat16>(access<Float16>(operand, layouts, span).read(), scale, floats);
     return floats;
-  }
-
- private:
-  template <class Format>
-  PUMICE_INLINE void widen(const Format::Storage* stored) {
-    if constexpr (sizeof *stored == 1) {
-#pragma GCC unroll 4
-      for (int i = 0; i < optim::tile_size; i += lanes) store(floats + i, Format::load(stored + i));
-    } else {
-      PUMICE_UNROLL
-      for (int i = 0; i < optim::tile_size; i += lanes) store(floats + i, Format::load(stored + i));
-    }
   }
 };
 
