@@ -4,6 +4,10 @@
 // layer that changes them. sparse_link joins two sets of cells in a table, over which
 // sparse_conv.h convolves. Results are overwritten, and must not overlap any other argument. Rows
 // are numbered in int32.
+//
+// Buffers may be on a CUDA device, with a stream of that device. The results are the CPU's, but for
+// the order by mask. Only sparse_index and sparse_spread wait for the stream, once each.
+// sparse_link takes memory for a hash table from cudaMallocAsync.
 #pragma once
 
 #include <array>

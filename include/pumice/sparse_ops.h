@@ -1,6 +1,10 @@
 // What sparse tensors need besides convolution: voxelization, pooling, and conversion to and from
 // dense. Rows are numbered with int32 and offsets are 64-bit. Results are overwritten, and must not
 // overlap an operand. `op` names the caller in errors.
+//
+// Buffers may be on a CUDA device, with a stream of that device, and the results are the CPU's.
+// A call waits for the stream once if it counts voxels, or has spans, groups or indices to check.
+// Scratch memory comes from cudaMallocAsync.
 #pragma once
 
 #include <cstdint>

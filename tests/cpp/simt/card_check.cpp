@@ -57,6 +57,8 @@ std::vector<Probe> all_probes() {
       PUMICE_PROBE("arithmetic", probe_arithmetic, arithmetic_operands()),
       PUMICE_PROBE("packs", probe_packs, random_words(1000)),
       PUMICE_PROBE("atomics", probe_atomics, random_words(10000)),
+      PUMICE_PROBE("wide atomics", probe_wide_atomics, random_words(10240)),
+      PUMICE_PROBE("counting", probe_counting, random_words(4 * collective_threads)),
       PUMICE_PROBE("grid", probe_grid, random_words(120)),
       PUMICE_PROBE("limits", probe_limits, random_words(parameter_words)),
       PUMICE_PROBE("cp.async", probe_async_copies, random_words(128)),

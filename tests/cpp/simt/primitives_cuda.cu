@@ -66,6 +66,26 @@ __global__ void atomics(const std::int32_t* input, std::int32_t* output, std::in
   }
 }
 
+__global__ void counting(const std::uint32_t* input, test::CountingResults* output) {
+  const unsigned at = (blockIdx.x * blockDim.x) + threadIdx.x;
+  const std::uint32_t word = input[at];
+  const PrefixSum sum = block_prefix_sum(as_signed(word & 0xFF), shared_memory<std::int32_t>());
+  output[at] = {.popcount = popcount(word),
+                .lowest_set_bit = lowest_set_bit(word),
+                .before = sum.before,
+                .total = sum.total,
+                .match = warp_match(as_signed(word & 7))};
+}
+
+__global__ void wide_atomics(const std::uint32_t* input, test::WideAtomicResults* output) {
+  const std::uint32_t word = input[(blockIdx.x * blockDim.x) + threadIdx.x];
+  atomic_add(&output->sum, word);
+  atomic_or(&output->bits, 1U << (word % 20));
+  if (atomic_compare_exchange(&output->claimed, 0, std::int64_t{1} << 40) == 0) {
+    atomic_add(&output->claims, 1);
+  }
+}
+
 __global__ void grid(const std::uint32_t* input, std::uint32_t* output) {
   const unsigned block = (((blockIdx.z * gridDim.y) + blockIdx.y) * gridDim.x) + blockIdx.x;
   const unsigned thread = (block * blockDim.x) + threadIdx.x;
@@ -121,6 +141,30 @@ Words probe_atomics(const Words& words) {
          static_cast<std::int32_t*>(from.data()), static_cast<std::int32_t*>(to.data()),
          std::ssize(words));
   return to.read();
+}
+
+Words probe_counting(const Words& words) {
+  const LaunchShape shape{.blocks = std::ssize(words) / test::collective_threads,
+                          .threads = test::collective_threads,
+                          .shared_bytes = test::collective_threads / warp_size * sizeof(int)};
+  return run_probe(counting, shape, words, words.size());
+}
+
+Words probe_wide_atomics(const Words& words) {
+  using Results = test::WideAtomicResults;
+  const Stream stream = probe_stream();
+  auto* const input = static_cast<std::uint32_t*>(allocate_async(std::ssize(words) * 4, stream));
+  auto* const output = static_cast<Results*>(allocate_async(sizeof(Results), stream));
+  copy_to_device(input, words.data(), std::ssize(words) * 4, stream);
+  fill_zero_async(output, sizeof(Results), stream);
+  fill_bytes_async(output, 0xFF, sizeof(Results::filled), stream);
+  launch("wide_atomics", wide_atomics, {.blocks = std::ssize(words) / warp_size}, stream, input,
+         output);
+  Words results(sizeof(Results) / 4);
+  copy_to_host(results.data(), output, sizeof(Results), stream);
+  free_async(input, stream);
+  free_async(output, stream);
+  return results;
 }
 
 Words probe_grid(const Words& words) {

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <numeric>
 #include <span>
@@ -111,6 +112,34 @@ TEST_P(Primitives, AtomicsCombineAllBlocksIntoClearedMemory) {
     sum += value & 0xFF;
   }
   EXPECT_EQ(view_as<std::int32_t>(simt::probe_atomics(words)), (std::vector{most, sum, 0}));
+}
+
+TEST_P(Primitives, WideAtomicsCombineAllBlocks) {
+  const Words words = random_words(1024);
+  const auto results = view_as<WideAtomicResults>(simt::probe_wide_atomics(words))[0];
+  EXPECT_EQ(results.filled, -1);
+  EXPECT_EQ(results.sum, std::accumulate(words.begin(), words.end(), std::int64_t{0}));
+  EXPECT_EQ(results.claimed, std::int64_t{1} << 40);
+  EXPECT_EQ(results.claims, 1);
+  EXPECT_EQ(results.bits, (1U << 20) - 1);
+}
+
+TEST_P(Primitives, BitsAreCountedLanesMatchedAndPrefixesSummed) {
+  const Words words = random_words(collective_threads);
+  const auto results = view_as<CountingResults>(simt::probe_counting(words));
+  std::int32_t sum = 0;
+  for (int i = 0; i < collective_threads; ++i) {
+    std::uint32_t match = 0;
+    for (int lane = 0; lane < 32; ++lane) {
+      match |= (words[(i / 32 * 32) + lane] % 8 == words[i] % 8 ? 1U : 0U) << lane;
+    }
+    EXPECT_EQ(results[i].match, match);
+    EXPECT_EQ(results[i].popcount, std::popcount(words[i]));
+    EXPECT_EQ(results[i].lowest_set_bit, std::countr_zero(words[i]));
+    EXPECT_EQ(results[i].before, sum);
+    sum += static_cast<std::int32_t>(words[i] % 256);
+  }
+  EXPECT_EQ(results[0].total, sum);
 }
 
 TEST_P(Primitives, EveryThreadOfAThreeDimensionalGridRuns) {

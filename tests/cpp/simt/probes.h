@@ -28,6 +28,18 @@ struct CollectiveResults {
 };
 constexpr int collective_threads = 96;
 
+// From the thread's input word. The prefix sums are of its lowest byte, and the match of 3 bits.
+struct CountingResults {
+  std::int32_t popcount, lowest_set_bit, before, total;
+  std::uint32_t match;
+};
+
+// Over all input words, but for the first field, which only fill_bytes_async writes.
+struct WideAtomicResults {
+  std::int64_t filled, sum, claimed, claims;
+  std::uint32_t bits, unused;
+};
+
 struct ArithmeticResults {
   float root, quotient, fused, unfused, through_half, through_bfloat;
 };
@@ -54,6 +66,10 @@ constexpr int parameter_words = 8188;
 
 // CollectiveResults for each input, in blocks of collective_threads.
 PUMICE_DECLARE_KERNEL(test::Words probe_collectives(const test::Words& floats))
+// CountingResults for each input, in blocks of collective_threads.
+PUMICE_DECLARE_KERNEL(test::Words probe_counting(const test::Words& words))
+// WideAtomicResults, in memory from allocate_async, through copy_to_device and copy_to_host.
+PUMICE_DECLARE_KERNEL(test::Words probe_wide_atomics(const test::Words& words))
 // ArithmeticResults for each three inputs.
 PUMICE_DECLARE_KERNEL(test::Words probe_arithmetic(const test::Words& floats))
 // Three copies of the input, reversed within packs of 4, 8 and 16 bytes.

@@ -8,6 +8,10 @@
 #include <random>
 #include <vector>
 
+#include "simt/device.h"
+#include "sparse/map_kernels.h"
+#include "support/backends.h"
+
 namespace pumice {
 namespace {
 
@@ -22,13 +26,22 @@ void check_sort(std::int64_t count, std::int64_t largest) {
   std::sort(expected.begin(), expected.end(),
             [&](int a, int b) { return std::pair(given[a], a) < std::pair(given[b], b); });
 
-  std::vector<std::int64_t> keys = given;
-  std::vector<std::int64_t> spare_keys(count);
-  std::vector<std::int32_t> spare_rows(count);
-  radix_sort({.keys = keys.data(), .rows = rows.data()},
-             {.keys = spare_keys.data(), .rows = spare_rows.data()}, count, largest);
-  std::ranges::sort(given);
-  EXPECT_TRUE(rows == expected && keys == given) << count << " keys up to " << largest;
+  std::vector<std::int64_t> sorted = given;
+  std::ranges::sort(sorted);
+  test::for_each_backend([&](Backend backend) {
+    std::vector<std::int64_t> keys = given;
+    std::iota(rows.begin(), rows.end(), 0);
+    const KeyedRows items{.keys = keys.data(), .rows = rows.data()};
+    if (runs_cuda_kernels(backend)) {
+      StreamScratch scratch({});
+      PUMICE_DEVICE_KERNEL(backend, sort_keys)(items, {scratch, count, true}, count, largest, {});
+    } else {
+      std::vector<std::int64_t> spare_keys(count);
+      std::vector<std::int32_t> spare_rows(count);
+      radix_sort(items, {.keys = spare_keys.data(), .rows = spare_rows.data()}, count, largest);
+    }
+    EXPECT_TRUE(rows == expected && keys == sorted) << count << " keys up to " << largest;
+  });
 }
 
 TEST(RadixSort, IsStableForAnyNumberOfPasses) {
@@ -39,6 +52,23 @@ TEST(RadixSort, IsStableForAnyNumberOfPasses) {
 }
 
 TEST(RadixSort, IsStableAcrossThreads) { check_sort(40000, 5000); }
+
+#ifdef PUMICE_WITH_SIMT
+TEST(PrefixSums, CarryAcrossTilesAndBlocks) {
+  const test::ScopedBackend executor(Backend::simt);
+  for (const int count : {0, 1, 257, 2048, 13000}) {
+    std::vector<std::int32_t> values(count);
+    std::ranges::generate(values, [draw = std::minstd_rand()]() mutable { return draw() % 5; });
+    std::vector<std::int32_t> expected(count);
+    std::exclusive_scan(values.begin(), values.end(), expected.begin(), 0);
+    const std::int32_t expected_total = std::reduce(values.begin(), values.end());
+    StreamScratch scratch({});
+    std::int32_t total = -1;
+    simt::prefix_sums(values.data(), count, &total, scratch, {});
+    EXPECT_TRUE(values == expected && total == expected_total) << count << " values";
+  }
+}
+#endif
 
 }  // namespace
 }  // namespace pumice

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 #include <random>
 #include <vector>
 
@@ -107,7 +108,7 @@ TEST(SparseRows, PoolsLongShortAndEmptyLists) {
     for (const Reduction reduction :
          {Reduction::sum, Reduction::mean, Reduction::max, Reduction::max_or_zero}) {
       const Pooled expected = reference(reduction, input, group_of, 5, channels);
-      for_each_instruction_set([&](Backend) {
+      for_each_backend([&](Backend) {
         const Pooled actual = pooled(reduction, input, group_of, 5, channels);
         EXPECT_EQ(actual.output, expected.output);
         EXPECT_EQ(actual.grad_input, expected.grad_input);
@@ -123,7 +124,7 @@ TEST(SparseRows, VoxelizesInEitherOrder) {
   const std::array origin = {0.0, 0.0};
   const std::array size = {1.0, 2.0};
   const std::array<std::int64_t, 3> grid = {1, 3, 2};
-  for_each_instruction_set([&](Backend) {
+  for_each_backend([&](Backend) {
     for (const bool by_appearance : {false, true}) {
       Integers voxel_of(320);
       Integers members(320);
@@ -159,7 +160,7 @@ TEST(SparseRows, VoxelizesInEitherOrder) {
 TEST(SparseRows, GoesToDenseAndBackInBothLayouts) {
   Integers indices = {1, 1099, 0, 5, 1, 0};
   Floats features = whole_numbers(3 * 35);
-  for_each_instruction_set([&](Backend) {
+  for_each_backend([&](Backend) {
     for (const bool channels_first : {false, true}) {
       Floats memory(2 * 1100 * 35, NAN);
       TensorView dense = TensorView::contiguous(memory.data(), DType::float32, {2, 1100, 35});
@@ -179,8 +180,45 @@ TEST(SparseRows, GoesToDenseAndBackInBothLayouts) {
   });
 }
 
+TEST(SparseRows, TheLaterOfTwoRowsInACellStays) {
+  Integers indices;
+  Floats features;
+  for (int row = 0; row < 600; ++row) {
+    indices.insert(indices.end(), {0, row % 3});
+    features.push_back(static_cast<float>(row));
+  }
+  for_each_backend([&](Backend) {
+    // The executor runs successive launches in opposite orders.
+    for (int launch = 0; launch < 2; ++launch) {
+      Floats memory(4, NAN);
+      scatter_to_dense("test", buffer(features), buffer(indices),
+                       TensorView::contiguous(memory.data(), DType::float32, {1, 4, 1}));
+      EXPECT_EQ(memory, Floats({597, 598, 599, 0}));
+    }
+  });
+}
+
+// They have more pieces than CUDA makes room for.
+TEST(SparseRows, PoolsLongListsThatOverlap) {
+  Floats input = whole_numbers(600);
+  Integers members(600);
+  std::iota(members.begin(), members.end(), 0);
+  Integers spans = {0, 600, 1, 599, 300, 300, 2, 513};
+  Floats expected;
+  for (std::size_t i = 0; i < spans.size(); i += 2) {
+    expected.push_back(std::reduce(&input[spans[i]], &input[spans[i]] + spans[i + 1]));
+  }
+  for_each_backend([&](Backend) {
+    Floats output(4, NAN);
+    pool_rows("test", {.input = matrix(buffer(input), 1),
+                       .lists = {vector(members), matrix(buffer(spans), 2)},
+                       .output = buffer(output)});
+    EXPECT_EQ(output, expected);
+  });
+}
+
 TEST(SparseRows, RefusesWhatWouldLeaveItsMemory) {
-  for_each_instruction_set([](Backend) {
+  for_each_backend([](Backend) {
     Floats features = {1};
     Floats memory(4, 5);
     Integers indices = {0, 4};
@@ -195,6 +233,13 @@ TEST(SparseRows, RefusesWhatWouldLeaveItsMemory) {
                              .output = buffer(features)};
     EXPECT_EQ(error_from([&] { pool_rows("op", arguments); }),
               "op: expected spans to be within 2 members, got 2 from 1");
+
+    Integers groups = {0, 9, 1, 9, -2};
+    TensorView backwards = TensorView::contiguous(&groups.back(), DType::int32, {3});
+    backwards.strides[0] = -2;
+    Integers members(3);
+    EXPECT_EQ(error_from([&] { group_rows("op", backwards, buffer(members), buffer(spans)); }),
+              "op: expected a row's group to be at least -1 and below 1, got -2 in row 0");
   });
 }
 
