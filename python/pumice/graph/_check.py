@@ -195,6 +195,11 @@ def infer_types(model: ModelProto, strict: bool = True) -> dict[str, TypeProto]:
         for each in model.graph.output:
             if each.type.HasField("tensor_type"):
                 each.type.tensor_type.ClearField("shape")
+        # Pad may have int32 axes, but ONNX's inference fails if it can read them.
+        for index, tensor in reversed(list(enumerate(model.graph.initializer))):
+            if tensor.data_type == TensorProto.INT32:
+                model.graph.input.append(helper.make_value_info(tensor.name, _type_of(tensor)))
+                del model.graph.initializer[index]
         try:
             graph = infer()
         except _ONNX_ERRORS as error:

@@ -67,7 +67,10 @@ class _Program:
 
 
 class Model(nn.Module):
-    """An ONNX model; `load` makes one. Its weights are parameters, named as in the file."""
+    """An ONNX model; `load` makes one. Its weights are parameters, named as in the file.
+
+    The attribute `graph` is for Pumice's sessions, and not part of the interface.
+    """
 
     def __init__(self, parsed: Parsed, ties: dict[str, _sharing.Tie], limit: int) -> None:
         super().__init__()

@@ -27,6 +27,9 @@ from pumice.graph._tensors import (
 
 Source = str | os.PathLike[str] | bytes | bytearray | ModelProto
 
+# What a builder may raise for a node that has not been checked.
+_MALFORMED = (AttributeError, LookupError, RuntimeError, SchemaError, TypeError, ValueError)
+
 
 @dataclass
 class Parsed:
@@ -76,7 +79,8 @@ def read(source: Source, limit: int) -> Parsed:
     del proto
 
     skeleton = _check.skeleton(hollow, stored)
-    if not converter.problems:
+    # The checker would stop at the first operator that it does not know.
+    if not converter.problems and _knows_operators(skeleton.graph):
         _check.check(skeleton)
     nodes = [converter.node(each) for each in skeleton.graph.node]
     types = _check.infer_types(skeleton, strict=not converter.problems)
@@ -95,6 +99,13 @@ def read(source: Source, limit: int) -> Parsed:
     outputs = [each.name for each in hollow.graph.output]
     graph = Graph(hollow.graph.name, nodes, inputs, outputs, tensors)
     return Parsed(hollow, graph, stored, reader.files | ({path} if path else set()))
+
+
+def _knows_operators(graph: GraphProto) -> bool:
+    return all(
+        is_supported(node.domain, node.op_type) and all(map(_knows_operators, _check.subgraphs(node)))
+        for node in graph.node
+    )
 
 
 def _parse(source: Source) -> tuple[ModelProto, Path | None]:
@@ -181,14 +192,14 @@ class _Converter:
             self.versions.get(domain, 1),
         )
         label = f"{domain}.{node.op_type}" if domain else node.op_type
-        if not is_supported(node):
+        if not is_supported(domain, node.op_type):
             self.note(f"operator {label}", place)
         elif self.count == noted:
             try:
                 build(node, Target(torch.device("cpu"), limit=self.reader.limit))
             except Unsupported as error:
                 self.note(f"{label} with {error}", place)
-            except (LookupError, RuntimeError, TypeError, ValueError, SchemaError) as error:
+            except _MALFORMED as error:
                 self.note(f"{label} with invalid attributes ({error})", place)
         return node
 

@@ -113,7 +113,7 @@ class _Judge:
         if tensor.ndim == 0:
             return Role(Kind.CONSTANT, "scalar")
         if name not in self.aperiodic and tensor.numel() == max(tensor.shape):
-            if not any(node.is_a("Add", "Gemm", "Conv") for node, _ in uses):
+            if all(node.is_a("Mul", "MatMul", "Einsum") for node, _ in uses):
                 return Role(Kind.CONSTANT, "frequencies: it feeds only Sin and Cos")
         for node, slot in uses:
             if slot in definition(node).weights:

@@ -1,11 +1,9 @@
 """Converts between ONNX's tensors and torch's, and reads external data."""
 
 import math
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
 import onnx
 import torch
 from onnx import TensorProto, numpy_helper
@@ -71,6 +69,7 @@ def describe(value_type: onnx.TypeProto) -> TensorInfo:
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
+    """A view of a contiguous CPU tensor's memory; of a copy for any other tensor."""
     flat = tensor.detach().cpu().contiguous().view(-1)
     return flat.view(torch.uint8).numpy().data if len(flat) else memoryview(b"")
 
@@ -110,22 +109,27 @@ class TensorReader:
         require_size(what, [max(size, 1) for size in shape], dtype, self.limit)
         length = math.prod(shape) * dtype.itemsize
         if proto.data_location == TensorProto.EXTERNAL:
-            data = self._external(proto, what, length)
-        elif proto.HasField("raw_data"):
-            data = np.frombuffer(proto.raw_data, np.uint8).copy()
-        else:
-            try:
-                data = numpy_helper.to_array(proto).flatten().view(np.uint8)
-            except (ValueError, TypeError) as error:
-                raise ModelError(f"{what} does not hold the values of shape {shape}") from error
+            path, offset = self._extent(proto, what, length)
+            tensor = torch.empty(shape, dtype=dtype, device="cpu")
+            with path.open("rb") as file:
+                file.seek(offset)
+                if length and file.readinto(raw_bytes(tensor)) != length:
+                    raise ModelError(f"the external data file {path} shrank while it was read")
+            self.files.add(path)
+            return tensor
+        try:
+            is_raw = proto.HasField("raw_data")
+            data = proto.raw_data if is_raw else numpy_helper.to_array(proto).tobytes()
+        except (ValueError, TypeError) as error:
+            raise ModelError(f"{what} does not hold the values of shape {shape}") from error
         if len(data) != length:
             raise ModelError(f"{what} holds {len(data):,} bytes; shape {shape} needs {length:,}")
-        if not length:
-            return torch.empty(shape, dtype=dtype)
-        # The copy has torch's alignment, and a storage that can be resized and shared.
-        return torch.from_numpy(data).view(dtype).view(shape).clone()
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        if length:
+            raw_bytes(tensor)[:] = data
+        return tensor
 
-    def _external(self, proto: TensorProto, what: str, length: int) -> np.ndarray:
+    def _extent(self, proto: TensorProto, what: str, length: int) -> tuple[Path, int]:
         entries = {entry.key: entry.value for entry in proto.external_data}
         path = self._locate(entries.get("location", ""), what)
         try:
@@ -137,14 +141,12 @@ class TensorReader:
                 f"{what} needs {length:,} bytes, but its external data has offset {offset:,} "
                 f"and length {stated:,}"
             )
-        with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size < offset + length:
-                raise ModelError(
-                    f"the external data file {path} is too short: {what} ends at byte "
-                    f"{offset + length:,}"
-                )
-            self.files.add(path)
-            return np.fromfile(file, np.uint8, length, offset=offset)
+        if path.stat().st_size < offset + length:
+            raise ModelError(
+                f"the external data file {path} is too short: {what} ends at byte "
+                f"{offset + length:,}"
+            )
+        return path, offset
 
     def _locate(self, location: str, what: str) -> Path:
         if self.folder is None:

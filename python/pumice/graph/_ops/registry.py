@@ -150,8 +150,8 @@ def plain(op_type: str, kernel: Kernel, **traits: Any) -> None:
     operator(op_type, **traits)(lambda op: kernel)
 
 
-def is_supported(node: Node) -> bool:
-    return node.domain != FUSED and (node.domain, node.op_type) in _DEFINITIONS
+def is_supported(domain: str, op_type: str) -> bool:
+    return domain != FUSED and (domain, op_type) in _DEFINITIONS
 
 
 def definition(node: Node) -> Definition:
