@@ -45,6 +45,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("--output", metavar="TENSOR", help="what the loss applies to (default: the only output)")
     add("--target", metavar="ARRAY", help="the array of targets (default: labels, or what is left)")
     add("--class-axis", type=int, metavar="N", help="for cross_entropy, where shapes leave a doubt")
+    add("--validate-every", type=positive_integer, metavar="STEPS", help="(default: an epoch)")
     add = group.add_mutually_exclusive_group().add_argument
     add("--validation", type=Path, metavar="FILE.npz", help="examples to validate on")
     add("--holdout", type=_fraction, default=0.1, metavar="X", help="or this share (default: 0.1)")

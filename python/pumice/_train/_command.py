@@ -108,8 +108,8 @@ def _run_steps(
             losses.append(loss)
 
         now = time.monotonic()
-        ends_epoch = step == steps or step % job.steps_per_epoch == 0
-        if losses and (ends_epoch or step == first + 1 or now - reported >= _REPORT_SECONDS):
+        validates = step == steps or step % (options.validate_every or job.steps_per_epoch) == 0
+        if losses and (validates or step == first + 1 or now - reported >= _REPORT_SECONDS):
             pace = (now - started) / (step - first)
             minutes, seconds = divmod(round(pace * (steps - step)), 60)
             say(
@@ -124,7 +124,7 @@ def _run_steps(
             saved = time.monotonic()
         if stop:
             return stop
-        if ends_epoch:
+        if validates:
             _validate(job, say, received)
     return 0
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pumice.graph._losses import moved
 from pumice.graph._model import Model
 from pumice.graph._planner import Plan
 
@@ -31,7 +32,7 @@ def converted(name: str, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     """Changes a number's width but not its kind: bytes for floats are most often unscaled data."""
     if dtype is None or tensor.dtype == dtype:
         return tensor
-    if tensor.is_floating_point() and dtype.is_floating_point:
+    if (tensor.is_floating_point() or tensor.dtype == torch.bool) and dtype.is_floating_point:
         return tensor.to(dtype)
     if any(each.is_floating_point or each.is_complex for each in (tensor.dtype, dtype)):
         raise ValueError(f"expected {name!r} to hold {dtype}, got {tensor.dtype}")
@@ -57,7 +58,7 @@ def micro_batches(
             f"of such mappings, got {type(batch).__name__}"
         )
     for part in parts:
-        part |= {name: part[name].to(model.device) for name in plan.feeds}
+        part |= {name: moved(part[name], model.device) for name in plan.feeds}
         model.check_inputs({name: part[name] for name in plan.feeds})
     return parts
 

@@ -61,18 +61,23 @@ def as_names(names: str | Sequence[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """Does not wait for a GPU, unless the caller could change the source during the copy."""
+    return tensor.to(device, non_blocking=device.type == "cuda" and not tensor.is_pinned())
+
+
 def compute(loss: Loss, *tensors: Tensor) -> Tensor:
     """Targets arrive on the device that they were given on: on the host, checks need no wait."""
     device = tensors[0].device
     if callable(loss.function):
-        return loss.function(*(each.to(device) for each in tensors))
+        return loss.function(*(moved(each, device) for each in tensors))
     output, target = tensors
     check_target(loss, output.shape, target)
     output = output.to(torch.promote_types(output.dtype, torch.float32))
     if loss.function in _BY_ELEMENT:
-        return _BY_ELEMENT[loss.function](output, target.to(output).reshape(output.shape))
+        return _BY_ELEMENT[loss.function](output, moved(target, device).to(output.dtype).reshape(output.shape))
     logits = output.movedim(class_axis(loss, output.shape, target.shape), -1)
-    labels = scored_labels(loss, target).to(device).reshape(-1)
+    labels = moved(scored_labels(loss, target), device).reshape(-1)
     total = functional.cross_entropy(
         logits.reshape(-1, logits.shape[-1]), labels, ignore_index=IGNORED, reduction="sum"
     )

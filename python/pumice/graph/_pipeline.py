@@ -18,6 +18,7 @@ from pumice.graph import _passes
 from pumice.graph._passes import Reports, Work
 from pumice.graph._plan import GRADIENT, Values
 from pumice.graph._processes import Processes
+from pumice.graph._session_file import digest
 
 _ALIGNMENT = 16
 # Schedules for this many shapes of batch are kept, each with its buffers.
@@ -158,6 +159,9 @@ class Pipeline:
     def run(self, work: Work) -> list[Reports]:
         """Every process gives the same micro-batches, and gets all stages' reports."""
         count, rank = len(work.feeds), self._processes.rank
+        # Otherwise one stage's inputs would silently meet another's labels.
+        if len(set(self._processes.gathered(digest(list(work.feeds))))) > 1:
+            raise ValueError("every process of a pipeline must be given the same batch")
         shapes = {tuple(sorted((k, v.shape) for k, v in each.items())) for each in work.feeds}
         if len(shapes) > 1:
             raise ValueError("across processes, a step's micro-batches must have equal shapes")

@@ -1,5 +1,6 @@
 """The processes of a pipeline, one for each stage, and what they do together."""
 
+import atexit
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -18,12 +19,18 @@ def launched_count() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
 class Processes:
     def __init__(self, device: torch.device) -> None:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         if not dist.is_initialized():
             dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+            atexit.register(_leave)
         self.rank, self.count = dist.get_rank(), dist.get_world_size()
         self._groups: dict[tuple[int, ...], Any] = {}
 

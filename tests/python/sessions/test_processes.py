@@ -109,6 +109,8 @@ def failing(folder):
         ours.step({"x": x, "labels": [0, 6]})
     with pytest.raises(ValueError, match="lacks 'labels'"):
         ours.step({"x": x} if dist.get_rank() else {"x": x, "labels": [0, 1]})
+    with pytest.raises(ValueError, match="the same batch"):
+        ours.step({"x": x, "labels": [0, dist.get_rank()]})
     with pytest.raises(ValueError, match="not a writable folder"):
         ours.save(folder / "missing" / "saved")
     ours.step({"x": x, "labels": [0, 1]})

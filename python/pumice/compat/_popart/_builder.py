@@ -187,7 +187,10 @@ class Builder:
         for name in inputs:
             require(not name or name in self._ids, f"{op_type}: unknown tensor {name!r}")
         outputs = [self._new_id(f"{context or op_type}:{index}") for index in range(count)]
-        made = helper.make_node(op_type, inputs, outputs, context, **attributes, **self._scopes)
+        made = helper.make_node(op_type, inputs, outputs, context, **attributes)
+        # These come last, since onnxruntime takes a Constant's first attribute for its value.
+        for key, value in self._scopes.items():
+            _annotate(made, key, value)
         self._graph.node.append(made)
         self._producers |= dict.fromkeys(outputs, self._graph.node[-1])
         return outputs

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from pumice.compat._popart._errors import require
+from pumice.compat._popart._errors import popart_exception, require
 from pumice.compat._popart._options import ReductionType
 
 if TYPE_CHECKING:
@@ -56,11 +56,14 @@ class AiOnnx:
         for name in given:
             require(name in (*order, *schema.attributes), f"{schema.name} has no attribute {name!r}")
         context, count = given.pop("debugContext", ""), given.pop("num_outputs", schema.min_output)
-        converted = {
-            name: _attribute(schema.attributes[name].type, value)
-            for name, value in given.items()
-            if value is not None and not (isinstance(value, list | tuple) and not value)
-        }
+        converted = {}
+        for name, value in given.items():
+            if value is None or (isinstance(value, list | tuple) and not value):
+                continue
+            try:
+                converted[name] = _attribute(schema.attributes[name].type, value)
+            except (TypeError, ValueError):
+                raise popart_exception(f"{schema.name}: {name} cannot be {value!r}") from None
         self._builder._fix_opset(self.version)
         outputs = self._builder._add(schema.name, args, converted, context, count)
         return outputs if varies or len(outputs) > 1 else outputs[0]

@@ -1,0 +1,163 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from compat.popart_adapter import support
+from compat.popart_adapter.support import ALL, WEIGHTS, run, session
+from pumice.compat import _popart as popart
+from sessions.support import signed
+
+Anchor = popart.AnchorReturnType
+CPU = popart.DeviceManager().createCpuDevice()
+
+
+def refused(message):
+    return pytest.raises(popart.popart_exception, match=message)
+
+
+@pytest.mark.slow
+def test_imports_as_popart():
+    code = "import pumice.compat as c; c.install('popart'); import popart; popart.Builder()"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("anchor", "expected"),
+    [
+        (Anchor("ALL"), lambda x: x),
+        (Anchor("final"), lambda x: x[-1, -1]),
+        (Anchor("Sum"), lambda x: x.sum((0, 1))),
+        (Anchor("EveryN", 2), lambda x: x[1::2]),
+        (Anchor("EveryN", 4), lambda x: x[3]),
+    ],
+)
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_anchor_types(anchor, expected, replicas):
+    options = {"enableReplicatedGraphs": True, "replicatedGraphCount": replicas}
+    options |= {"enableGradientAccumulation": True, "accumulationFactor": 3}
+    x = signed(4, 3, *[2] * replicas, 6, seed=0)
+    anchors = run(session(flow=popart.DataFlow(4, {"x": anchor}), **options), x.ravel())
+    np.testing.assert_allclose(anchors["x"], expected(x), atol=1e-6, strict=True)
+
+
+def test_a_gradient_is_scaled_and_unclipped_and_a_final_weight_is_updated():
+    optimizer = popart.ConstSGD(0.1, 0, 16, [popart.ClipNormSettings.clipAllWeights(0.01)])
+    name = popart.reservedGradientPrefix() + "a"
+    flow = popart.DataFlow(1, {name: ALL, "b": Anchor("Final")})
+    made = session(optimizer, flow, enableGradientAccumulation=True, accumulationFactor=2)
+    x = signed(2, 2, 6, seed=0)
+    anchors = run(made, x)
+    expected = [16 * support.gradients(WEIGHTS, each)["a"] for each in x]
+    assert np.linalg.norm(anchors[name] - expected) < 1e-5 * np.linalg.norm(expected)
+    np.testing.assert_equal(anchors["b"], support.trained_weights(made)["b"])
+    assert (anchors["b"] != WEIGHTS["b"]).any()
+
+
+def test_the_dump_counts_only_clipped_weights():
+    clip = [popart.ClipNormSettings.clipWeights(["a", "shift"], 1)]
+    optimizer = popart.Adam(mode=popart.AdamMode.Lamb, clip_norm_settings=clip)
+    builder = popart.Builder(support.model(("output_channels", 4))[0])
+    builder.setGraphName("mine")
+    made = session(optimizer, proto=builder.getModelProto(), ready=False)
+    ops = json.loads(made._serializeIr(popart.IrSerializationFormat.JSON))["mine"]
+    shapes = [(op["type"], [each["shape"] for each in op["inputs"]]) for op in ops]
+    assert [s for kind, s in shapes if kind == "ReduceSumSquare"] == [["[6 8]"], ["[]"]]
+    assert shapes.count(("MatMul", ["[2 6]", "[6 2]"])) == 4
+
+
+@pytest.mark.parametrize("opset", range(6, 12))
+def test_builder_and_inference(opset):
+    builder = popart.Builder()
+    ops = getattr(builder, f"aiOnnxOpset{opset}")
+    image = signed(3, 1, 1, 4, 4, seed=0)
+    x = builder.addInputTensor(popart.TensorInfo(image[0]))
+    assert builder.addInputTensor("FLOAT", [1]) == "input/1"
+    kernel = builder.addInitializedInputTensor(np.full((1, 1, 1, 1), 2, np.float32))
+    doubled = ops.conv([x, kernel])
+    if opset < 8:
+        pooled = ops.maxpool([doubled], [2, 2], strides=[2, 2])
+    else:
+        (pooled,) = ops.maxpool([doubled], 1, [2, 2], strides=[2, 2])
+    losses = [builder.aiGraphcore.l1loss([pooled], 3, each) for each in popart.ReductionType]
+    builder.addOutputTensor(pooled)
+    assert builder.getTensorShape(pooled) == [1, 1, 2, 2]
+    onnx.checker.check_model(builder.getModelProto(), full_check=True)
+    with refused("cannot also use"):
+        getattr(builder, f"aiOnnxOpset{17 - opset}").relu([x])
+
+    made = popart.InferenceSession(builder.getModelProto(), popart.DataFlow(3, losses), CPU)
+    made.prepareDevice()
+    anchors = made.initAnchorArrays()
+    made.run(popart.PyStepIO({x: image}, anchors))
+    each = 6 * abs(image.reshape(3, 1, 1, 2, 2, 2, 2).max((4, 6)))
+    flat = each.reshape(3, -1)
+    for name, expected in zip(losses, [flat.sum(1), flat.mean(1), each], strict=True):
+        np.testing.assert_allclose(anchors[name], expected, rtol=1e-6)
+    with refused("constant"):
+        made.writeWeights(popart.PyWeightsIO({kernel: np.ones(1, np.float32)}))
+
+
+PIPELINE = {"enablePipelining": True, "virtualGraphMode": popart.VirtualGraphMode.Manual}
+CLIP_A = popart.ClipNormSettings(["a"], 1)
+
+
+def with_optimizer(kind, values=None, **more):
+    return lambda: session(popart.Adam()).updateOptimizerFromHost(kind(values, **more))
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (lambda: popart.SGD({"defaultLearningRate": 0.1}), "tuple"),
+        (lambda: popart.SGD({"defaultBeta1": (0.1, True)}), "unknown key 'defaultBeta1'"),
+        (lambda: popart.Adam({"defaultLearningRate": (0, True)}), "above 0"),
+        (lambda: popart.Adam({"defaultEps": (0, False)}), "above 0"),
+        (lambda: popart.Adam({"defaultWeightDecay": (-1, False)}), "at least 0"),
+        (lambda: popart.SGD({}, [CLIP_A, popart.ClipNormSettings.clipAllWeights(1)]), "only clip"),
+        (lambda: session(popart.SGD({}, [CLIP_A, CLIP_A])), "'a' is in clip groups 0 and 1"),
+        (with_optimizer(popart.SGD), "would become SGD"),
+        (with_optimizer(popart.Adam, mode=popart.AdamMode.Lamb), "would become Lamb"),
+        (with_optimizer(popart.Adam, clip_norm_settings=[CLIP_A]), "clip groups differ"),
+        (with_optimizer(popart.Adam, {"defaultBeta1": (0.8, True)}), "beta1 is constant"),
+        (with_optimizer(popart.Adam, {"defaultBeta1": (0.9, False)}), "constness of beta1"),
+        (lambda: popart.Patterns(["MatMulOp", "Nothing"]), "unknown pattern 'Nothing'"),
+        (lambda: Anchor("Most"), "invalid anchor"),
+        (lambda: popart.DataFlow(3, {"x": Anchor("EveryN", 2)}), "does not divide"),
+        (lambda: session(flow=popart.DataFlow(1, ["nothing"])), "no tensor named 'nothing'"),
+        (lambda: session(accumulationFactor=2), "needs enableGradientAccumulation"),
+        (lambda: session(enablePipelining=True), "other than Off"),
+        (lambda: session(proto=support.model(stages=True)[0], **PIPELINE), "2 pipeline stages"),
+        (lambda: support.model(("rows", 2)), "expected mode"),
+        (lambda: session(proto=support.model(("reducing_dim", 4))[0]), "4 does not divide"),
+        (lambda: run(session(ready=False), signed(2, 6, seed=0)), "prepareDevice"),
+        (lambda: run(session(), signed(2, 5, seed=0)), "'x' to have 12 elements"),
+        (lambda: session().readWeights(popart.PyWeightsIO({"a": np.zeros(3)})), "48 float32"),
+        (lambda: popart.Builder().aiOnnx.relu(["x"]), "unknown tensor 'x'"),
+    ],
+)
+def test_refusals(attempt, message):
+    with refused(message):
+        attempt()
+
+
+def test_run_needs_the_weights_and_room_for_the_anchors():
+    made = session(flow=popart.DataFlow(1, ["y:0"]), ready=False)
+    made.prepareDevice()
+    with refused("weightsFromHost"):
+        run(made, signed(2, 6, seed=0))
+    made.weightsFromHost()
+    with refused("anchor 'y:0'"):
+        made.run(popart.PyStepIO({"x": signed(2, 6, seed=0)}, {}))
+    np.testing.assert_equal(support.trained_weights(made), WEIGHTS)
+
+
+def test_unknown_options_and_accumulating_inference_are_refused():
+    with pytest.raises(AttributeError, match="enableStochasticRounding"):
+        popart.SessionOptions().enableStochasticRounding = True
+    options = support.options(enableGradientAccumulation=True)
+    with refused("cannot accumulate"):
+        popart.InferenceSession(support.model()[0], popart.DataFlow(1), CPU, userOptions=options)
