@@ -1,5 +1,6 @@
 """Saves and restores a run: its settings, weights, optimizer state and history."""
 
+import shutil
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,12 @@ from typing import Any
 import torch
 
 from common import InputError, replacing
+from pumice.distributed import latest_checkpoint
 
 FORMAT = 1
+# In a parallel run's checkpoint: all that is not weights or optimizer state.
+RECORD = "run.pt"
+ADVICE = "choose another --out, or discard it with --restart"
 
 
 @dataclass(frozen=True)
@@ -40,15 +45,47 @@ def save(
     history: History,
 ) -> None:
     """The previous checkpoint stays whole until the new one is on the disk."""
-    contents = {
-        "format": FORMAT,
-        "settings": asdict(settings),
-        "model": model.state_dict(),
-        "optimizer": optimizer.state_dict(),
-        "history": asdict(history),
-    }
+    _write(path, settings, history, model=model.state_dict(), optimizer=optimizer.state_dict())
+
+
+def save_record(
+    folder: Path, settings: Settings, history: History, kind: str | None, ranks: int
+) -> None:
+    _write(folder / RECORD, settings, history, kind=kind, ranks=ranks)
+
+
+def _write(path: Path, settings: Settings, history: History, **more: Any) -> None:
+    contents = {"format": FORMAT, "settings": asdict(settings), "history": asdict(history), **more}
     with replacing(path) as file:
         torch.save(contents, file)
+
+
+def path_of(out: Path, name: str, parallel: bool) -> Path:
+    """A file for one process, and a folder for several."""
+    return out / f"{name}.{'shards' if parallel else 'pt'}"
+
+
+def discard(out: Path, name: str) -> None:
+    path_of(out, name, parallel=False).unlink(missing_ok=True)
+    if (folder := path_of(out, name, parallel=True)).exists():
+        shutil.rmtree(folder)
+
+
+def check_resumable(out: Path, name: str, settings: Settings, kind: str | None, ranks: int) -> None:
+    """Refuses a checkpoint that this run, under an engine of this kind, could not continue."""
+    if (file := path_of(out, name, parallel=False)).exists():
+        if kind:
+            raise InputError(f"{file} is from a run without --parallel; {ADVICE}")
+        read(file, settings, mmap=True)
+    if folder := latest_checkpoint(path_of(out, name, parallel=True)):
+        record = read(folder / RECORD, settings)
+        if record["kind"] != kind:
+            raise InputError(f"{folder} is from a run with --parallel {record['kind']}; {ADVICE}")
+        if kind == "deepspeed" and record["ranks"] != ranks:
+            raise InputError(
+                f"DeepSpeed needs the world size of {folder}: {record['ranks']}, not {ranks}; "
+                f"{ADVICE}"
+            )
 
 
 def restore(
@@ -65,18 +102,17 @@ def restore(
 
 def read(path: Path, settings: Settings, mmap: bool = False) -> dict[str, Any]:
     """Refuses a file that is damaged, or that a run with other settings wrote."""
-    advice = "choose another --out, or discard it with --restart"
     try:
         contents = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except Exception as error:  # the type depends on where the damage is
-        raise InputError(f"{path} is damaged or is not a checkpoint; {advice}") from error
+        raise InputError(f"{path} is damaged or is not a checkpoint; {ADVICE}") from error
     if not isinstance(contents, dict) or contents.get("format") != FORMAT:
-        raise InputError(f"{path} is not a checkpoint of this program; {advice}")
+        raise InputError(f"{path} is not a checkpoint of this program; {ADVICE}")
     differences = [
         f"{key} was {contents['settings'][key]} and is now {value}"
         for key, value in asdict(settings).items()
         if contents["settings"][key] != value
     ]
     if differences:
-        raise InputError(f"{path} is from other settings ({', '.join(differences)}); {advice}")
+        raise InputError(f"{path} is from other settings ({', '.join(differences)}); {ADVICE}")
     return contents

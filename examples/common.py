@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+MAX_GRAD_NORM = 1.0
+
 
 class InputError(Exception):
     """Something that the user can put right."""

@@ -2,28 +2,33 @@
 
 With no arguments, a small GPT learns the language reference that ships with Python. With
 --model distilbert/distilgpt2 --text FILE, a Hugging Face model is fine-tuned on your text.
-Ctrl-C saves, and the same command resumes.
+Ctrl-C saves, and the same command resumes. To use several processes, start it with torchrun and
+give --parallel.
 """
 
 import argparse
 import hashlib
 import math
+import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import checkpoint
+import engines
 import pumice.nn
 import pumice.optim
 import report
-from common import InputError
+from common import MAX_GRAD_NORM, InputError
 from corpus import Corpus, python_reference, read_text
 from models import ByteModel, PretrainedModel
-from training import MAX_GRAD_NORM, train
+from training import train
 
 
 def with_pumice_norms(create_model: Callable[[], nn.Module]) -> nn.Module:
@@ -32,13 +37,18 @@ def with_pumice_norms(create_model: Callable[[], nn.Module]) -> nn.Module:
     return model
 
 
-def pumice_adamw(parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer:
-    return pumice.optim.AdamW(parameters, lr=lr, max_grad_norm=MAX_GRAD_NORM)
+def pumice_adamw(
+    parameters: list[nn.Parameter], lr: float, max_norm: float | None = MAX_GRAD_NORM
+) -> torch.optim.Optimizer:
+    return pumice.optim.AdamW(parameters, lr=lr, max_grad_norm=max_norm)
 
 
-def torch_adamw(parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer:
+def torch_adamw(
+    parameters: list[nn.Parameter], lr: float, max_norm: float | None = MAX_GRAD_NORM
+) -> torch.optim.Optimizer:
     def clip(*_: object) -> None:
-        nn.utils.clip_grad_norm_(parameters, MAX_GRAD_NORM)
+        if max_norm is not None:
+            nn.utils.clip_grad_norm_(parameters, max_norm)
 
     optimizer = torch.optim.AdamW(parameters, lr=lr, fused=True)
     optimizer.register_step_pre_hook(clip)
@@ -64,24 +74,48 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--only", choices=list(OPTIMIZERS), help="train with this optimizer alone")
     add("--out", type=Path, metavar="FOLDER", help="default: runs/ and the model's name")
     add("--restart", action="store_true", help="discard the checkpoints in that folder")
+    add(
+        "--parallel", choices=list(engines.PARALLEL), help="how torchrun's processes share the work"
+    )
 
     options = parser.parse_args(argv)
+    options.ranks = ranks_for(options.parallel, parser)
+    if options.batch_size is not None and 0 < options.batch_size < options.ranks:
+        parser.error(f"--batch-size counts all ranks' rows, so it must be at least {options.ranks}")
     for name, default in (PRETRAINED_DEFAULTS if options.model else SMALL_GPT_DEFAULTS).items():
         if getattr(options, name) is None:
             setattr(options, name, default)
         elif not 0 < getattr(options, name) < math.inf:
             parser.error(f"--{name.replace('_', '-')} must be positive and finite")
+    options.batch_size = max(options.batch_size, options.ranks)
     if not 0 <= options.seed < 2**32:
         parser.error("--seed must be from 0 to 4294967295")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU, and torch finds none")
-    options.out = options.out or Path("runs", Path(options.model or "small-gpt").resolve().name)
+    name = Path(options.model or "small-gpt").resolve().name
+    name += f"-{options.parallel}" if options.parallel else ""
+    options.out = options.out or Path("runs", name)
     if options.model and Path(options.model).resolve() == (options.out / "model").resolve():
         parser.error("the tuned model would overwrite --model; choose another --out")
     return options
 
 
-def run(options: argparse.Namespace) -> None:
+def ranks_for(parallel: str | None, parser: argparse.ArgumentParser) -> int:
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    if parallel and not {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys():
+        parser.error("--parallel needs a launcher, as in torchrun --standalone --nproc-per-node 2")
+    if not parallel and ranks > 1 and "TORCHELASTIC_RUN_ID" in os.environ:
+        parser.error("torchrun's processes would overwrite each other's files; give --parallel")
+    return ranks if parallel else 1
+
+
+def run(options: argparse.Namespace, device: torch.device) -> None:
+    engine_type = engines.PARALLEL.get(options.parallel, engines.Engine)
+    max_norm: float | None = MAX_GRAD_NORM
+    if engine_type is engines.DeepSpeed:
+        engines.import_deepspeed(device)
+        max_norm = None
+    is_first = not options.parallel or dist.get_rank() == 0
     text = read_text(options.text, options.encoding) if options.text else python_reference()
     source = (
         PretrainedModel(options.model, options.context)
@@ -95,27 +129,35 @@ def run(options: argparse.Namespace) -> None:
         seed=options.seed,
         **{name: getattr(options, name) for name in SMALL_GPT_DEFAULTS},
     )
-    paths = {name: options.out / f"{name}.pt" for name in OPTIMIZERS}
-    for path in paths.values():
-        if options.restart:
-            path.unlink(missing_ok=True)
-        elif path.exists():
-            checkpoint.read(path, settings, mmap=True)  # a refusal should come before any training
+    for name in OPTIMIZERS:  # a refusal should come before any training
+        if not options.restart:
+            checkpoint.check_resumable(options.out, name, settings, engine_type.kind, options.ranks)
+        elif is_first:
+            checkpoint.discard(options.out, name)
     options.out.mkdir(parents=True, exist_ok=True)
+    if options.parallel:
+        dist.barrier()
 
-    device = torch.device(options.device)
     title = f"{settings.model} on {options.text.name if options.text else 'the Python reference'}"
     print(f"Training {title}, {settings.batch_size * settings.context} tokens a step")
+    if options.parallel:
+        print(f"Ranks: {options.ranks}, under {options.parallel}. State and times are the first's.")
     histories = {}
     for name in [options.only] if options.only else OPTIMIZERS:
         create = partial(with_pumice_norms, source.create) if name == "pumice" else source.create
+        create_optimizer = partial(OPTIMIZERS[name], max_norm=max_norm)
+        path = checkpoint.path_of(options.out, name, bool(options.parallel))
         model, histories[name] = train(
-            name, create, OPTIMIZERS[name], corpus, settings, device, paths[name]
+            name, create, create_optimizer, corpus, settings, device, path, engine_type
         )
         if name == "pumice" and isinstance(source, PretrainedModel):
-            source.export(model, options.out / "model")
+            model = engine_type.gathered(model, create)
+            if is_first:
+                source.export(model, options.out / "model")
             print(f"The tuned model is in {options.out / 'model'}")
         del model
+    if not is_first:
+        return
 
     print(f"\n{report.table(histories)}\n")
     report.plot(histories, title, options.out / "loss.png")
@@ -124,7 +166,10 @@ def run(options: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        run(parse_arguments(argv))
+        options = parse_arguments(argv)
+        alone = nullcontext(torch.device(options.device))
+        with engines.joined(options.device) if options.parallel else alone as device:
+            run(options, device)
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

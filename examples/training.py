@@ -12,16 +12,13 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-import checkpoint
 from checkpoint import History, Settings
 from common import InputError, warmup_and_decay
 from corpus import Corpus
+from engines import Engine, OptimizerFactory
 
-MAX_GRAD_NORM = 1.0
 SECONDS_BETWEEN_SAVES = 120
 VALIDATIONS = 4
-
-OptimizerFactory = Callable[[list[nn.Parameter], float], torch.optim.Optimizer]
 
 
 def train(
@@ -32,50 +29,73 @@ def train(
     settings: Settings,
     device: torch.device,
     path: Path,
+    engine_type: type[Engine] = Engine,
 ) -> tuple[nn.Module, History]:
     """Continues from the checkpoint at `path` if there is one, and leaves one there."""
     torch.manual_seed(settings.seed)
-    model = create_model().to(device).train()
-    optimizer = create_optimizer(list(model.parameters()), settings.lr)
-    history = checkpoint.restore(path, settings, model, optimizer)
+    engine = engine_type(create_model().to(device).train(), create_optimizer, settings)
+    optimizer = engine.optimizer
+    history = engine.restore(path)
     done = len(history.training_loss)
     if done == 0:
-        history.validation_loss[0] = validate(model, corpus, settings, device)
+        history.validation_loss[0] = validate(engine, corpus)
     else:
         print(f"{name}: {path} has {done} of {settings.steps} steps done")
 
     saved_at = time.monotonic()
-    progress = tqdm(desc=name, initial=done, total=settings.steps, unit="step", mininterval=1)
+    progress = tqdm(
+        desc=name,
+        initial=done,
+        total=settings.steps,
+        unit="step",
+        mininterval=1,
+        disable=engine.rank > 0,
+    )
     with progress, deferred_interrupt() as interrupted:
         for step in range(done + 1, settings.steps + 1):
-            # Each optimizer, and a resumed run, draws the same batch and dropout at this step.
-            torch.manual_seed(hash((settings.seed, step)))
-            loss = next_token_loss(model, corpus.random_batch(settings.batch_size).to(device))
-            require_finite(loss.item(), step)
-            loss.backward()
+            loss = accumulate_gradients(engine, corpus, step)
             for group in optimizer.param_groups:
                 group["lr"] = settings.lr * warmup_and_decay(step, settings.steps)
-            history.step_seconds.append(timed(optimizer.step, device))
+            history.step_seconds.append(timed(engine.step, engine.device))
             optimizer.zero_grad()
 
-            history.training_loss.append(loss.item())
+            history.training_loss.append(loss)
             last = step == settings.steps
             if last or step % math.ceil(settings.steps / VALIDATIONS) == 0:
-                history.validation_loss[step] = validate(model, corpus, settings, device)
+                history.validation_loss[step] = validate(engine, corpus)
                 require_finite(history.validation_loss[step], step)
-            progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+            progress.set_postfix(loss=f"{loss:.3f}", refresh=False)
             progress.update()
 
-            stopping = interrupted.is_set()
-            if last or stopping or time.monotonic() - saved_at > SECONDS_BETWEEN_SAVES:
+            # Signals and clocks differ between ranks, which must all stop and save at one step.
+            stopping = engine.mean(interrupted.is_set()) > 0
+            is_due = engine.mean(time.monotonic() - saved_at) > SECONDS_BETWEEN_SAVES
+            if last or stopping or is_due:
                 history.state_bytes = state_bytes(optimizer)
-                checkpoint.save(path, settings, model, optimizer, history)
+                engine.save(path, history)
                 saved_at = time.monotonic()
             if stopping:
                 break
-    if interrupted.is_set():
+    if engine.mean(interrupted.is_set()) > 0:
         raise KeyboardInterrupt
-    return model, history
+    return engine.model, history
+
+
+def accumulate_gradients(engine: Engine, corpus: Corpus, step: int) -> float:
+    """Each rank takes its rows of the step's batch. Returns the whole batch's loss."""
+    settings = engine.settings
+    # Each optimizer, and a resumed run, draws the same batch and dropout at this step.
+    torch.manual_seed(hash((settings.seed, step)))
+    rows = corpus.random_batch(settings.batch_size).tensor_split(engine.size)[engine.rank]
+    if engine.rank > 0:
+        torch.manual_seed(hash((settings.seed, step, engine.rank)))
+    # The engine averages over the ranks, which may not have equally many rows.
+    share = len(rows) * engine.size / settings.batch_size
+    loss = share * next_token_loss(engine.forward, rows.to(engine.device))
+    whole_loss = engine.mean(loss.item())
+    require_finite(whole_loss, step)
+    engine.backward(loss)
+    return whole_loss
 
 
 def require_finite(loss: float, step: int) -> None:
@@ -90,16 +110,19 @@ def next_token_loss(model: nn.Module, batch: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def validate(model: nn.Module, corpus: Corpus, settings: Settings, device: torch.device) -> float:
-    model.eval()
-    batches = corpus.validation.to(device).split(settings.batch_size)
+def validate(engine: Engine, corpus: Corpus) -> float:
+    """Every rank reads all the rows, which are few."""
+    model = engine.model.eval()
+    batches = corpus.validation.to(engine.device).split(engine.settings.batch_size // engine.size)
     total = sum(len(batch) * next_token_loss(model, batch).item() for batch in batches)
     model.train()
-    return total / len(corpus.validation)
+    return engine.mean(total / len(corpus.validation))
 
 
 def state_bytes(optimizer: torch.optim.Optimizer) -> int:
+    """What this rank holds."""
     values = [value for state in optimizer.state.values() for value in state.values()]
+    values = [value.to_local() if hasattr(value, "to_local") else value for value in values]
     return sum(value.nbytes for value in values if isinstance(value, Tensor))
 
 

@@ -10,8 +10,8 @@ advances, or this step's number from 1. Moments come in the order that src/optim
     (codec, values, scales or None)
     (codec, values, scales or None, table or None, block_size, paged)
 
-For scaled tensors, the gradient may be a named tuple (payload, encoding, scale) that has a `device`,
-and the entry may go on with the weight's scale and amax.
+For scaled tensors, the gradient may be a named tuple (payload, encoding, scale) that has a
+`device`, and the entry may go on with the weight's scale and amax.
 """
 
 import contextlib

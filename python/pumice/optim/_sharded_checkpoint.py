@@ -1,8 +1,8 @@
 """Turns each rank's state into a checkpoint of whole tensors, and back. See docs/checkpoints.md.
 
-torch.distributed.checkpoint fills the state dict of the optimizer that loads, so every key and shape
-must be what one process has. Shards can need a few more scales than that shape holds, and a reader
-needs the cuts. Both travel in the group's version, the one value that is ours and has no shape.
+torch.distributed.checkpoint fills the state dict of the optimizer that loads, so every key and
+shape must be what one process has. Shards can need a few more scales than that shape holds, and a
+reader needs the cuts. Both travel in the group's version, the one value of ours that has no shape.
 """
 
 import itertools

@@ -31,7 +31,8 @@ def whole(tensor: Tensor) -> Tensor:
     if not is_distributed(tensor):
         return tensor
     # An offloaded tensor is on the CPU, where its mesh may have no collectives.
-    return _arrived(tensor.detach().to(tensor.device_mesh.device_type).full_tensor())
+    moved: Any = tensor.detach().to(tensor.device_mesh.device_type)
+    return _arrived(moved.full_tensor())
 
 
 def _arrived(tensor: Tensor) -> Tensor:

@@ -18,6 +18,8 @@ from optim.support import draw, gradient
 on_each_device = pytest.mark.parametrize(
     "cuda", [pytest.param(False, id="gloo"), pytest.param(True, id="nccl", marks=pytest.mark.cuda)]
 )
+# Four ranks cost most, so the grid is quick only where a test is cheap.
+GRID = pytest.param((2, 2), marks=pytest.mark.slow)
 
 # A shape, and the dimension that each mesh dimension cuts: None replicates. No cuts is no DTensor.
 TENSORS = [

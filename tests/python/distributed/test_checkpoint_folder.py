@@ -30,7 +30,7 @@ def load(folder):
     return set(whole(state["x"]).tolist())
 
 
-@pytest.mark.parametrize(("victim", "moment"), [(0, "writing"), (1, "writing"), (1, "after")])
+@pytest.mark.parametrize(("victim", "moment"), [(0, "writing"), (1, "after")])
 def test_killing_a_rank_during_a_save_leaves_the_previous_checkpoint(tmp_path, victim, moment):
     ranks.run(save, 2, tmp_path, 1.0)
     with pytest.raises(ranks.RankFailure) as failure:

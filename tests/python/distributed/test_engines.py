@@ -1,17 +1,31 @@
 """Real models under DDP, FSDP2 and tensor parallelism, against one process."""
 
-import math
+import os
+import re
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 
 import ranks
-from distributed.sharding import fit, local, on_each_device, small_model, under, wholes
-from optim.support import ADAMW, Case, assert_identical, draw
+from distributed.sharding import (
+    fit,
+    local,
+    mesh_of,
+    on_each_device,
+    place,
+    small_model,
+    under,
+    wholes,
+)
+from optim.support import ADAMW, Case, assert_identical, assert_same_change, draw
 
-ENGINES = [(name, size) for name in ("ddp", "fsdp", "tp") for size in (2, 3)]
-ENGINES += [("offload", 2), ("hsdp", 4), ("fsdp+tp", 4)]
+MANUAL = Path(__file__).parents[3] / "docs/distributed.md"
+QUICK = [("ddp", 2), ("fsdp", 3), ("tp", 2)]
+SLOW = [("ddp", 3), ("fsdp", 2), ("tp", 3), ("offload", 2), ("hsdp", 4), ("fsdp+tp", 4)]
+ENGINES = QUICK + [pytest.param(*each, marks=pytest.mark.slow) for each in SLOW]
 
 
 def against_one_process(engine):
@@ -44,6 +58,31 @@ def test_each_engine_matches_one_process(engine, size, cuda):
     ranks.run(against_one_process, size, engine, cuda=cuda)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("engine", ["fsdp", "offload"])
+def test_fsdp_on_one_card(engine):
+    ranks.run(against_one_process, 1, engine, cuda=True)
+
+
+def normalize_a_sharded_sequence():
+    def trained(parallel):
+        model = torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.LayerNorm(8))
+        inputs, targets = draw((2, 6, 8), 0), draw((2, 6, 8), 1)
+        if parallel:
+            parallelize_module(model, mesh_of(2), {"*": SequenceParallel()})
+            inputs, targets = (place(each, mesh_of(2), (1,)) for each in (inputs, targets))
+        optimizer = Case("SGD").build(model.parameters(), max_grad_norm=0.5)
+        (model(inputs) * targets).sum().backward()
+        optimizer.step()
+        return wholes(model.parameters())
+
+    assert_same_change(trained(True), trained(False), 2 * [torch.ones(8), torch.zeros(8)])
+
+
+def test_sequence_parallel_norms_get_their_whole_gradient():
+    ranks.run(normalize_a_sharded_sequence, 2)
+
+
 def train_a_replica():
     model, _ = under("ddp", small_model().bfloat16())
     optimizer = ADAMW.build(model.parameters(), max_grad_norm=1.0)
@@ -63,7 +102,11 @@ def test_ddp_replicas_stay_identical_despite_stochastic_rounding(cuda):
         assert_identical(other, first)
 
 
-def measure_bytes(engine, state_bits):
+def measure_bytes(engine):
+    return [*bytes_a_weight(engine, 8), *bytes_a_weight(engine, 32)]
+
+
+def bytes_a_weight(engine, state_bits):
     torch.manual_seed(0)
     layers = [torch.nn.Linear(250, 601), torch.nn.Tanh(), torch.nn.Linear(601, 300)]
     model, _ = under(engine, torch.nn.Sequential(*layers))
@@ -82,11 +125,25 @@ def measure_bytes(engine, state_bits):
 
 
 @pytest.mark.parametrize(("engine", "size"), [("ddp", 2), ("fsdp", 2), ("fsdp", 3)])
-@pytest.mark.parametrize("state_bits", [8, 32])
-def test_bytes_a_weight_follow_the_documented_formula(engine, size, state_bits):
+def test_bytes_a_weight_are_those_of_the_manual(engine, size):
     shards = 1 if engine == "ddp" else size
-    moment = 1 + 4 / 256 if state_bits == 8 else 4
-    for state, total in ranks.run(measure_bytes, size, engine, state_bits):
-        assert math.isclose(state, 2 * moment / shards, rel_tol=0.01)
-        assert math.isclose(total, (4 + 4 + 2 * moment) / shards, rel_tol=0.01)
-        assert state_bits == 32 or state <= 2.1 / shards
+    row = re.search(rf"^\| {shards} \|(.*)\|$", MANUAL.read_text(), re.MULTILINE)[1]
+    documented = [float(cell) for cell in row.split("|")]
+    formula = [(rest + 2 * s) / shards for s in (1 + 4 / 256, 4) for rest in (0, 4 + 4)]
+    assert documented == pytest.approx(formula, abs=0.005)
+    for measured in ranks.run(measure_bytes, size, engine):
+        assert measured == pytest.approx(formula, rel=0.01)
+        assert measured[0] <= 2.1 / shards
+
+
+def run_the_manuals_script(folder):
+    os.chdir(folder)
+    dist.init_process_group = dist.destroy_process_group = lambda *_: None
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1], names)
+    return [int(state["step"]) for state in names["optimizer"].state.values()]
+
+
+def test_the_manuals_script_trains_and_resumes(tmp_path):
+    assert ranks.run(run_the_manuals_script, 2, tmp_path) == 2 * [[10, 10]]
+    assert ranks.run(run_the_manuals_script, 1, tmp_path) == [[20, 20]]

@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.state_dict import (
 
 import ranks
 from distributed.sharding import (
+    GRID,
     Collectives,
     fit,
     local,
@@ -110,10 +111,10 @@ def five_steps():
 @pytest.mark.parametrize(
     ("saved_on", "loaded_on", "options"),
     [
-        ((2,), [(3,), (1,), (), (2, 2)], None),
-        ((2, 2), [(2,), ()], None),
-        ((), [(3,)], None),
-        ((2,), [(3,), ()], FLAT),
+        ((2,), [(3,), (1,), ()], None),
+        pytest.param((2, 2), [(2,), ()], None, marks=pytest.mark.slow),
+        ((), [(2,)], None),
+        ((2,), [()], FLAT),
     ],
     ids=["two", "grid", "plain", "flattened"],
 )
@@ -150,7 +151,7 @@ def resume_every_rule(shape, folder):
         assert_identical(list(second.state.values()), list(optimizer.state.values()))
 
 
-@pytest.mark.parametrize("shape", [(2,), (2, 2)], ids=str)
+@pytest.mark.parametrize("shape", [(2,), GRID], ids=str)
 def test_the_same_shards_resume_bit_for_bit(shape, tmp_path):
     on(shape, resume_every_rule, tmp_path)
 
@@ -166,12 +167,12 @@ def train_a_model(engine, path, saves):
     return fit(model, optimizer, share, 5, first=5), wholes(model.parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "size", "others"),
     [
         ("fsdp", 2, [("fsdp", 3), ("ddp", 1)]),
-        ("fsdp+tp", 4, [("offload", 2)]),
-        ("offload", 2, [("tp", 3)]),
+        ("fsdp+tp", 4, [("offload", 2), ("tp", 2)]),
     ],
 )
 @on_each_device

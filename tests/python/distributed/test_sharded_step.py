@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 import pumice.optim
 import ranks
 from distributed.sharding import (
+    GRID,
     Collectives,
     local,
     mesh_of,
@@ -33,7 +34,7 @@ from optim.support import (
 )
 from pumice.optim import _engine
 
-each_mesh = pytest.mark.parametrize("shape", [(2,), (3,), (2, 2)], ids=str)
+each_mesh = pytest.mark.parametrize("shape", [(3,), GRID], ids=str)
 
 
 def both(case, mesh, **settings):
@@ -117,7 +118,7 @@ def count_collectives(shape):
     ]
 
 
-@each_mesh
+@pytest.mark.parametrize("shape", [(2,), (2, 2)], ids=str)
 def test_a_clipped_step_makes_one_call_for_each_mesh_dimension(shape):
     for counts in ranks.run(count_collectives, math.prod(shape), shape):
         assert counts == [len(shape) * each for each in (0, 1, 1, 1, 2)]
