@@ -51,16 +51,19 @@ PUMICE_DEVICE_INLINE void multiply_lines(PanelSums (&sums)[2], const DeviceConvJ
   const auto steps = static_cast<int>(ceil_div(popcount(mask) * pieces, depth_pieces));
   const int first_row = thread_index() / depth_pieces;
   const int row_step = block_size() / depth_pieces;
-  const int own_piece = piece_at(first_row, thread_index() % depth_pieces);
+  const int own_piece = computed_once(piece_at(first_row, thread_index() % depth_pieces));
   const int left_half = work.tile.live_left * panel_size / 2;
   const int right_rows = work.tile.live_right * panel_size;
   const std::uint32_t pitch = job.shape.inputs.row_bytes;
   const std::int64_t tap_size = std::int64_t{job.shape.weight_rows()} * pieces;
+  const std::int64_t line_step = computed_once(job.table.tap_step * tap_size);
   const std::int64_t first_tap =
       (work.group * job.shape.taps) + job.table.first_tap + (first_line * job.table.tap_step);
-  const Piece* input = static_cast<const Piece*>(job.input) + (std::int64_t{work.group} * pieces);
-  const Piece* weight = static_cast<const Piece*>(job.packed_weight) + (first_tap * tap_size) +
-                        (std::int64_t{work.first_panel} * panel_size * pieces);
+  const Piece* input =
+      computed_once(static_cast<const Piece*>(job.input) + (std::int64_t{work.group} * pieces));
+  const Piece* weight =
+      computed_once(static_cast<const Piece*>(job.packed_weight) + (first_tap * tap_size) +
+                    (((std::int64_t{work.first_panel} * panel_size) + first_row) * pieces));
 
   int piece = (thread_index() % depth_pieces) - depth_pieces;
   multiply_tile<Math, Depth::along>(sums, work.tile, steps, [&](Piece* left, Piece* right) {
@@ -69,21 +72,22 @@ PUMICE_DEVICE_INLINE void multiply_lines(PanelSums (&sums)[2], const DeviceConvJ
     const int bit = mask == 0 ? 0 : lowest_set_bit(mask);
     const std::int32_t absent = mask == 0 ? -1 : 0;
     // Two rows at a time, so that the second's lookup does not wait for the first's copy.
+    const std::int32_t* rows = sources + (bit * tile_rows);
     Piece* to = left + own_piece;
     PUMICE_NO_UNROLL
     for (int row = first_row; row < left_half; row += row_step, to += block_size()) {
-      const std::int32_t upper = sources[(bit * tile_rows) + row] | absent;
-      const std::int32_t lower = sources[(bit * tile_rows) + row + left_half] | absent;
+      const std::int32_t upper = rows[row] | absent;
+      const std::int32_t lower = rows[row + left_half] | absent;
       fetch_piece(to, input + piece, pitch, upper);
       fetch_piece(to + (left_half * depth_pieces), input + piece, pitch, lower);
     }
     // There are two rows of weights for each thread.
-    const Piece* from = weight + (bit * job.table.tap_step * tap_size) + piece;
     PUMICE_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const int row = first_row + (i * row_step);
-      if (row >= right_rows) break;
-      fetch_piece(right + own_piece + (i * block_size()), from, pieces * piece_bytes, row | absent);
+      if (first_row + (i * row_step) >= right_rows) break;
+      copy_async<piece_bytes>(right + own_piece + (i * block_size()),
+                              weight + (bit * line_step) + (piece + (i * row_step * pieces)),
+                              mask == 0 ? 0 : piece_bytes);
     }
   });
 }

@@ -55,7 +55,8 @@ struct DeviceConvJob {
   // Sums start from these float32 rows if there are any, and else from the bias, or from zero.
   const float* carried;
   const void* bias;
-  // The result goes to `output` if there is one, and else unrounded to `sums`.
+  // The result goes to `output` if there is one, and else unrounded to `sums`. For float32
+  // the two are the same memory.
   float* sums;
   void* output;
 };

@@ -19,8 +19,8 @@ struct Slice {
 
   PUMICE_DEVICE_INLINE Slice(const void* features, GroupChannels channels, std::int64_t group,
                              int first_panel)
-      : first(static_cast<const Piece*>(features) + (group * channels.pieces) +
-              (std::int64_t{first_panel} * width)),
+      : first(computed_once(static_cast<const Piece*>(features) + (group * channels.pieces) +
+                            (std::int64_t{first_panel} * width))),
         pitch(channels.row_bytes),
         pieces(channels.pieces - (first_panel * width)) {}
 

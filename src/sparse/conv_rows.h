@@ -4,6 +4,7 @@
 #pragma once
 
 #include "formats/floating.h"
+#include "simt/async_copy.h"
 #include "simt/simt.h"
 #include "sparse/conv_device_jobs.h"
 
@@ -41,28 +42,31 @@ struct PairList {
     const std::int32_t* neighbours = table.neighbours + (line * table.columns) + first;
     const auto columns = static_cast<int>(smaller(span, table.columns - first));
     std::int32_t from[per_thread];
-    std::int32_t to[per_thread];
-    PUMICE_UNROLL
-    for (int i = 0; i < per_thread; ++i) {
-      const int column = thread_index() + (i * block_size());
-      from[i] = column < columns ? neighbours[column] : -1;
-      to[i] = column < columns && table.order != nullptr
-                  ? table.order[first + column]
-                  : static_cast<std::int32_t>(first + column);
-    }
     int own = 0;
     PUMICE_UNROLL
     for (int i = 0; i < per_thread; ++i) {
-      from[i] = row_among(to[i], table.columns) < 0 ? -1 : row_among(from[i], input_rows);
+      const int column = thread_index() + (i * block_size());
+      from[i] = row_among(column < columns ? neighbours[column] : -1, input_rows);
       own += from[i] < 0 ? 0 : 1;
     }
-    auto [place, count] = block_prefix_sum(own, targets() + span);
+    const auto [start, count] = block_prefix_sum(own, targets() + span);
+    int place = start;
     PUMICE_UNROLL
     for (int i = 0; i < per_thread; ++i) {
       if (from[i] < 0) continue;
-      sources()[place] = from[i];
-      targets()[place++] = to[i];
+      const int column = static_cast<int>(first) + thread_index() + (i * block_size());
+      // Copied, since the weight's gradient has no registers left to load them into.
+      if (table.order == nullptr) {
+        targets()[place] = column;
+      } else {
+        copy_async<4>(targets() + place, table.order + column);
+      }
+      sources()[place++] = from[i];
     }
+    commit_copies();
+    wait_for_copies();
+    PUMICE_NO_UNROLL
+    for (int i = start; i < place; ++i) targets()[i] = row_among(targets()[i], table.columns);
     const int padding = count + thread_index();
     if (padding < round_up(count, panel_size)) sources()[padding] = targets()[padding] = -1;
     block_barrier();
@@ -121,11 +125,16 @@ struct PieceValues {
   }
 
   PUMICE_DEVICE_INLINE void store(const DeviceConvJob& job, std::int64_t place) const {
-    if (job.output == nullptr) return store_sums(job.sums, place);
-    Pack<Storage, size> rounded;
-    PUMICE_UNROLL
-    for (int i = 0; i < size; ++i) rounded.values[i] = Format::encode(values[i]);
-    store_pack(static_cast<Storage*>(job.output) + (place * size), rounded);
+    if constexpr (!std::is_same_v<Storage, float>) {
+      if (job.output != nullptr) {
+        Pack<Storage, size> rounded;
+        PUMICE_UNROLL
+        for (int i = 0; i < size; ++i) rounded.values[i] = Format::encode(values[i]);
+        store_pack(static_cast<Storage*>(job.output) + (place * size), rounded);
+        return;
+      }
+    }
+    store_sums(job.sums, place);
   }
 };
 
