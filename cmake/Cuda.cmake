@@ -77,6 +77,10 @@ function(pumice_add_cuda_kernels owner)
       # With angle brackets, or it would include itself.
       file(CONFIGURE OUTPUT ${stub} CONTENT "#include <${relative}>\n")
       list(APPEND stubs ${stub})
+      if(relative MATCHES "sparse/conv_(gradients_)?cuda")
+        # tests/cpp/check_ptx.cmake reads their PTX, and needs no cuobjdump if it is plain text.
+        set_source_files_properties(${stub} PROPERTIES COMPILE_OPTIONS --no-compress)
+      endif()
     endforeach()
     pumice_add_kernel_objects(${owner} cuda ${stubs})
   endif()

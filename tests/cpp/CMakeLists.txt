@@ -35,3 +35,16 @@ if("avx2" IN_LIST pumice_cpu_targets AND CMAKE_BUILD_TYPE STREQUAL Release)
   add_symbol_check(symbol_check_can_fail avx2 "${objects}")
   set_tests_properties(symbol_check_can_fail PROPERTIES PASS_REGULAR_EXPRESSION "symbols are outside")
 endif()
+
+# Cards named as NN-real get no PTX.
+if(pumice_with_cuda AND NOT CMAKE_CUDA_ARCHITECTURES MATCHES "^([0-9]+[af]?-real;?)+$")
+  function(add_ptx_check name arithmetic type)
+    add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -DARITHMETIC=${arithmetic} -DTYPE=${type}
+      "-DOBJECTS=$<TARGET_OBJECTS:pumice_cuda>" -P ${CMAKE_CURRENT_SOURCE_DIR}/check_ptx.cmake)
+  endfunction()
+  add_ptx_check(float16_ptx HalfMma f16)
+  add_ptx_check(bfloat16_ptx BrainMma bf16)
+  add_ptx_check(tf32_ptx Tf32Mma tf32)
+  add_ptx_check(ptx_check_can_fail ExactFma tf32)
+  set_tests_properties(ptx_check_can_fail PROPERTIES PASS_REGULAR_EXPRESSION "ExactFma> lacks")
+endif()
