@@ -141,7 +141,7 @@ struct Channels {
 
 // With `submanifold` both grids are the same one.
 void check_layer(Grid& coarse, Grid& fine, const SparseWindow& window, bool submanifold,
-                 Channels channels, DType dtype) {
+                 Channels channels, DType dtype, bool tf32 = false) {
   const auto [groups, outputs, inputs] = channels;
   const std::int64_t taps = window.kernel[0] * window.kernel[1];
   const std::int64_t wide = groups * outputs;
@@ -179,7 +179,8 @@ void check_layer(Grid& coarse, Grid& fine, const SparseWindow& window, bool subm
   std::swap(transposed.strides[1], transposed.strides[3]);
   const TensorView input = x.view({fine.rows(), deep});
   const TensorView grad_output = dy.view({coarse.rows(), wide});
-  test::for_each_instruction_set([&](Backend) {
+  test::for_each_backend([&](Backend backend) {
+    if (tf32 && !runs_cuda_kernels(backend)) return;
     Rows sources(taps * coarse.rows());
     Rows targets(taps * fine.rows());
     sparse_link(coarse.sites(), fine.sites(), window, submanifold, buffer(sources));
@@ -195,16 +196,19 @@ void check_layer(Grid& coarse, Grid& fine, const SparseWindow& window, bool subm
                         .input = input,
                         .weight = weight,
                         .bias = b.all(),
-                        .output = y.view({coarse.rows(), wide})});
+                        .output = y.view({coarse.rows(), wide}),
+                        .allow_tf32 = tf32});
       run(sparse_conv,
           {.route = {.tables = back.tables, .mirrored = submanifold, .implicit = parts > 0},
            .input = grad_output,
            .weight = transposed,
-           .output = dx.view({fine.rows(), deep})});
+           .output = dx.view({fine.rows(), deep}),
+           .allow_tf32 = tf32});
       run(sparse_conv_weight_gradient, {.route = route,
                                         .input = input,
                                         .grad_output = grad_output,
-                                        .grad_weight = dw.view({groups, outputs, taps, inputs})});
+                                        .grad_weight = dw.view({groups, outputs, taps, inputs}),
+                                        .allow_tf32 = tf32});
       run(sparse_conv_bias_gradient, {.grad_output = grad_output, .grad_bias = db.all()});
       for (Numbers* result : {&y, &dx, &dw, &db}) {
         EXPECT_TRUE(result->bytes == result->encoded())
@@ -219,14 +223,7 @@ constexpr SparseWindow centred{.kernel = {3, 3}, .padding = {1, 2}, .dilation = 
 constexpr SparseWindow strided{
     .kernel = {3, 2}, .stride = {2, 3}, .padding = {1, 0}, .dilation = {1, 2}};
 
-class SparseLayer : public testing::Test {
- protected:
-  void SetUp() override {
-    if (runs_cuda_kernels(cpu_backend())) GTEST_SKIP() << "sparse operators have no CUDA kernels";
-  }
-};
-
-TEST_F(SparseLayer, EveryWidthAndDtype) {
+TEST(SparseLayer, EveryWidthAndDtype) {
   Grid grid = random_grid({5, 7}, 29);
   for (const DType dtype : {DType::float32, DType::bfloat16, DType::float16}) {
     for (const Channels channels : {Channels{1, 1, 3},
@@ -244,14 +241,19 @@ TEST_F(SparseLayer, EveryWidthAndDtype) {
   }
 }
 
-TEST_F(SparseLayer, SeveralTilesAndNone) {
+TEST(SparseLayer, Tf32) {
+  Grid grid = random_grid({5, 7}, 29);
+  check_layer(grid, grid, centred, true, {1, 37, 20}, DType::float32, true);
+}
+
+TEST(SparseLayer, SeveralTilesAndNone) {
   for (const int rows : {0, 1, 530}) {
     Grid grid = random_grid({20, 21}, rows);
     check_layer(grid, grid, centred, true, {1, 3, 2}, DType::float32);
   }
 }
 
-TEST_F(SparseLayer, MoreTapsThanABatch) {
+TEST(SparseLayer, MoreTapsThanABatch) {
   Grid grid = random_grid({8, 8}, 100);
   check_layer(grid, grid, {.kernel = {7, 7}, .padding = {3, 3}}, true, {1, 2, 3}, DType::bfloat16);
 }
@@ -284,7 +286,7 @@ Grid spread_from(Grid& grid, const SparseAxes& shape, bool transposed) {
   return found;
 }
 
-TEST_F(SparseLayer, StridedAndTransposed) {
+TEST(SparseLayer, StridedAndTransposed) {
   Grid fine = random_grid({11, 19}, 70);
   Grid below = spread_from(fine, {6, 6}, false);
   check_layer(below, fine, strided, false, {1, 9, 4}, DType::float32);
@@ -293,7 +295,7 @@ TEST_F(SparseLayer, StridedAndTransposed) {
   check_layer(coarse, above, strided, false, {2, 3, 4}, DType::float16);
 }
 
-TEST_F(SparseLayer, RefusesATableThatDoesNotFit) {
+TEST(SparseLayer, RefusesATableThatDoesNotFit) {
   Numbers x(DType::float32, 2, 1);
   Numbers y(DType::float32, 2);
   Rows neighbours{1, 7};
@@ -303,9 +305,15 @@ TEST_F(SparseLayer, RefusesATableThatDoesNotFit) {
                   .input = x.view({2, 1}),
                   .weight = x.view({1, 1, 1, 1}),
                   .output = y.view({2, 1})};
-  run(sparse_conv, conv);
   y.values = {0, x.values[0] * x.values[1]};
-  EXPECT_EQ(y.bytes, y.encoded()) << "a row that the input lacks is no neighbour";
+  test::for_each_backend([&](Backend) {
+    for (const bool implicit : {false, true}) {
+      conv.route.implicit = implicit;
+      std::ranges::fill(y.bytes, 0xFF);
+      run(sparse_conv, conv);
+      EXPECT_EQ(y.bytes, y.encoded()) << "a row that the input lacks is no neighbour";
+    }
+  });
 
   const auto error = [&] { return test::error_from([&] { run(sparse_conv, conv); }); };
   order[1] = 2;

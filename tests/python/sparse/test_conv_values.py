@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -21,25 +23,47 @@ def test_random_geometries_match_dense_float64(kind, dimensions, seed):
     Layer.random(kind, dimensions, seed).check()
 
 
+@pytest.mark.parametrize("dimensions", [1, 2, 3, 4])
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_on_every_back_end(device, kind, dimensions):
+    dtype = list(TOLERANCES)[(KINDS.index(kind) + dimensions) % 3]
+    layer = Layer.random(kind, dimensions, seed=8)
+    layer.density = min(layer.density, 150 / (layer.batch_size * math.prod(layer.fine_shape)))
+    layer.check(dtype, TOLERANCES[dtype], device=device)
+
+
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize(
     ("inputs", "outputs", "groups"),
     [(1, 1, 1), (3, 16, 1), (7, 9, 1), (13, 33, 1), (65, 15, 1), (8, 81, 1), (32, 48, 2),
      (10, 35, 5), (19, 19, 19), (32, 32, 32), (4, 12, 4), (128, 128, 8)],
 )  # fmt: skip
-def test_widths_around_the_vectors_and_panels(cpu_backend, dtype, inputs, outputs, groups):
-    plane("submanifold", inputs, outputs, groups, density=0.45).check(dtype, TOLERANCES[dtype])
+def test_widths_around_the_vectors_and_panels(backend, device, dtype, inputs, outputs, groups):
+    shape = (4, 5 if groups > 2 else 17) if backend == "simt" else (15, 22)
+    layer = plane("submanifold", inputs, outputs, groups, shape, density=0.45)
+    layer.check(dtype, TOLERANCES[dtype], device=device)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "groups"), [(128, 128, 1), (72, 136, 1), (24, 384, 3), (192, 24, 3)]
+)
+def test_widths_around_the_tiles(device, dtype, inputs, outputs, groups):
+    layer = Layer("submanifold", [20], [3], [1], [1], [1], inputs, outputs, groups, density=0.7)
+    layer.check(dtype, TOLERANCES[dtype], device=device)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kind", KINDS)
-def test_sixteen_bit_results_are_rounded_once(kind, dtype):
-    layer = plane(kind, 24, 24)
-    tensors = layer.draw(dtype)
+def test_sixteen_bit_results_are_rounded_once(device, kind, dtype):
+    layer = plane(kind, 24, 24, shape=(7, 11))
+    # Whole numbers, whose sums float32 holds in any order and 16 bits do not.
+    tensors = [(30 * each.detach()).round() for each in layer.draw(dtype, device)]
+    exact = layer.reference(*(each.cpu().double() for each in tensors))[0]
+    assert not torch.equal(exact.to(dtype).double(), exact)
     for algorithm in ALGORITHMS:
-        narrow = layer.sparse(*tensors, algorithm=algorithm).features
-        wide = layer.sparse(*(each.float() for each in tensors), algorithm=algorithm).features
-        assert torch.equal(narrow, wide.to(dtype))
+        output = layer.sparse(*tensors, algorithm=algorithm).features
+        assert torch.equal(output.cpu(), exact.to(dtype))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -47,8 +71,29 @@ def test_enough_rows_for_many_tasks(kind):
     plane(kind, 3, 5, shape=(190, 230), density=0.45).check()
 
 
-def test_more_taps_than_a_mask_has_bits():
-    Layer("submanifold", [7, 8, 9], [5, 5, 5], [1] * 3, [2] * 3, [1] * 3, 3, 9).check()
+@pytest.mark.parametrize("kind", ["submanifold", "transposed"])
+@pytest.mark.parametrize("groups", [1, 8])
+def test_enough_rows_for_many_blocks(device, kind, groups):
+    layer = plane(kind, 8, 8, groups, shape=(23, 30), density=0.45)
+    layer.check(torch.bfloat16, TOLERANCES[torch.bfloat16], device=device)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_more_taps_than_a_mask_has_bits(device, dtype):
+    layer = Layer("submanifold", [5, 6, 8], [5, 5, 5], [1] * 3, [2] * 3, [1] * 3, 3, 9)
+    layer.check(dtype, TOLERANCES[dtype], device=device)
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_rows(device, kind, algorithm, groups):
+    layer = plane(kind, 4, 4, groups, density=0)
+    tensors = layer.draw(torch.float16, device)
+    output = layer.sparse(*tensors, algorithm=algorithm).features
+    assert output.shape == (0, 4)
+    for grad, tensor in zip(torch.autograd.grad(output.sum(), tensors), tensors, strict=True):
+        assert torch.equal(grad, torch.zeros_like(tensor))
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -72,10 +117,10 @@ def test_bits_do_not_depend_on_the_thread_count(kind, algorithm):
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("kind", KINDS)
-def test_second_derivatives(kind, algorithm):
-    layer = plane(kind, 4, 6, groups=2)
-    tensors = layer.draw()
-    exact = [each.detach().double().requires_grad_() for each in tensors]
+def test_second_derivatives(device, kind, algorithm):
+    layer = plane(kind, 4, 6, groups=2, shape=(5, 7))
+    tensors = layer.draw(device=device)
+    exact = [each.detach().cpu().double().requires_grad_() for each in tensors]
 
     def penalty_gradients(output, inputs):
         grads = torch.autograd.grad(output.square().sum(), inputs, create_graph=True)
@@ -87,19 +132,19 @@ def test_second_derivatives(kind, algorithm):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_a_nan_reaches_only_its_neighbours_and_its_group(algorithm):
+def test_a_nan_reaches_only_its_neighbours_and_its_group(device, algorithm):
     layer = plane("submanifold", 6, 10, groups=2)
-    features, weight, bias = (each.detach() for each in layer.draw())
+    features, weight, bias = (each.detach() for each in layer.draw(device=device))
     features[5, 4] = torch.nan
     near = (layer.indices[:, 1:] - layer.indices[5, 1:]).abs().amax(1) <= 1
     near &= layer.indices[:, 0] == layer.indices[5, 0]
     output = layer.sparse(features, weight, bias, algorithm=algorithm).features
-    assert torch.equal(output.isnan(), near[:, None] & (torch.arange(10) >= 5))
+    assert torch.equal(output.isnan().cpu(), near[:, None] & (torch.arange(10) >= 5))
 
 
-def test_tensors_of_any_strides():
-    layer = plane("strided", 6, 10, groups=2)
-    tensors = layer.draw()
+def test_tensors_of_any_strides(device):
+    layer = plane("strided", 6, 10, groups=2, shape=(9, 11))
+    tensors = layer.draw(device=device)
 
     def scattered(tensor):
         reverse = list(range(tensor.ndim))[::-1]

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from pumice.compat._spconv import constants
 from pumice.compat._spconv.core import ConvAlgo
 from pumice.compat._spconv.pytorch import ops
 from pumice.compat._spconv.pytorch._layer import WindowLayer
@@ -105,7 +106,15 @@ class SparseConvolution(WindowLayer):
         else:
             map, output = self._plan_inverse(input) if self.inverse else self._plan(input)
             algorithm = _ALGORITHMS[input.force_algo or self.algo]
-            features = convolve(input.features, self.weight, self.bias, map, algorithm=algorithm)
+            features = convolve(
+                input.features,
+                self.weight,
+                self.bias,
+                map,
+                1,
+                algorithm,
+                constants.SPCONV_ALLOW_TF32,
+            )
             if map.output.duplicates:
                 # Pointcept mixes scenes without merging cells, and every row enters its loss.
                 features = repeat_rows(features, map.output.first_rows())
