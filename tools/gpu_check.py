@@ -22,6 +22,7 @@ from xml.etree import ElementTree
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build/gpu-check"
 CARD_CHECK = BUILD / "tests/cpp/simt/pumice_card_check"
+SCAN = Path(os.environ.get("PUMICE_TEST_DATA", ROOT.parent / "shared/data"), "spconv_scene.npz")
 PART_SECONDS = 470
 REPORTED_LINES = 80
 # The tests of each folder of src/ with kernels. Others need packages that a GPU machine may lack.
@@ -51,6 +52,7 @@ class Part:
     name: str
     folder: Path
     rehearsal: bool
+    scan: Path | None = None
     deadline: float = field(default_factory=lambda: time.monotonic() + PART_SECONDS)
 
     def file(self, suffix: str) -> Path:
@@ -155,6 +157,8 @@ def sanitize(part: Part, tool: str, family: str) -> None:
 def bench(part: Part, family: str) -> None:
     part.require_card()
     where = ["--small", "--skip-slow"] if part.rehearsal else ["--device", "cuda"]
+    if family == "sparse" and part.scan is not None:
+        where += ["--scan", str(part.scan)]
     part.run(sys.executable, "-m", "pumice", "bench", family, *where, "--json", part.file("json"))
 
 
@@ -215,7 +219,11 @@ def main() -> int:
     add("parts", nargs="*", metavar="PART", help="a part, or its first word (default: all)")
     add("--out", type=Path, default=ROOT / "build/gpu-report", help="for report.md and the logs")
     add("--rehearse", action="store_true", help="let the executor and the CPU stand in for a card")
+    add("--scan", type=Path, help=f"for bench-sparse (default: {SCAN}, if it is there)")
     options = parser.parse_args()
+    if options.scan is not None and not options.scan.is_file():
+        parser.error(f"--scan: {options.scan} is not a file")
+    scan = options.scan or (SCAN if SCAN.is_file() and not options.rehearse else None)
     matches = {word: [n for n in parts if word in (n, n.split("-")[0])] for word in options.parts}
     for word, names in matches.items():
         if not names:
@@ -229,7 +237,9 @@ def main() -> int:
             (folder / f"{name}.result").unlink(missing_ok=True)
     all_passed = True
     for name in chosen:
-        passed = run_part(Part(name, folder, options.rehearse), parts[name])
+        passed = run_part(
+            Part(name, folder, options.rehearse, scan and scan.resolve()), parts[name]
+        )
         write_report(folder, list(parts))
         all_passed &= passed
         if name == "build" and not passed:

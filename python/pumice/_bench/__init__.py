@@ -2,7 +2,7 @@
 
 A family joins by adding a module here, named after it, with a function
 
-    def cases(settings: Settings) -> Iterator[Case]
+    def cases(settings: Settings) -> Iterator[Case | Count]
 
 that allocates nothing itself. `_case.py` defines the types, and `optim.py` is an example. Modules
 whose names start with an underscore are the harness.

@@ -61,12 +61,22 @@ class Case:
         build: Makes any shared inputs, and returns Pumice followed by its peers.
         flops: For a case bound by arithmetic, counts the operations needed. The case is then held
             against the rate of a dense matmul, and each contender's peak memory is measured.
+        dtype: That of the dense matmul.
     """
 
     name: str
     bytes_moved: int
     build: Callable[[], Sequence[Contender]]
     flops: Callable[[], int] | None = None
+    dtype: torch.dtype = torch.float32
+
+
+@dataclass(frozen=True)
+class Count:
+    """Figures that are computed, not timed: `table` gives each row's value in each column."""
+
+    name: str
+    table: Callable[[], dict[str, dict[str, float]]]
 
 
 def require_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:

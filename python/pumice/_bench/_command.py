@@ -13,7 +13,7 @@ import torch
 
 from pumice import _bench, _info
 from pumice._bench import _report
-from pumice._bench._case import Case, Settings, UsageError
+from pumice._bench._case import Case, Count, Settings, UsageError
 from pumice._bench._measure import copy_bandwidth, matmul_rate, measure
 
 
@@ -39,17 +39,26 @@ def run_benchmarks(
         environment["gpu"] = torch.cuda.get_device_name()
     print(_report.format_header(environment), flush=True)
 
-    records = []
+    records, counts = [], []
     for family, case in cases:
         torch.manual_seed(0)
+        if isinstance(case, Count):
+            counts.append({"family": family, "case": case.name, "table": case.table()})
+            print(f"\n{_report.format_count(counts[-1])}", flush=True)
+            continue
         outcomes = measure(case, settings)
-        rate = matmul_rate(settings) if case.flops else None
+        rate = matmul_rate(settings, case.dtype) if case.flops else None
         records.append(_report.summarize(family, case, outcomes, bandwidth, rate))
         print(f"\n{_report.format_case(records[-1])}", flush=True)
         gc.collect()  # optimizers and graphs hold their tensors in reference cycles
 
     if json_path is not None:
-        report = {"environment": environment, "settings": asdict(settings), "cases": records}
+        report = {
+            "environment": environment,
+            "settings": asdict(settings),
+            "cases": records,
+            "counts": counts,
+        }
         partial = json_path.with_name(f".{json_path.name}.{os.getpid()}")
         try:
             partial.write_text(json.dumps({"format": 1, **report}, indent=2) + "\n")
@@ -66,7 +75,9 @@ def _require_writable(path: Path) -> None:
         raise UsageError(f"--json: {path.parent} is not a folder that can be written to")
 
 
-def _select(families: Sequence[str], settings: Settings, only: str) -> list[tuple[str, Case]]:
+def _select(
+    families: Sequence[str], settings: Settings, only: str
+) -> list[tuple[str, Case | Count]]:
     known = sorted(m.name for m in pkgutil.iter_modules(_bench.__path__) if m.name[0] != "_")
     for family in families:
         if family not in known:

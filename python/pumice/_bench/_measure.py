@@ -76,10 +76,10 @@ def copy_bandwidth(settings: Settings) -> float:
     return 2 * source.nbytes / statistics.median(times)
 
 
-def matmul_rate(settings: Settings) -> float:
-    """Floating-point operations a second, when torch multiplies large float32 matrices."""
-    size = 128 if settings.small else 2048
-    matrix = torch.randn(size, size, device=settings.device)
+def matmul_rate(settings: Settings, dtype: torch.dtype = torch.float32) -> float:
+    """Floating-point operations a second, when torch multiplies large matrices."""
+    size = 128 if settings.small else {"cuda": 4096}.get(settings.device, 2048)
+    matrix = torch.randn(size, size, dtype=dtype, device=settings.device)
     product = torch.zeros_like(matrix)
     multiply = partial(torch.mm, matrix, matrix, out=product)
     return (

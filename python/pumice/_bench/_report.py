@@ -67,6 +67,17 @@ def format_case(record: Record) -> str:
     return "\n".join(lines)
 
 
+def format_count(record: Record) -> str:
+    table = record["table"]
+    width = max(32, *map(len, table))
+    columns = list(next(iter(table.values())))
+    lines = [f"{record['family']}: {record['case']}", "  ".join([" " * (width + 2), *columns])]
+    for name, row in table.items():
+        values = (f"{row[column]:{len(column)}.2f}" for column in columns)
+        lines.append("  ".join([f"  {name:<{width}}", *values]))
+    return "\n".join(lines)
+
+
 def _fields(outcome: Outcome) -> Record:
     return {**asdict(outcome), "median": outcome.median}
 
@@ -76,7 +87,8 @@ def _remark(row: Record, record: Record) -> str:
         rate = record["matmul_rate"] / 1e9
         return f"{record['matmul_share']:7.0%} of dense matmul's {rate:.0f} GFLOP/s"
     if row is record["pumice"]:
-        return f"{record['bandwidth_share']:7.0%} of copy bandwidth"
+        share = record["bandwidth_share"]
+        return f"{share:7.0%} of copy bandwidth" if share else ""
     if row["speedup"] is None:
         return ""
     return f"{row['speedup']:6.2f}x" + (" best peer" if row["name"] == record["best_peer"] else "")

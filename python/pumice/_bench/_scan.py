@@ -17,20 +17,21 @@ _COARSEST_CELL = 32
 class Scan(NamedTuple):
     indices: Tensor  # int32 [rows, 4]: batch, z, y, x
     shape: tuple[int, ...]
+    batch_size: int = 1
 
-    @property
-    def batch_size(self) -> int:
-        return int(self.indices[:, 0].max()) + 1
+    def to(self, device: str) -> "Scan":
+        return self._replace(indices=self.indices.to(device))
 
     def widened(self) -> "Scan":
         """With a margin along x that no layer of the network reaches across."""
         cells = math.ceil(self.shape[2] / _COARSEST_CELL) + 3
-        return Scan(self.indices, (*self.shape[:2], cells * _COARSEST_CELL))
+        return self._replace(shape=(*self.shape[:2], cells * _COARSEST_CELL))
 
     def repeated(self, copies: int) -> "Scan":
         step = torch.tensor([0, 0, 0, self.shape[2]], dtype=torch.int32)
+        step = step.to(self.indices.device)
         indices = torch.cat([self.indices + copy * step for copy in range(copies)])
-        return Scan(indices, (*self.shape[:2], copies * self.shape[2]))
+        return Scan(indices, (*self.shape[:2], copies * self.shape[2]), self.batch_size)
 
 
 def load_scan(path: str) -> Scan:
@@ -42,6 +43,7 @@ def load_scan(path: str) -> Scan:
             scan = Scan(indices, tuple(arrays["spatial_shape"].tolist()))
         if indices.ndim != 2 or not len(indices) or len(scan.shape) != 3:
             raise ValueError(f"got coors of shape {list(indices.shape)} in {list(scan.shape)}")
+        scan = scan._replace(batch_size=int(indices[:, 0].max()) + 1)
         SparseTensor(torch.empty(len(indices), 0), indices, scan.shape, scan.batch_size)
         if min(scan.shape) < _COARSEST_CELL:
             raise ValueError(f"an axis of {list(scan.shape)} is shorter than {_COARSEST_CELL}")
@@ -58,7 +60,7 @@ def load_scan(path: str) -> Scan:
             f"--scan: expected {path} to be an .npz file with `coors` (batch, z, y, x) and a "
             f"`spatial_shape` of three axes: {error}"
         ) from error
-    return Scan(indices.int(), scan.shape)
+    return scan._replace(indices=indices.int())
 
 
 def street_scan(small: bool) -> Scan:

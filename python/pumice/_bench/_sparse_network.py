@@ -1,6 +1,7 @@
 """The large network of spconv's own test, built three ways from one list of weights.
 
-Weights are [outputs, *kernel, inputs]. Each builder returns the network and its parameters.
+Weights are [outputs, *kernel, inputs]. Each builder returns the network and its parameters. A
+network that is to `keep_maps` builds them in its first call, and must always get the same scan.
 """
 
 import importlib
@@ -12,7 +13,9 @@ import torch
 from torch import Tensor
 
 from pumice._bench._scan import Scan
-from pumice.sparse import SparseTensor, functional
+from pumice.sparse import SparseTensor, _maps, functional
+from pumice.sparse._maps import Algorithm, NeighbourMap
+from pumice.sparse._window import Window
 
 
 class Layer(NamedTuple):
@@ -52,11 +55,16 @@ def draw_weights() -> list[Tensor]:
     ]
 
 
-def with_pumice(weights: Sequence[Tensor]) -> tuple[Network, list[Tensor]]:
+def with_pumice(
+    weights: Sequence[Tensor], keep_maps: bool = False, algorithm: Algorithm | None = None
+) -> tuple[Network, list[Tensor]]:
     parameters = [each.clone().requires_grad_() for each in weights]
+    kept: list[SparseTensor] = []
 
     def network(features: Tensor, scan: Scan) -> tuple[Tensor, Tensor]:
-        x = SparseTensor(features, scan.indices, scan.shape, scan.batch_size)
+        x = kept[0].with_features(features) if kept else SparseTensor(features, *scan)
+        if keep_maps:
+            kept[:] = [x]
         remaining, finer = iter(parameters), []
         for kind, _, kernel, padding in LAYERS:
             if kind == "pool":
@@ -66,25 +74,49 @@ def with_pumice(weights: Sequence[Tensor]) -> tuple[Network, list[Tensor]]:
                 continue
             weight = next(remaining).movedim(-1, 1)
             if kind == "submanifold":
-                x = functional.submanifold_conv(x, weight)
+                x = functional.submanifold_conv(x, weight, algorithm=algorithm)
             elif kind == "down":
-                x = functional.conv(x, weight, None, 2, padding)
+                x = functional.conv(x, weight, None, 2, padding, algorithm=algorithm)
             else:
-                x = functional.inverse_conv(x, finer.pop(), weight.transpose(0, 1), None, 2)
+                x = functional.inverse_conv(
+                    x, finer.pop(), weight.transpose(0, 1), None, 2, algorithm=algorithm
+                )
         return x.features, x.indices
 
     return network, parameters
 
 
+def find_maps(scan: Scan) -> list[NeighbourMap]:
+    """Those that Pumice's layers use. Their routes are made on first use."""
+    sites = SparseTensor(
+        scan.indices.new_empty((len(scan.indices), 0), dtype=torch.float32), *scan
+    )._sites()
+    found: list[NeighbourMap] = []
+    downwards: list[NeighbourMap] = []
+    for kind, _, kernel, padding in LAYERS:
+        if kind == "submanifold":
+            found.append(_maps.submanifold_map(sites, Window.of(kind, 3, kernel, 1, 0, 1)))
+        elif kind == "up":
+            found.append(downwards.pop().inverted())
+        else:
+            found.append(_maps.strided_map(sites, Window.of(kind, 3, kernel, 2, padding, 1)))
+            downwards.append(found[-1])
+        sites = found[-1].output
+    return found
+
+
 def with_spconv(weights: Sequence[Tensor]) -> tuple[Network, list[Tensor]]:
     spconv: Any = importlib.import_module("spconv.pytorch")
-    # The CPU build's backward pass asks torch for a CUDA stream, which it then does not use.
-    spconv.ops.get_current_stream = lambda: 0
+    algo = None  # its own choice
+    if weights[0].is_cpu:
+        algo = spconv.ConvAlgo.Native
+        # The CPU build's backward pass asks torch for a CUDA stream, which it then does not use.
+        spconv.ops.get_current_stream = lambda: 0
     modules, inputs, level = [], INPUTS, 0
     for kind, outputs, kernel, padding in LAYERS:
         level += {"submanifold": 0, "up": -1}.get(kind, 1)
         key = {"submanifold": f"at {level}", "up": f"to {level + 1}"}.get(kind, f"to {level}")
-        options = {"indice_key": key, "algo": spconv.ConvAlgo.Native}
+        options = {"indice_key": key, "algo": algo}
         if kind == "pool":
             modules.append(spconv.SparseMaxPool3d(kernel, 2, **options))
         elif kind == "down":
@@ -95,7 +127,7 @@ def with_spconv(weights: Sequence[Tensor]) -> tuple[Network, list[Tensor]]:
             module = spconv.SubMConv3d if kind == "submanifold" else spconv.SparseInverseConv3d
             modules.append(module(inputs, outputs, kernel, bias=False, **options))
         inputs = outputs
-    model = spconv.SparseSequential(*modules)
+    model = spconv.SparseSequential(*modules).to(weights[0])
     for parameter, weight in zip(model.parameters(), weights, strict=True):
         parameter.detach().copy_(weight)
 
@@ -113,13 +145,17 @@ class Pairs(NamedTuple):
     output: Scan
 
 
-def with_torch(weights: Sequence[Tensor]) -> tuple[Network, list[Tensor]]:
+def with_torch(weights: Sequence[Tensor], keep_maps: bool = False) -> tuple[Network, list[Tensor]]:
     """Gather, matmul and scatter in plain torch. It shares no code with Pumice's layers."""
     parameters = [each.clone().requires_grad_() for each in weights]
+    kept: list[Pairs] = []
 
     def network(x: Tensor, scan: Scan) -> tuple[Tensor, Tensor]:
+        pairs = kept or find_pairs(scan)
+        if keep_maps:
+            kept[:] = pairs
         remaining = iter(parameters)
-        for layer, (taps, cells) in zip(LAYERS, find_pairs(scan), strict=True):
+        for layer, (taps, cells) in zip(LAYERS, pairs, strict=True):
             y = x.new_zeros(len(cells.indices), layer.outputs)
             if layer.kind == "pool":
                 sources, targets = map(torch.cat, zip(*taps, strict=True))
@@ -163,20 +199,23 @@ def _pairs(scan: Scan, layer: Layer) -> Pairs:
     stride = 1 if layer.kind == "submanifold" else 2
     shape = tuple((n + 2 * layer.padding - layer.kernel) // stride + 1 for n in scan.shape)
     reached = []
-    for tap in itertools.product(range(layer.kernel), repeat=3):
-        scaled = scan.indices[:, 1:] + layer.padding - torch.tensor(tap)
-        inside = (scaled >= 0) & (scaled % stride == 0) & (scaled // stride < torch.tensor(shape))
+    device = scan.indices.device
+    bounds = torch.tensor(shape, device=device)
+    for tap in torch.tensor([*itertools.product(range(layer.kernel), repeat=3)], device=device):
+        scaled = scan.indices[:, 1:] + layer.padding - tap
+        inside = (scaled >= 0) & (scaled % stride == 0) & (scaled // stride < bounds)
         (rows,) = inside.all(1).nonzero().T
         cells = torch.cat([scan.indices[rows, :1], scaled[rows] // stride], 1)
         reached.append((rows, keys_of(cells, shape)))
     output = scan
     if layer.kind != "submanifold":
         keys = torch.cat([keys for _, keys in reached]).unique()
-        output = Scan(torch.stack(torch.unravel_index(keys, (scan.batch_size, *shape)), 1), shape)
+        cells = torch.stack(torch.unravel_index(keys, (scan.batch_size, *shape)), 1)
+        output = Scan(cells, shape, scan.batch_size)
     known, order = keys_of(output.indices, shape).sort()
     taps = []
     for rows, keys in reached:
         places = torch.searchsorted(known, keys).clamp(max=max(len(known) - 1, 0))
-        hit = known[places] == keys
+        (hit,) = (known[places] == keys).nonzero().T
         taps.append((rows[hit], order[places[hit]]))
     return Pairs(taps, output)

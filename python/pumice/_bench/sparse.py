@@ -1,30 +1,80 @@
-"""A sparse network of 21 layers on a lidar scan, from raw indices: every call builds its maps."""
+"""A sparse network of 21 layers on a lidar scan, from raw indices.
+
+Every call builds its maps, unless a case says that they are kept.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import get_args
 
 import torch
 from torch import Tensor
 
 from pumice._bench import _sparse_network as networks
-from pumice._bench._case import Case, Contender, Settings, Trial, require_close
+from pumice._bench._case import Case, Contender, Count, Settings, Trial, require_close
 from pumice._bench._scan import Scan, load_scan, street_scan
+from pumice._bench._sparse_counts import network_counts
+from pumice.sparse._maps import Algorithm, NeighbourMap
 
+_TORCH = "torch gather, matmul, scatter"
 _Builder = Callable[[Sequence[Tensor]], tuple[networks.Network, list[Tensor]]]
+# For the output and for the gradients. Rounding can change which row wins a max pool, and so where
+# its gradient goes.
+_TOLERANCES = {torch.float32: (1e-5, 1e-2), torch.float16: (1e-2, 2e-1)}
+# As in any fp16 training, the loss is scaled: here so that the largest gradient has this size.
+_LARGEST_HALF_GRADIENT = 1024
 
 
-def cases(settings: Settings) -> Iterator[Case]:
-    if settings.device != "cpu":
-        return
+def cases(settings: Settings) -> Iterator[Case | Count]:
     given = None if settings.scan is None else load_scan(settings.scan)
-    scan = cache(lambda: given or street_scan(settings.small))
-    for name, work in [
-        ("forward", _Workload(scan, backward=False)),
-        ("forward and backward", _Workload(scan, backward=True)),
-        ("ten times the voxels, forward", _Workload(scan, backward=False, copies=10)),
-    ]:
-        yield Case(f"network, fp32, {name}", 0, work.contenders, work.flops)
+    scan = cache(lambda: (given or street_scan(settings.small)).to(settings.device))
+    yield _Workload(scan, backward=False).case("fp32, forward")
+    yield _Workload(scan, backward=True).case("fp32, forward and backward")
+    if settings.device == "cuda":
+        yield from card_cases(scan)
+    else:
+        yield _Workload(scan, backward=False, copies=10).case("fp32, ten times the voxels, forward")
+    yield Count(
+        "multiplications that the fp16 CUDA kernels issue for each one needed",
+        lambda: network_counts(scan()),
+    )
+
+
+def card_cases(scan: Callable[[], Scan]) -> Iterator[Case]:
+    """The fp16 training step, which is the forward and backward passes; then its two parts."""
+    step = partial(_Workload, scan, backward=True, dtype=torch.float16)
+    yield step().case("fp16, training step")
+    yield Case("network, maps alone", 0, lambda: _map_contenders(scan()))
+    yield step(keep_maps=True).case("fp16, matmuls and pools alone, on kept maps")
+    for algorithm in get_args(Algorithm):
+        yield step(keep_maps=True, algorithm=algorithm).case(f"fp16, kept maps, {algorithm}")
+
+
+def _map_contenders(scan: Scan) -> list[Contender]:
+    """Everything that the fp16 training step builds from the indices."""
+    pairs = networks.find_pairs(scan)
+
+    def build() -> list[NeighbourMap]:
+        maps = networks.find_maps(scan)
+        for layer, map in zip(networks.LAYERS, maps, strict=True):
+            for side in map, map.inverted():
+                side.route("pair_lists" if layer.kind == "pool" else "implicit_gemm")
+        return maps
+
+    def check() -> None:
+        for map, (taps, cells) in zip(build(), pairs, strict=True):
+            expected = scan.indices.new_full((len(taps), len(cells.indices)), -1)
+            for line, (sources, targets) in zip(expected, taps, strict=True):
+                line[targets] = sources.int()
+            if not torch.equal(map.sources(), expected):
+                raise ValueError("wrong result: a map has other pairs than torch finds")
+
+    return [
+        Contender("pumice", lambda: Trial(build, check)),
+        # The two are each other's only reference.
+        Contender(_TORCH, lambda: Trial(partial(networks.find_pairs, scan), check), slow=True),
+    ]
 
 
 @dataclass(frozen=True)
@@ -32,6 +82,12 @@ class _Workload:
     scan: Callable[[], Scan]
     backward: bool
     copies: int = 1
+    dtype: torch.dtype = torch.float32
+    keep_maps: bool = False
+    algorithm: Algorithm | None = None
+
+    def case(self, name: str) -> Case:
+        return Case(f"network, {name}", 0, self.contenders, self.flops, self.dtype)
 
     def flops(self) -> int:
         """Two for each product with a neighbour that exists. The features need no gradient."""
@@ -43,47 +99,59 @@ class _Workload:
         return self.copies * (3 * sum(counts) - counts[0] if self.backward else sum(counts))
 
     def contenders(self) -> list[Contender]:
-        weights = networks.draw_weights()
         one = self._one()
-        features = torch.randn(len(one.indices), networks.INPUTS)
-        reference = self._results(*networks.with_torch(weights), features, one)
+        device = one.indices.device
+        weights = [each.to(device, self.dtype) for each in networks.draw_weights()]
+        features = torch.randn(len(one.indices), networks.INPUTS).to(device, self.dtype)
+        exact = networks.with_torch([each.float() for each in weights])
+        reference = self._results(*exact, features.float(), one)
+        scale = None
+        if self.dtype == torch.float16:
+            scale = _LARGEST_HALF_GRADIENT / max(float(each.abs().max()) for each in reference[1:])
+            reference[2:] = [scale * grad for grad in reference[2:]]
         trial = partial(
             self._trial,
             weights,
+            scale,
             features.repeat(self.copies, 1),
             one.repeated(self.copies),
             reference,
         )
-        ours = Contender("pumice", partial(trial, networks.with_pumice))
-        if self.copies > 1:
+        with_pumice = partial(
+            networks.with_pumice, keep_maps=self.keep_maps, algorithm=self.algorithm
+        )
+        ours = Contender("pumice", partial(trial, with_pumice))
+        if self.copies > 1 or self.algorithm is not None:
             return [ours]
-        return [
-            ours,
-            Contender(
-                "spconv", partial(trial, networks.with_spconv, races=True), requires="spconv"
-            ),
-            Contender(
-                "torch gather, matmul, scatter",
-                partial(trial, networks.with_torch),
-                slow=True,
-            ),
-        ]
+        with_torch = partial(networks.with_torch, keep_maps=self.keep_maps)
+        baseline = Contender(_TORCH, partial(trial, with_torch), slow=True)
+        if self.keep_maps:
+            return [ours, baseline]  # spconv reuses only the maps of submanifold layers.
+        with_spconv = partial(trial, networks.with_spconv, races=device.type == "cpu")
+        return [ours, Contender("spconv", with_spconv, requires="spconv"), baseline]
 
     def _one(self) -> Scan:
         return self.scan().widened() if self.copies > 1 else self.scan()
 
     def _results(
-        self, network: networks.Network, parameters: list[Tensor], features: Tensor, scan: Scan
+        self,
+        network: networks.Network,
+        parameters: list[Tensor],
+        features: Tensor,
+        scan: Scan,
+        loss_scale: float | None = None,
     ) -> list[Tensor]:
         """The output's indices and features, then any gradients of half its squared norm."""
         with torch.set_grad_enabled(self.backward):
             output, indices = network(features, scan)
-        grads = torch.autograd.grad(output, parameters, output.detach()) if self.backward else ()
+        grad = output.detach() if loss_scale is None else output.detach() * loss_scale
+        grads = torch.autograd.grad(output, parameters, grad) if self.backward else ()
         return [indices, output.detach(), *grads]
 
     def _trial(
         self,
         weights: list[Tensor],
+        loss_scale: float | None,
         features: Tensor,
         scan: Scan,
         reference: list[Tensor],
@@ -91,7 +159,7 @@ class _Workload:
         races: bool = False,
     ) -> Trial:
         """A contender that `races` is right on one thread only, and is checked so."""
-        run = partial(self._results, *build(weights), features, scan)
+        run = partial(self._results, *build(weights), features, scan, loss_scale)
 
         def check() -> None:
             threads = torch.get_num_threads()
@@ -107,9 +175,10 @@ class _Workload:
             expected_keys, expected_order = networks.keys_of(cells, scan.shape).sort()
             if not torch.equal(keys, expected_keys):
                 raise ValueError("wrong result: the output has other cells")
-            require_close(output[order], expected.repeat(self.copies, 1)[expected_order], 1e-5)
-            # Rounding can change which row wins a max pool, and so where its gradient goes.
+            for_output, for_grads = _TOLERANCES[self.dtype]
+            expected = expected.repeat(self.copies, 1)[expected_order]
+            require_close(output[order], expected, for_output)
             for grad, expected_grad in zip(grads, expected_grads, strict=True):
-                require_close(grad, expected_grad, 1e-2)
+                require_close(grad, expected_grad, for_grads)
 
         return Trial(run, check)

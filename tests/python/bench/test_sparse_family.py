@@ -4,23 +4,32 @@ import numpy as np
 import pytest
 import torch
 
-from pumice._bench import _scan, sparse
+from pumice import _C
+from pumice._bench import _scan, _sparse_counts, _sparse_network, sparse
 from pumice._bench._case import Settings, Trial
 from pumice._bench._measure import measure
 from pumice._bench._memory import peak_bytes
 from pumice._cli import main
-from pumice.sparse import functional
+from pumice.sparse import _maps, functional
+from pumice.sparse._convolve import convolve
+from pumice.sparse._window import Window
+from sparse.conv_reference import random_tensor
 
 SMALL = Settings(small=True, skip_slow=True, repeats=1)
 
 
 def test_the_report_on_a_given_scan(tmp_path, capsys):
-    indices, shape = _scan.street_scan(small=True)
+    indices, shape, _ = _scan.street_scan(small=True)
     np.savez(tmp_path / "scan.npz", coors=indices.numpy(), spatial_shape=shape)
     arguments = ["--scan", str(tmp_path / "scan.npz"), "--json", str(tmp_path / "report.json")]
     assert main(["bench", "sparse", "--small", "--repeats", "1", *arguments]) == 0
-    assert "of dense matmul's" in capsys.readouterr().out
-    forward, both, tenfold = json.loads((tmp_path / "report.json").read_text())["cases"]
+    printed = capsys.readouterr().out
+    assert "of dense matmul's" in printed
+    assert "implicit_gemm, unsorted" in printed
+    report = json.loads((tmp_path / "report.json").read_text())
+    forward, both, tenfold = report["cases"]
+    issued = {name: row["output"] for name, row in report["counts"][0]["table"].items()}
+    assert 1 < issued["pair_lists"] < issued["implicit_gemm, unsorted"]
     assert [peer["error"] for peer in forward["peers"] + both["peers"]] == [None] * 4
     assert tenfold["flops"] == 10 * forward["flops"]
     assert 2.9 < both["flops"] / forward["flops"] < 3
@@ -28,9 +37,61 @@ def test_the_report_on_a_given_scan(tmp_path, capsys):
 
 def test_the_check_catches_a_wrong_convolution(monkeypatch):
     right = functional.submanifold_conv
-    monkeypatch.setattr(functional, "submanifold_conv", lambda x, w: right(x, w.flip(-1)))
+    monkeypatch.setattr(functional, "submanifold_conv", lambda x, w, **_: right(x, w.flip(-1)))
     (ours,) = measure(next(sparse.cases(SMALL)), SMALL)
     assert "wrong result" in ours.error
+
+
+def test_the_cases_for_a_card_run_on_the_cpu():
+    scan = _scan.street_scan(small=True)
+    ran = {}
+    for case in sparse.card_cases(lambda: scan):
+        for contender in case.build():
+            if contender.requires is None:
+                trial = contender.prepare()
+                trial.check()
+                ran[case.name, contender.name] = trial
+    assert len(ran) == 9
+
+    # What is timed apart from the maps must build none.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(_C, "sparse_link")
+        patch.delattr(_C, "sparse_sort_by_mask")
+        patch.delattr(_sparse_network, "find_pairs")
+        kept = [trial for (name, _), trial in ran.items() if "kept maps" in name]
+        assert len([trial.run() for trial in kept]) == 5
+        with pytest.raises(AttributeError):
+            ran["network, fp16, training step", "pumice"].run()
+
+
+@pytest.mark.skipif("simt" not in _C.cpu_backends(), reason="needs the SIMT executor")
+@pytest.mark.parametrize("backend", ["simt"], indirect=True)
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "dtype", "kernel"),
+    [
+        (3, 72, torch.bfloat16, (3, 3)),
+        (40, 8, torch.bfloat16, (1, 3)),
+        (6, 5, torch.float32, (5, 5)),
+    ],
+)
+@pytest.mark.parametrize("parts", [0, 1, 2])
+def test_the_counts_are_what_the_kernels_issue(backend, parts, inputs, outputs, dtype, kernel):
+    x = random_tensor((40, 50), 1, 700, inputs, dtype)
+    map = _maps.submanifold_map(x._sites(), Window.of("test", 2, kernel, 1, 0, 1))
+    features = x.features.requires_grad_()
+    weight = torch.randn(outputs, *kernel, inputs, dtype=dtype, requires_grad=True)
+    method = _sparse_counts.Method(list(_sparse_counts.ORDERS)[-1] if parts else None, parts or 1)
+
+    def issued(work):
+        before = _C.simt_multiplications()
+        return work(), _C.simt_multiplications() - before
+
+    algorithm = ["pair_lists", "implicit_gemm", "split_implicit_gemm"][parts]
+    y, forward = issued(lambda: convolve(features, weight, None, map, algorithm=algorithm))
+    assert forward == method.product(map, inputs, outputs, dtype)
+    _, backward = issued(lambda: y.backward(y.detach()))
+    for_input = method.product(map.inverted(), outputs, inputs, dtype)
+    assert backward == for_input + method.weight_gradient(map, inputs, outputs, dtype)
 
 
 @pytest.mark.parametrize(

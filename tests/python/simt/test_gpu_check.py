@@ -73,6 +73,18 @@ def test_an_unknown_part_is_refused(check, capsys):
     assert "choose from: build, primitives" in capsys.readouterr().err
 
 
+def test_the_sparse_benchmark_gets_the_scan(tool, check, tmp_path, monkeypatch):
+    commands = []
+    monkeypatch.setattr(tool.Part, "run", lambda _, *command: commands.append(command))
+    (scan := tmp_path / "scan.npz").touch()
+    check("--rehearse", "--scan", str(scan), "bench-sparse", "bench-norm")
+    norm, sparse = commands
+    assert sparse[sparse.index("--scan") + 1] == str(scan)
+    assert "--scan" not in norm
+    with pytest.raises(SystemExit):
+        check("--scan", str(tmp_path / "absent.npz"))
+
+
 def test_each_family_with_kernels_has_test_folders(tool):
     assert set(tool.TESTS) == {kernel.parent.name for kernel in tool.ROOT.glob("src/*/*_cuda.cu")}
     assert all((tool.ROOT / folder).is_dir() for each in tool.TESTS.values() for folder in each)
