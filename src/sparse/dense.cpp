@@ -155,8 +155,9 @@ void scatter_to_dense(std::string_view op, const Buffer& features, const Buffer&
   if (target.is_device()) {
     if (!call.trusted) locate(op, target, indices, dense, dense.strides.data());
     if (dense.count() == 0) return;
-    return PUMICE_DEVICE_KERNEL(target.backend, scatter_cells)(
-        features, indices, dense, call.trusted, call.scratch, call.stream);
+    PUMICE_DEVICE_KERNEL(target.backend, scatter_cells)(features, indices, dense, call.trusted,
+                                                        call.scratch, call.stream);
+    return;
   }
   std::array<std::int64_t, TensorView::max_rank> strides{};
   strides[dense.rank - 2] = 1;
@@ -193,8 +194,8 @@ void gather_from_dense(std::string_view op, const TensorView& dense, const Buffe
   if (target.is_device()) {
     if (!call.trusted) locate(op, target, indices, dense, dense.strides.data());
     if (features.count == 0) return;
-    return PUMICE_DEVICE_KERNEL(target.backend, gather_cells)(dense, indices, features,
-                                                              call.stream);
+    PUMICE_DEVICE_KERNEL(target.backend, gather_cells)(dense, indices, features, call.stream);
+    return;
   }
   const RowKeys rows = locate(op, target, indices, dense, dense.strides.data());
   if (features.count == 0) return;
@@ -215,8 +216,9 @@ void find_active_cells(std::string_view op, const TensorView& dense, const Buffe
   const DenseLayout layout = checked_layout(op, dense);
   check_buffer(op, "active", active, DType::uint8, layout.entries * layout.cells, dense.device);
   if (target.is_device()) {
-    return PUMICE_DEVICE_KERNEL(target.backend, mark_active_cells)(
+    PUMICE_DEVICE_KERNEL(target.backend, mark_active_cells)(
         layout, dense.dtype, static_cast<std::uint8_t*>(active.data), stream);
+    return;
   }
   for_each_tile(layout, [&](std::int64_t entry, std::int64_t begin, std::int64_t end) {
     PUMICE_CPU_KERNEL(target.backend, mark_active)(

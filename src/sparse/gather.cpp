@@ -55,8 +55,10 @@ void gather_rows(std::string_view op, const TensorView& input, const RowLists& l
                       .slots = output.sizes[1],
                       .bytes = channels * size_of(input.dtype),
                       .filler_for_each_list = fillers > 1};
-  if (target.is_device())
-    return PUMICE_DEVICE_KERNEL(target.backend, gather_slots)(job, call.stream);
+  if (target.is_device()) {
+    PUMICE_DEVICE_KERNEL(target.backend, gather_slots)(job, call.stream);
+    return;
+  }
   advise_huge_pages(output.data, checked.count * job.slots * job.bytes);
   // A call to memcpy costs several times what copying a point of a few floats does.
   constexpr std::array copiers = {copy_lists<0>,  copy_lists<4>,  copy_lists<8>,

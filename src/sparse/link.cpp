@@ -143,9 +143,10 @@ void sparse_link(const SparseSites& coarse, const SparseSites& fine, const Spars
   check_buffer(op, "neighbours", neighbours, DType::int32, taps * columns, device);
   check_order(op, coarse.order);
   if (target.is_device()) {
-    return PUMICE_DEVICE_KERNEL(target.backend, link_sites)(
-        coarse, fine, window, submanifold, {.taps = taps, .neighbours = neighbours}, call.scratch,
-        call.stream);
+    PUMICE_DEVICE_KERNEL(target.backend, link_sites)(coarse, fine, window, submanifold,
+                                                     {.taps = taps, .neighbours = neighbours},
+                                                     call.scratch, call.stream);
+    return;
   }
 
   advise_huge_pages(neighbours.data, neighbours.count * size_of(DType::int32));

@@ -66,7 +66,8 @@ void run(const Target& target, const PoolJob& job, Scratch& scratch) {
   const Backend backend = target.backend;
   if (job.channels == 0 || job.lists.count == 0) return;
   if (target.is_device()) {
-    return PUMICE_DEVICE_KERNEL(backend, pool_lists)(job, scratch, target.stream);
+    PUMICE_DEVICE_KERNEL(backend, pool_lists)(job, scratch, target.stream);
+    return;
   }
   advise_huge_pages(job.result, job.lists.count * job.channels * size_of(job.dtype));
   const std::int64_t rows_a_list = ceil_div(job.rows + 1, job.lists.count);

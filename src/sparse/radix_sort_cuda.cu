@@ -172,7 +172,10 @@ void sort_keys(KeyedRows items, const SortSpace& space, std::int64_t count, std:
 
 void prefix_sums(std::int32_t* values, std::int64_t count, std::int32_t* total, Scratch& scratch,
                  Stream stream) {
-  if (count == 0) return fill_zero_async(total, sizeof *total, stream);
+  if (count == 0) {
+    fill_zero_async(total, sizeof *total, stream);
+    return;
+  }
   const Runs runs(count, stream.device);
   auto* const sums = scratch.take<std::int32_t>(runs.shape(warps).blocks);
   launch("sum_runs", sum_runs, runs.shape(warps), stream, values, runs, sums);

@@ -184,7 +184,10 @@ void sparse_decode(const SparseSites& sites, Stream stream) {
   const Target target(op, sites.keys.device, stream);
   const std::int64_t rows = check_sites(op, sites, sites.keys.device);
   if (sites.order.present()) throw ArgumentError(op, "order", "absent", "a buffer");
-  if (target.is_device()) return PUMICE_DEVICE_KERNEL(target.backend, decode_sites)(sites, stream);
+  if (target.is_device()) {
+    PUMICE_DEVICE_KERNEL(target.backend, decode_sites)(sites, stream);
+    return;
+  }
   parallel_ranges(rows, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t row = begin; row < end; ++row) decode_row(sites, row);
   });

@@ -28,7 +28,8 @@ void sparse_reverse(const SparseTable& table, const Buffer& neighbours, Stream s
   const std::int64_t columns = check_table(op, table, device);
   const std::int64_t rows = check_table(op, {.taps = table.taps, .neighbours = neighbours}, device);
   if (target.is_device()) {
-    return PUMICE_DEVICE_KERNEL(target.backend, reverse_table)(table, neighbours, stream);
+    PUMICE_DEVICE_KERNEL(target.backend, reverse_table)(table, neighbours, stream);
+    return;
   }
   const auto* from = static_cast<const std::int32_t*>(table.neighbours.data);
   const auto* order = static_cast<const std::int32_t*>(table.order.data);
@@ -67,7 +68,8 @@ void sparse_sort_by_mask(const SparseMaskSort& arguments, const Buffer& workspac
   const std::int64_t columns = arguments.sorted.order.count;
   if (const Target target(sort_op, table.neighbours.device, stream); target.is_device()) {
     WorkspaceScratch scratch(workspace.data);
-    return PUMICE_DEVICE_KERNEL(target.backend, sort_table)(arguments, {scratch, columns}, stream);
+    PUMICE_DEVICE_KERNEL(target.backend, sort_table)(arguments, {scratch, columns}, stream);
+    return;
   }
   const int bits = mask_bits(table.taps);
   const auto* from = static_cast<const std::int32_t*>(table.neighbours.data);

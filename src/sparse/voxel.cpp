@@ -231,7 +231,8 @@ void group_rows(std::string_view op, const TensorView& group_of_row, const Buffe
                        .groups = groups,
                        .members = integers(members),
                        .spans = integers(spans)};
-    return PUMICE_DEVICE_KERNEL(target.backend, list_groups)(job, call.scratch, call.stream);
+    PUMICE_DEVICE_KERNEL(target.backend, list_groups)(job, call.scratch, call.stream);
+    return;
   }
 
   RowKeys rows(count);

@@ -1,4 +1,4 @@
-"""CUDA's sites, tables, voxels and pools are the CPU's, at sizes around a block and a sort's tile."""
+"""CUDA's sites, tables, voxels and pools are the CPU's, around the sizes of blocks and tiles."""
 
 import pytest
 import torch
