@@ -1,7 +1,7 @@
 """A training step of an ONNX export, against one of the torch model that it came from.
 
-Both sides have the same weights, batch, loss and optimizer, and neither has dropout, which an export
-leaves out. Weights are random, so nothing is downloaded.
+Both sides have the same weights, batch, loss and optimizer, and neither has dropout, which an
+export leaves out. Weights are random, so nothing is downloaded.
 """
 
 import importlib
@@ -22,7 +22,7 @@ from pumice._bench._case import Case, Contender, Settings, Trial, require_close
 from pumice._bench._onnx_models import Task
 from pumice.optim import AdamW
 
-# For each weight: two passes read it, one writes its gradient, and AdamW reads four and writes three.
+# Both passes read a weight, one writes its gradient, and AdamW reads four floats and writes three.
 _BYTES_PER_WEIGHT = 40
 
 
@@ -79,7 +79,7 @@ class _Workload:
         with torch.no_grad():
             # An exporter drops zero biases and merges equal weights, which would spare us work.
             for each in task.model.parameters():
-                each += 0.01 * torch.randn_like(each)
+                each.add_(torch.randn_like(each), alpha=0.01)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.onnx")
             _onnx_models.export(task, path, optimize=not self.trains_batch_norm)

@@ -119,7 +119,11 @@ class _Emitter:
         for slot, name in enumerate(node.outputs):
             if name:
                 is_alone = len(node.outputs) == 1
-                each = result if is_alone else self.graph.call_function(operator.getitem, (result, slot))
+                each = (
+                    result
+                    if is_alone
+                    else self.graph.call_function(operator.getitem, (result, slot))
+                )
                 each.meta.update(tensor=name, host=on_host)
                 self.values[name] = each
 
@@ -129,9 +133,11 @@ class _Emitter:
         # A file fixes `training_mode` when it is exported; the module's mode replaces that.
         if not name or (constant is not None and node.is_a("Dropout") and slot == 2):
             return None
-        if constant is not None and constant.numel() <= SMALL_ELEMENTS:
-            if slot in traits.host or (slot in traits.scalars and constant.ndim == 0):
-                return constant.tolist()
+        if constant is not None and (
+            (slot in traits.host and constant.numel() <= SMALL_ELEMENTS)
+            or (slot in traits.scalars and constant.ndim == 0)
+        ):
+            return constant.tolist()
         return self.value(name, on_host or traits.reads_on_host(slot))
 
 

@@ -68,7 +68,9 @@ class Matcher:
     def scalar(self, name: str) -> float | None:
         value = self.constants.get(name)
         is_scalar = value is not None and value.numel() == 1 and value.ndim <= 1
-        return float(value) if is_scalar and value is not None and value.is_floating_point() else None
+        return (
+            float(value) if is_scalar and value is not None and value.is_floating_point() else None
+        )
 
     def rank(self, name: str) -> int | None:
         shape = self.tensors[name].shape
@@ -120,8 +122,9 @@ class Matcher:
     def expect_close(self, actual: float, exact: float, like: str) -> None:
         """Allows for the rounding of a constant to float32, or to the narrower type of `like`."""
         dtype = self.tensors[like].dtype
-        is_narrow = dtype is not None and dtype in (torch.float16, torch.bfloat16)
-        tolerance = torch.finfo(dtype).eps if is_narrow else 1e-6
+        tolerance = 1e-6
+        if dtype is not None and dtype.is_floating_point:
+            tolerance = max(tolerance, torch.finfo(dtype).eps)
         expect(math.isclose(actual, exact, rel_tol=tolerance))
 
 

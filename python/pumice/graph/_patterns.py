@@ -23,6 +23,17 @@ def linear(m: Matcher, name: str) -> Fusion:
     raise NoMatch
 
 
+def rectified(m: Matcher, name: str) -> Fusion:
+    """These operators make a new tensor and do not keep it, so Relu can work in place."""
+    source = m.take(name, "Relu").inputs[0]
+    node = m.take(source, "Conv", "BatchNormalization", "Add")
+    dtype = m.tensors[source].dtype
+    expect(len(node.outputs) == 1 and dtype and dtype.is_floating_point)
+    # The bias of a dense layer is better fused with its product.
+    expect(not node.is_a("Add") or not any(m.made_by(each, "MatMul") for each in node.inputs))
+    return f"{node.op_type}Relu", list(node.inputs), {}
+
+
 def swish(m: Matcher, name: str) -> Fusion:
     for x, gate in both_orders(m.take(name, "Mul")):
         if m.made_by(gate, "Sigmoid") and m.take(gate, "Sigmoid").inputs[0] == x:
@@ -171,4 +182,5 @@ PATTERNS: dict[str, list[Callable[[Matcher, str], Fusion]]] = {
     "Mul": [norm, gelu, swish],
     "Div": [norm, gelu],
     "MatMul": [attention],
+    "Relu": [rectified],
 }

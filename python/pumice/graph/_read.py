@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
 from onnx.defs import SchemaError
 from torch import Tensor
@@ -50,9 +50,9 @@ class Parsed:
 def stored_protos(graph: GraphProto) -> dict[str, TensorProto]:
     protos = {each.name: each for each in graph.initializer}
     for node in graph.node:
-        if node.op_type == "Constant" and not _check.domain_of(node.domain):
-            if len(node.output) == 1 and [each.name for each in node.attribute] == ["value"]:
-                protos[node.output[0]] = node.attribute[0].t
+        is_constant = node.op_type == "Constant" and not _check.domain_of(node.domain)
+        if is_constant and node.output and [each.name for each in node.attribute] == ["value"]:
+            protos[node.output[0]] = node.attribute[0].t
     return protos
 
 
@@ -103,7 +103,8 @@ def read(source: Source, limit: int) -> Parsed:
 
 def _knows_operators(graph: GraphProto) -> bool:
     return all(
-        is_supported(node.domain, node.op_type) and all(map(_knows_operators, _check.subgraphs(node)))
+        is_supported(node.domain, node.op_type)
+        and all(map(_knows_operators, _check.subgraphs(node)))
         for node in graph.node
     )
 
@@ -216,8 +217,7 @@ class _Converter:
 
     def _subgraph(self, proto: GraphProto) -> Graph:
         constants = [
-            helper.make_node("Constant", [], [each.name], value=each)
-            for each in proto.initializer
+            helper.make_node("Constant", [], [each.name], value=each) for each in proto.initializer
         ]
         nodes = [self.node(each) for each in (*constants, *proto.node)]
         inputs, outputs = ([each.name for each in side] for side in (proto.input, proto.output))

@@ -17,8 +17,8 @@ _CARRIERS = (
     *("Expand", "Tile", "Slice", "Split"),
 )
 _STATISTICS_NAMES = ("running_mean", "running_var", "moving_mean", "moving_variance")
-# Attention masks use values from -10,000 down.
-_MASKING = -9999
+# Swin's attention mask has the mildest value in common use.
+_MASKING = -100
 
 
 @dataclass(frozen=True)
@@ -112,9 +112,9 @@ class _Judge:
     def _role_of_real(self, name: str, tensor: Tensor, uses: list[tuple[Node, int]]) -> Role:
         if tensor.ndim == 0:
             return Role(Kind.CONSTANT, "scalar")
-        if name not in self.aperiodic and tensor.numel() == max(tensor.shape):
-            if all(node.is_a("Mul", "MatMul", "Einsum") for node, _ in uses):
-                return Role(Kind.CONSTANT, "frequencies: it feeds only Sin and Cos")
+        is_factor = all(node.is_a("Mul", "MatMul", "Einsum") for node, _ in uses)
+        if is_factor and name not in self.aperiodic and tensor.numel() == max(tensor.shape):
+            return Role(Kind.CONSTANT, "frequencies: it feeds only Sin and Cos")
         for node, slot in uses:
             if slot in definition(node).weights:
                 return Role(Kind.WEIGHT, f"weight of {node}")

@@ -40,7 +40,7 @@ class Draft:
     def __init__(
         self, hollow: ModelProto, weights: Mapping[str, Tensor], extra: Mapping[str, Tensor]
     ) -> None:
-        self.model = ModelProto.FromString(hollow.SerializeToString())
+        self.model: ModelProto = ModelProto.FromString(hollow.SerializeToString())
         graph = self.model.graph
         known = stored_protos(graph)
         graph.initializer.extend(declare(extra[name], name) for name in extra if name not in known)
@@ -60,7 +60,7 @@ class Draft:
         return self._values[name].numel() * DTYPES[self._protos[name].data_type].itemsize
 
     def fits_one_file(self) -> bool:
-        return self.model.ByteSize() + sum(map(self._size, self._protos)) <= _LARGEST_FILE
+        return int(self.model.ByteSize()) + sum(map(self._size, self._protos)) <= _LARGEST_FILE
 
     def fill(self, external: BinaryIO | None = None, location: str = "") -> ModelProto:
         for name, proto in self._protos.items():

@@ -112,15 +112,20 @@ def tie_copies(parsed: Parsed) -> dict[str, Tie]:
     for name in matrices(1, "MatMul", "Gemm"):
         candidates = (Tie(table, transposed) for table in tables for transposed in (True, False))
         for tie in () if name in tables else candidates:
-            table, matrix = tie.of(stored[tie.source]), stored[name]
-            if table.dtype == matrix.dtype and table.shape == matrix.shape:
-                if torch.equal(table[0], matrix[0]) and torch.equal(table, matrix):
-                    ties[name] = tie
-                    break
+            if _are_equal(tie.of(stored[tie.source]), stored[name]):
+                ties[name] = tie
+                break
     for name, tie in ties.items():
         del stored[name]
-        nodes.insert(0, Node("Transpose" if tie.transposed else "Identity", (tie.source,), (name,), opset=13))
+        nodes.insert(
+            0, Node("Transpose" if tie.transposed else "Identity", (tie.source,), (name,), opset=13)
+        )
     return ties
+
+
+def _are_equal(a: Tensor, b: Tensor) -> bool:
+    """The first row settles most pairs."""
+    return a.dtype == b.dtype and torch.equal(a[:1], b[:1]) and torch.equal(a, b)
 
 
 def _is_distinctive(table: Tensor) -> bool:

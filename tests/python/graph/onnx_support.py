@@ -14,7 +14,9 @@ def make(text, opset=18, imports="", **initializers):
     header = f'<ir_version: 10, opset_import: ["": {opset}{imports}]>'
     model = onnx.parser.parse_model(f"{header} graph {text}")
     for name, value in initializers.items():
-        model.graph.initializer.append(numpy_helper.from_array(torch.as_tensor(value).numpy(), name))
+        model.graph.initializer.append(
+            numpy_helper.from_array(torch.as_tensor(value).numpy(), name)
+        )
     return model
 
 

@@ -137,10 +137,9 @@ def check_gradient(case):
 def usable_for_gradients(case):
     inputs, outputs = ([to_torch(each) for each in side] for side in case.data_sets[0])
     data = inputs[-1 if case.model.graph.node[0].op_type in ("OneHot", "Where") else 0]
-    return (
-        all(0 < each.numel() <= 10_000 and each.is_floating_point() for each in (data, outputs[0]))
-        and not case.name.startswith("test_training_dropout")
-    )
+    return all(
+        0 < each.numel() <= 10_000 and each.is_floating_point() for each in (data, outputs[0])
+    ) and not case.name.startswith("test_training_dropout")
 
 
 # test_operators.py checks the three whose cases do not serve.

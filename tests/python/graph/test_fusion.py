@@ -26,6 +26,7 @@ LINEAR = "p = MatMul(x, w) y = Add(b, p)"
 
 def build(body, opset=13, bias=(4, 4)):
     weights = {"w": (4, 4), "g": (4,), "b": (4,), "bias": bias, "single": (1,)}
+    weights |= {"filter": (4, 4, 2), "mean": (4,), "var": (4,)}
     weights = {name: torch.randn(shape) for name, shape in weights.items()}
     proto = make(f"(float[N,4,4] x) => (float y) {{ {body} }}", opset, **CONSTANTS, **weights)
     proto.graph.output[0].type.tensor_type.ClearField("shape")
@@ -62,8 +63,19 @@ def require_same_when_unfused(model, x):
         ("Gelu", f"u = Mul(c, x) v = Mul(u, x) z = Add(one, v) l = Mul(x, k) a = Mul(l, z) {TANH}"),
         ("Swish", "s = Sigmoid(x) y = Mul(s, x)"),
         ("Linear", LINEAR),
+        ("Linear", "p = MatMul(x, w) s = Add(b, p) y = Relu(s)"),
+        ("AddRelu", "s = Add(x, b) y = Relu(s)"),
+        ("ConvRelu", "s = Conv(x, filter, b) y = Relu(s)"),
+        (
+            "BatchNormalizationRelu",
+            "v = Abs(var) s = BatchNormalization(x, g, b, mean, v) y = Relu(s)",
+        ),
+        (None, "s = Add(x, b) r = Relu(s) y = Mul(r, s)"),
         ("Attention", ATTENTION),
-        ("Attention", f"{SCORES} p = Softmax(t) n = IsNaN(p) z = Where(n, zero, p) y = MatMul(z, x)"),
+        (
+            "Attention",
+            f"{SCORES} p = Softmax(t) n = IsNaN(p) z = Where(n, zero, p) y = MatMul(z, x)",
+        ),
         ("Attention", ATTENTION.replace("MatMul(p, x)", "MatMul(p, w)")),
         (None, LAYER_NORM.replace("[-1]", "[1]")),
         (None, LAYER_NORM.replace("Pow(d, two)", "Pow(x, two)")),
@@ -180,12 +192,19 @@ def exported(tmp_path_factory):
 def test_an_export_has_the_gradients_of_its_source(exported):
     block, path = exported
     model, tokens = graph.load(path), torch.randint(11, (3, 7))
-    assert Counter(fused(model)) == {"LayerNormalization": 1, "Linear": 1, "Attention": 1, "Gelu": 1}
+    assert Counter(fused(model)) == {
+        "LayerNormalization": 1,
+        "Linear": 1,
+        "Attention": 1,
+        "Gelu": 1,
+    }
     for each in (block, model):
         functional.cross_entropy(each(tokens).flatten(0, 1), tokens.flatten().roll(1)).backward()
     assert len(model.trainable) == len(list(block.parameters()))
     for name, weight in model.trainable.items():
-        expected = block.project.weight.grad.T if "MatMul" in name else block.get_parameter(name).grad
+        expected = (
+            block.project.weight.grad.T if "MatMul" in name else block.get_parameter(name).grad
+        )
         require_close(weight.grad, expected, 1e-4)
 
 

@@ -133,7 +133,7 @@ def test_an_initializer_that_lies_about_its_size(dims, message):
 
 def test_the_limit_can_be_set():
     graph.load(dense(), max_tensor_bytes=96)
-    with pytest.raises(ModelError, match="'w1' has shape .* limit of 95 bytes"):
+    with pytest.raises(ModelError, match=r"'w1' has shape .* limit of 95 bytes"):
         graph.load(dense(), max_tensor_bytes=95)
 
 

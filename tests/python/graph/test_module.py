@@ -63,7 +63,9 @@ def test_sizes_with_one_name_must_agree():
 
 
 def test_a_failure_names_its_node():
-    model = graph.load(make("(int64[N] i) => (float[N,2] y) { y = Gather(w, i) }", w=torch.randn(3, 2)))
+    model = graph.load(
+        make("(int64[N] i) => (float[N,2] y) { y = Gather(w, i) }", w=torch.randn(3, 2))
+    )
     for index in (3, -4):
         with pytest.raises(IndexError, match="Gather node 'y'"):
             model(torch.tensor([index]))

@@ -12,8 +12,8 @@ from pumice._bench._case import require_close
 
 SPEC = """Add And BatchNormalization Cast Concat Constant ConstantOfShape Conv Div Dropout Equal Erf
 Expand Flatten Gather GatherElements GatherND Gelu Gemm GlobalAveragePool GreaterOrEqual Identity
-IsNaN LayerNormalization LessOrEqual MatMul MaxPool Mul Pow Range ReduceMean Relu Reshape Shape Slice
-Softmax Split Sqrt Squeeze Sub Tanh Transpose Unsqueeze Where"""
+IsNaN LayerNormalization LessOrEqual MatMul MaxPool Mul Pow Range ReduceMean Relu Reshape Shape
+Slice Softmax Split Sqrt Squeeze Sub Tanh Transpose Unsqueeze Where"""
 
 
 def compare(body, opset, shape=(2, 4, 5, 6), outputs="float y", **initializers):
@@ -63,13 +63,16 @@ def test_older_forms_match_onnxruntime(opset, body):
 
 def test_opset_6_broadcasts_from_an_axis():
     b = torch.randn(3)
-    proto = make("(float[2,3,3] x) => (float[2,3,3] y) {y = Sub<broadcast=1, axis=1>(x, b)}", 6, b=b)
+    proto = make(
+        "(float[2,3,3] x) => (float[2,3,3] y) {y = Sub<broadcast=1, axis=1>(x, b)}", 6, b=b
+    )
     x = torch.randn(2, 3, 3)
     assert torch.equal(graph.load(proto)(x), x - b[:, None])
 
 
 @pytest.mark.parametrize(
-    ("start", "end", "step"), [(-1, -(2**63), -1), (4, 0, -3), (-99, -(2**63), -2), (1, 2**63 - 1, 2**62)]
+    ("start", "end", "step"),
+    [(-1, -(2**63), -1), (4, 0, -3), (-99, -(2**63), -2), (1, 2**63 - 1, 2**62)],
 )
 def test_slices_with_extreme_bounds(start, end, step):
     compare("y = Slice(x, s, e, a, t)", 13, s=[start], e=[end], a=[-1], t=[step])
@@ -86,7 +89,9 @@ def test_resize_10(mode, scales):
     "coordinates", ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
 )
 def test_resize_in_torch_and_by_taps(mode, coordinates):
-    settings = f'mode="{mode}", coordinate_transformation_mode="{coordinates}", nearest_mode="floor"'
+    settings = (
+        f'mode="{mode}", coordinate_transformation_mode="{coordinates}", nearest_mode="floor"'
+    )
     for sizes in ([10, 12], [8, 3], [1, 7]):
         compare(f"y = Resize<{settings}>(x, , , s)", 13, s=[2, 4, *sizes])
     compare(f"y = Resize<{settings}>(x, , s)", 13, s=[1.0, 1.0, 1.5, 0.75])
@@ -137,7 +142,9 @@ def test_batch_norm_follows_the_mode(opset):
         each.copy_(torch.rand(each.shape) + 0.5)
     weights = {name: each.clone() for name, each in theirs.state_dict().items() if each.ndim}
     body = "y = BatchNormalization<momentum = 0.75>(x, weight, bias, running_mean, running_var)"
-    ours = graph.load(make(f"(float[N,3,2,2] x) => (float[N,3,2,2] y) {{{body}}}", opset, **weights))
+    ours = graph.load(
+        make(f"(float[N,3,2,2] x) => (float[N,3,2,2] y) {{{body}}}", opset, **weights)
+    )
     x = torch.randn(4, 3, 2, 2) * 2 + 1
     require_close(ours(x), theirs.eval()(x), 1e-6)
     assert torch.equal(ours.running_mean, weights["running_mean"])
@@ -150,7 +157,11 @@ def test_batch_norm_follows_the_mode(opset):
 
 @pytest.mark.parametrize(
     ("opset", "body"),
-    [(10, "y = Dropout<ratio = 0.25>(x)"), (13, "y = Dropout(x, r, on)"), (13, "y, m = Dropout(x, r)")],
+    [
+        (10, "y = Dropout<ratio = 0.25>(x)"),
+        (13, "y = Dropout(x, r, on)"),
+        (13, "y, m = Dropout(x, r)"),
+    ],
 )
 def test_dropout_follows_the_mode(opset, body):
     model = graph.load(make(f"(float[N] x) => (float[N] y) {{{body}}}", opset, r=0.25, on=True))
@@ -204,6 +215,16 @@ def test_gradients_pass_through_branches_and_loops(flag):
         lambda x, w: torch.func.functional_call(model, {"w": w}, (x, flag)),
         [each.detach().double().requires_grad_() for each in (x, model.w)],
     )
+
+
+def test_gradients_reach_statistics_that_the_graph_computes():
+    text = """(double[4, 3] x) => (double[4, 3] y) {
+        m = ReduceMean<axes = [0], keepdims = 0>(x) v = Exp(m) y = BatchNormalization(x, g, g, m, v)
+    }"""
+    proto, x = make(text, 15, g=torch.randn(3).double()), torch.randn(4, 3).double()
+    model = graph.load(proto)
+    require_close(model(x.clone().requires_grad_()), model(x), 1e-12)
+    assert torch.autograd.gradcheck(model, x.requires_grad_())
 
 
 def test_the_gradient_of_trilu():

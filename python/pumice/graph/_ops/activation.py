@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pumice.graph._ops.registry import FUSED, Kernel, Op, number, operator, plain
+from pumice.graph._ops.registry import FUSED, Kernel, Op, build, number, operator, plain
 
 plain("Relu", torch.relu)
 plain("Sigmoid", torch.sigmoid)
@@ -36,6 +36,12 @@ def with_alpha(op: Op) -> Kernel:
     function, default = WITH_ALPHA[op.node.op_type]
     alpha = op.get("alpha", default)
     return lambda x: function(x, alpha)
+
+
+@operator("ConvRelu", "BatchNormalizationRelu", "AddRelu", domain=FUSED, folds=False)
+def rectified(op: Op) -> Kernel:
+    first = build(op.node.fused[0], op.target)
+    return lambda *inputs: first(*inputs).relu_()
 
 
 @operator("Gelu")

@@ -92,9 +92,9 @@ def is_inf(op: Op) -> Kernel:
     return lambda x: (x.isneginf() & negative) | (x.isposinf() & positive)
 
 
-@operator("Clip")
+@operator("Clip", former=("min", "max"))
 def clip(op: Op) -> Kernel:
-    def run(x: Tensor, low: Any = op.get("min"), high: Any = op.get("max")) -> Tensor:
+    def run(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
         return x if low is None and high is None else torch.clamp(x, low, high)
 
     return run

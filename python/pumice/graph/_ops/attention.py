@@ -17,7 +17,9 @@ def _fits_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None)
     scores = (*query.shape[:-1], value.shape[-2])
     return mask is None or (
         mask.ndim <= query.ndim
-        and all(size in (1, full) for size, full in zip(mask.shape[::-1], scores[::-1], strict=False))
+        and all(
+            size in (1, full) for size, full in zip(mask.shape[::-1], scores[::-1], strict=False)
+        )
     )
 
 

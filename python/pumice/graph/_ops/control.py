@@ -86,7 +86,9 @@ def scan(op: Op) -> Kernel:
             results = body(outer, [*state, *items])
             state = results[:carried]
             history.append(results[carried:])
-        stacks = zip(_columns(history, len(op.node.outputs) - carried), layouts("output"), strict=False)
+        stacks = zip(
+            _columns(history, len(op.node.outputs) - carried), layouts("output"), strict=False
+        )
         return (*state, *(torch.stack(x[:: -1 if back else 1], axis) for x, (axis, back) in stacks))
 
     return run

@@ -52,14 +52,13 @@ def conv_transpose(op: Op) -> Kernel:
             before = [max(each, 0) for each in window.share(totals)[0]]
             after = [totals[i] - before[i] for i in range(rank)]
         function = _TRANSPOSED[rank]
-        output: Tensor
         if before == after and all(extra[i] < strides[i] for i in range(rank)):
-            output = function(x, weight, bias, strides, before, extra, groups, dilations)
+            output: Tensor = function(x, weight, bias, strides, before, extra, groups, dilations)
             return output
         output = function(x, weight, None, strides, 0, 0, groups, dilations)
         output = pad_with(
             output, [-each for each in before], [extra[i] - after[i] for i in range(rank)]
         )
-        return output if bias is None else output + bias.view(-1, *[1] * rank).to(output.dtype)
+        return output if bias is None else output.add(bias.view(-1, *[1] * rank).to(output.dtype))
 
     return run

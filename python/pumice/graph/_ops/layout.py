@@ -30,9 +30,9 @@ def flatten(op: Op) -> Kernel:
     return lambda x: x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@operator("Squeeze", host=(1,))
+@operator("Squeeze", host=(1,), former=("axes",))
 def squeeze(op: Op) -> Kernel:
-    def run(x: Tensor, axes: Any = op.get("axes")) -> Tensor:
+    def run(x: Tensor, axes: Any = None) -> Tensor:
         if axes is None or axes == []:
             return x.squeeze()
         axes = axes if isinstance(axes, list) else [axes]
@@ -43,9 +43,9 @@ def squeeze(op: Op) -> Kernel:
     return run
 
 
-@operator("Unsqueeze", host=(1,))
+@operator("Unsqueeze", host=(1,), former=("axes",))
 def unsqueeze(op: Op) -> Kernel:
-    def run(x: Tensor, axes: Any = op.get("axes")) -> Tensor:
+    def run(x: Tensor, axes: Any = None) -> Tensor:
         axes = axes if isinstance(axes, list) else [axes]
         rank = x.ndim + len(axes)
         for axis in sorted(axis + rank if axis < 0 else axis for axis in axes):
@@ -88,12 +88,12 @@ def concat(op: Op) -> Kernel:
     return lambda *inputs: torch.cat(inputs, axis)
 
 
-@operator("Split", host=(1,))
+@operator("Split", host=(1,), former=("split",))
 def split(op: Op) -> Kernel:
     axis, count = op.get("axis", 0), len(op.node.outputs)
     op.choice("num_outputs", count)
 
-    def run(x: Tensor, sizes: list[int] | None = op.get("split")) -> tuple[Tensor, ...]:
+    def run(x: Tensor, sizes: list[int] | None = None) -> tuple[Tensor, ...]:
         if not sizes:
             length = x.shape[axis]
             part = -(-length // count)
@@ -103,13 +103,13 @@ def split(op: Op) -> Kernel:
     return run
 
 
-@operator("Slice", host=(1, 2, 3, 4))
+@operator("Slice", host=(1, 2, 3, 4), former=("starts", "ends", "axes"))
 def slice_(op: Op) -> Kernel:
     def run(
         x: Tensor,
-        starts: list[int] = op.get("starts"),
-        ends: list[int] = op.get("ends"),
-        axes: list[int] | None = op.get("axes"),
+        starts: list[int],
+        ends: list[int],
+        axes: list[int] | None = None,
         steps: list[int] | None = None,
     ) -> Tensor:
         count = len(starts)
@@ -146,13 +146,11 @@ def _sources(mode: str, size: int, before: int, after: int, device: torch.device
     return size - 1 - (positions % (2 * size - 2) - size + 1).abs()
 
 
-@operator("Pad", host=(1, 2, 3))
+@operator("Pad", host=(1, 2, 3), former=("pads", "value"))
 def pad(op: Op) -> Kernel:
     mode = op.choice("mode", "constant", "reflect", "edge", "wrap")
 
-    def run(
-        x: Tensor, pads: list[int] = op.get("pads"), value: Any = None, axes: Any = None
-    ) -> Tensor:
+    def run(x: Tensor, pads: list[int], value: Any = None, axes: Any = None) -> Tensor:
         axes = range(x.ndim) if axes is None else axes
         before, after = [0] * x.ndim, [0] * x.ndim
         for axis, first, last in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
@@ -161,7 +159,7 @@ def pad(op: Op) -> Kernel:
         crop = [min(each, 0) for each in before], [min(each, 0) for each in after]
         op.require_size(map(sum, zip(x.shape, *growth, strict=True)), x.dtype)
         if mode == "constant":
-            value = op.get("value", 0) if value in (None, []) else number(value)
+            value = 0 if value in (None, []) else number(value)
             # Cropping may reach into the other side's padding.
             x = pad_with(x, *growth, value)
             return pad_with(x, *crop) if min(pads, default=0) < 0 else x
@@ -208,7 +206,7 @@ def space_to_depth(op: Op) -> Kernel:
         x = functional.pixel_unshuffle(x, block)
         if mode == "CRD":
             return x
-        return x.unflatten(1, (-1, block * block)).transpose(1, 2).flatten(1, 2)
+        return torch.unflatten(x, 1, (-1, block * block)).transpose(1, 2).flatten(1, 2)
 
     return run
 

@@ -26,9 +26,11 @@ def layer_norm(op: Op) -> Kernel:
     def normalize(x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
         # Pumice's kernels compute in float32.
         library = functional if x.dtype == torch.float64 else kernels
-        if centered:
-            return library.layer_norm(x, x.shape[axis:], scale, bias, eps)
-        return library.rms_norm(x, x.shape[axis:], scale, eps)
+        function, affine = (
+            (library.layer_norm, [scale, bias]) if centered else (library.rms_norm, [scale])
+        )
+        output: Tensor = function(x, x.shape[axis:], *affine, eps)
+        return output
 
     def run(
         x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None
@@ -67,6 +69,12 @@ def batch_norm(op: Op) -> Kernel:
         if x.ndim == 1:
             output, *statistics = run(x.unsqueeze(1), scale, bias, *running)
             return output.squeeze(1), *statistics
+        if not op.target.training and any(each.requires_grad for each in running):
+            # The graph computes these statistics, and torch's kernel gives them no gradient.
+            gain, shift, mean, variance = (
+                each.view(-1, *[1] * (x.ndim - 2)) for each in (scale, bias, *running)
+            )
+            return ((x - mean) * (variance + eps).rsqrt() * gain + shift).to(x.dtype), *running
         mean, variance = (each.detach().to(scale.dtype) for each in running)
         if not op.target.training:
             return functional.batch_norm(x, mean, variance, scale, bias, False, 0.0, eps), *running
@@ -127,7 +135,7 @@ def mean_variance_norm(op: Op) -> Kernel:
 
     def run(x: Tensor) -> Tensor:
         deviation, mean = torch.std_mean(x, axes, correction=0, keepdim=True)
-        return (x - mean) / (deviation + eps)
+        return (x - mean).div(deviation + eps)
 
     return run
 
@@ -142,6 +150,6 @@ def local_response_norm(op: Op) -> Kernel:
         others = [0] * (x.ndim - 2)
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         squares = pad_with(wide * wide, [(size - 1) // 2, *others], [size // 2, *others])
-        return (wide / (bias + alpha * squares.unfold(1, size, 1).mean(-1)).pow(beta)).to(x.dtype)
+        return wide.div((bias + alpha * squares.unfold(1, size, 1).mean(-1)).pow(beta)).to(x.dtype)
 
     return run

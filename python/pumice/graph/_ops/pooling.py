@@ -97,7 +97,9 @@ def average_pool(op: Op) -> Kernel:
         # torch's pool in three dimensions refuses an input smaller than its kernel.
         is_plain = max(pool.gaps) == 1 and after == reach and (pool.rank < 3 or not any(before))
         if is_plain and pool.torch_can_pad(before, reach):
-            mean: Tensor = _AVERAGE[pool.rank](x, pool.kernel, pool.steps, before, False, count_pads)
+            mean: Tensor = _AVERAGE[pool.rank](
+                x, pool.kernel, pool.steps, before, False, count_pads
+            )
             return mean
         if count_pads and max(pool.gaps) > 1:
             # With dilations, ONNX's tests count ceil_mode's overhang as padding too.

@@ -44,12 +44,12 @@ _REDUCTIONS: dict[str, Kernel] = {
 }
 
 
-@operator(*_REDUCTIONS, host=(1,))
+@operator(*_REDUCTIONS, host=(1,), former=("axes",))
 def reduce(op: Op) -> Kernel:
     function, keep = _REDUCTIONS[op.node.op_type], bool(op.get("keepdims", 1))
     none_means_all = not op.get("noop_with_empty_axes", 0)
 
-    def run(x: Tensor, axes: Any = op.get("axes")) -> Tensor:
+    def run(x: Tensor, axes: Any = None) -> Tensor:
         axes = [axes] if isinstance(axes, int) else axes
         if not axes and none_means_all:
             axes = list(range(x.ndim))
@@ -95,11 +95,11 @@ def log_cum_sum_exp(op: Op) -> Kernel:
     return lambda x: x.logcumsumexp(axis)
 
 
-@operator("TopK", host=(1,))
+@operator("TopK", host=(1,), former=("k",))
 def top_k(op: Op) -> Kernel:
     axis, largest = op.get("axis", -1), bool(op.get("largest", 1))
 
-    def run(x: Tensor, k: Any = op.get("k")) -> tuple[Tensor, ...]:
+    def run(x: Tensor, k: Any = None) -> tuple[Tensor, ...]:
         # ONNX gives ties to the lower index, which torch.topk does not promise.
         ranked = x.sort(dim=axis, descending=largest, stable=True)
         return tuple(each.narrow(axis, 0, number(k)) for each in ranked)

@@ -1,8 +1,8 @@
 """How an operator is defined.
 
 A builder reads a node's attributes once and returns a kernel, a function of the node's inputs.
-Omitted inputs arrive as None. An attribute that later opsets turned into an input is that
-parameter's default. A kernel may return more outputs than the node has.
+Omitted inputs arrive as None, or not at all if they are the last. A kernel may return more outputs
+than the node has.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -70,6 +70,8 @@ class Definition:
 
     Attributes:
         host: The inputs that the kernel gets as Python numbers or lists: shapes, axes and such.
+        former: The attributes that later opsets turned into inputs 1, 2 and so on. The kernel gets
+            them as such.
         sized_by: The inputs that it reads on the host too, but gets as tensors, for their type.
         weights: The inputs where a stored tensor is a weight.
         fixed: The other inputs that get no gradient; None if no input does.
@@ -80,6 +82,7 @@ class Definition:
 
     builder: Builder
     host: Collection[int] = ()
+    former: Collection[str] = ()
     sized_by: Collection[int] = ()
     weights: Collection[int] = ()
     fixed: Collection[int] | None = ()
@@ -172,10 +175,12 @@ def build(node: Node, target: Target) -> Kernel:
             raise Unsupported(f"the definition of opset {theirs.since_version}")
     kernel = definition(node).builder(Op(node, target))
     host = [slot for slot in definition(node).host if slot < len(node.inputs)]
+    former = [node.attributes.get(name) for name in definition(node).former]
+    former = former if any(each is not None for each in former) else []
     count = len(node.outputs)
 
     def run(*inputs: Any) -> Any:
-        values = list(inputs)
+        values: list[Any] = [*inputs, *former]
         for slot in host:
             if isinstance(values[slot], Tensor):
                 values[slot] = values[slot].tolist()

@@ -145,15 +145,15 @@ class _Resizer:
         return output
 
 
-@operator("Resize", "Upsample", host=(1, 2, 3), folds=False)
+@operator("Resize", "Upsample", host=(1, 2, 3), former=("scales",), folds=False)
 def resize(op: Op) -> Kernel:
     resizer = _Resizer(op)
     if op.opset < 7:
         raise Unsupported("the definition of opset 1")
 
     def run(x: Tensor, *settings: list[float] | None) -> Tensor:
-        given = ([], *(settings or [op["scales"]])) if resizer.is_old else settings
-        region, scales, sizes, *_ = (each or [] for each in (*given, [], [], []))
+        padded = (None, *settings, None) if resizer.is_old else (*settings, None, None)
+        region, scales, sizes = (list(each or ()) for each in padded[:3])
         axes = resizer.axes(x.shape, region, scales, [int(size) for size in sizes])
         shape = list(x.shape)
         for axis in axes:
