@@ -48,7 +48,7 @@ def average_in_place(
     parts: list[Tensor], buffer: Tensor, group: dist.ProcessGroup | None
 ) -> Future[Tensor]:
     """Averages flat `parts` of `buffer`, beside the rest of backward. The future gives `buffer`."""
-    with _side_stream(buffer.device):
+    with side_stream(buffer.device):
         blocks = Blocks([part.numel() for part in parts], buffer.dtype, buffer.device, group)
         torch._foreach_copy_(blocks.slots, parts)
 
@@ -114,7 +114,7 @@ class Blocks:
 
 
 @contextlib.contextmanager
-def _side_stream(device: torch.device) -> Iterator[None]:
+def side_stream(device: torch.device) -> Iterator[None]:
     """On backward's own stream, the wait for the all-to-all would hold up the next layers."""
     if device.type != "cuda":
         yield

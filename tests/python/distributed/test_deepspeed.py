@@ -5,12 +5,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import pumice.fp8
 import pumice.optim
 from deepspeed_ranks import needs_deepspeed, run
 
 pytestmark = needs_deepspeed
 
 BATCH = 24
+# Stages 1 and 2 share their code.
+STAGES = [pytest.param(1, marks=pytest.mark.slow), 2, 3]
 RULES = {
     "AdamW": {"lr": 3e-3},
     "Adam": {"lr": 3e-3, "amsgrad": True},
@@ -93,7 +96,7 @@ def matches_one_process(stage, rules):
     assert codes == pytest.approx(203 * (61 + 7) / dist.get_world_size(), rel=0.11)
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("world_size", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_zero_matches_one_process(stage, world_size):
     run(matches_one_process, world_size, stage, ["AdamW"])
@@ -118,7 +121,7 @@ def resumes(stage, folder, dtype, more):
     assert not torch.equal(weights_of(second), saved)
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("stage", STAGES)
 def test_checkpoint_resumes_bit_for_bit(stage, tmp_path):
     run(resumes, 2, stage, str(tmp_path), torch.float32, {})
 
@@ -151,6 +154,10 @@ def refuses(stage):
         with pytest.raises(ValueError, match=message):
             train(engine, [0])
         assert torch.equal(weights_of(engine), before)
+
+    model = pumice.fp8.convert(nn.Sequential(nn.Linear(8, 8)))
+    with pytest.raises(TypeError, match="weight_format=None"):
+        engine_for(model, pumice.fp8.AdamW(model.parameters()), stage)
 
 
 @pytest.mark.parametrize("stage", [1, 3])

@@ -1,0 +1,3 @@
+from pumice.compat._msamp.common.dtype.dtypes import Dtypes, Floating, QType
+
+__all__ = ["Dtypes", "Floating", "QType"]

@@ -1,0 +1,156 @@
+"""The precise copies of a model's weights, which under ZeRO are divided among the ranks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pumice.distributed import _replicas
+from pumice.fp8 import ScaledTensor, quantize
+
+
+@dataclass
+class Slot:
+    """A place in the optimizer. `owner` is None for a frozen weight, `master` on other ranks."""
+
+    weight: Tensor
+    owner: int | None
+    master: Tensor | None = None
+    version: int = 0
+
+    @property
+    def is_scaled(self) -> bool:
+        return isinstance(self.weight, ScaledTensor)
+
+
+class Masters:
+    """Points `param_groups` at master weights, then narrows the scaled weights to E4M3.
+
+    With `shard_group`, each master lives on one of its ranks. The others keep an empty tensor in its
+    place, so that a parameter has the same number in every rank's checkpoint and rounding noise.
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self, param_groups: list[dict[str, Any]], shard_group: dist.ProcessGroup | None
+    ) -> None:
+        self.shard_group = shard_group
+        self.rank = 0 if shard_group is None else shard_group.rank()
+        self.rank_count = 1 if shard_group is None else shard_group.size()
+        self.groups = [[Slot(each, None) for each in group["params"]] for group in param_groups]
+        self.slots = [slot for group in self.groups for slot in group]
+        self.trained = [slot for slot in self.slots if slot.weight.requires_grad]
+        sizes = [slot.weight.numel() for slot in self.trained]
+        owners = _replicas.assign_owners(sizes, self.rank_count)
+        for slot, owner in zip(self.trained, owners, strict=True):
+            slot.owner = owner
+            if owner == self.rank:
+                slot.master = _master_of(slot.weight)
+            if isinstance(slot.weight, ScaledTensor):
+                slot.weight.recast_("e4m3")
+            slot.version = slot.weight._version
+        for group, slots in zip(param_groups, self.groups, strict=True):
+            group["params"] = [torch.empty(0) if s.master is None else s.master for s in slots]
+        self.held = [slot.master for slot in self.slots if slot.master is not None]
+
+    @torch.no_grad()
+    def take_gradients(self) -> None:
+        """Adds the weights' gradients to their masters', and frees them."""
+        if any(slot.owner is None and slot.weight.grad is not None for slot in self.slots):
+            raise RuntimeError(
+                "FP8Optimizer: a parameter that was frozen when the optimizer was built has a "
+                "gradient; build a new optimizer to train it"
+            )
+        for slot in self.trained:
+            gradient, slot.weight.grad = slot.weight.grad, None
+            if gradient is None or slot.master is None:
+                continue
+            if slot.master.grad is not None:
+                gradient = slot.master.grad.float() + gradient.float()
+                # An E4M3 sum would stop growing after 16 equal terms.
+                gradient = quantize(gradient, "float16") if slot.is_scaled else gradient
+            slot.master.grad = gradient.to(slot.master.dtype)
+
+    @torch.no_grad()
+    def follow_weights(self, only_written: bool) -> None:
+        """A weight that has been given new values, as by `load_state_dict`, renews its master."""
+        for slot in self.trained:
+            if slot.master is None or (only_written and slot.version == slot.weight._version):
+                continue
+            rounded: Tensor
+            if isinstance(slot.master, ScaledTensor):
+                rounded = slot.master.recast("e4m3")
+            else:
+                rounded = slot.master.to(slot.weight.dtype)
+            if not torch.equal(rounded.float(), slot.weight.float()):
+                slot.master.copy_(slot.weight)
+
+    @torch.no_grad()
+    def publish(self) -> None:
+        """Rounds each master into its weight, on every rank."""
+        for slot in self.trained:
+            if slot.master is not None and not _is_alias(slot.master, slot.weight):
+                slot.weight.copy_(slot.master)
+        for owner in range(self.rank_count) if self.rank_count > 1 else ():
+            weights = [slot.weight for slot in self.trained if slot.owner == owner]
+            _replicas.broadcast(weights, owner, self.shard_group)
+        for slot in self.trained:
+            slot.version = slot.weight._version
+
+    def held_by_group(self, scaled: bool) -> list[list[Tensor]]:
+        return [
+            [slot.master for slot in group if slot.master is not None and slot.is_scaled == scaled]
+            for group in self.groups
+        ]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "fp8_master_groups": self.held_by_group(scaled=True),
+            "fp32_groups_flat": [
+                torch.cat([each.flatten() for each in group]) if group else torch.empty(0)
+                for group in self.held_by_group(scaled=False)
+            ],
+            "layout": self._layout(),
+            "held": [[slot.master is not None for slot in group] for group in self.groups],
+        }
+
+    def matched(self, shards: Sequence[dict[str, Any]]) -> list[tuple[Tensor, Tensor]]:
+        """Each master of this rank with its saved value, from whichever shard has it."""
+        saved: dict[int, Tensor] = {}
+        for shard in shards:
+            if shard["layout"] != self._layout():
+                raise ValueError(
+                    "FP8Optimizer: expected a checkpoint whose parameters' (shape, is scaled) are "
+                    f"{self._layout()}, got {shard['layout']}"
+                )
+            for index, group in enumerate(self.groups):
+                held = [s for s, flag in zip(group, shard["held"][index], strict=True) if flag]
+                scaled, plain = [s for s in held if s.is_scaled], [s for s in held if not s.is_scaled]
+                flat = shard["fp32_groups_flat"][index]
+                values = [*shard["fp8_master_groups"][index]]
+                values += flat.split([slot.weight.numel() for slot in plain]) if plain else []
+                for slot, value in zip(scaled + plain, values, strict=True):
+                    saved[id(slot)] = value if slot.is_scaled else value.view(slot.weight.shape)
+        if any(slot.master is not None and id(slot) not in saved for slot in self.slots):
+            raise ValueError(
+                "FP8Optimizer: the checkpoint lacks some of this rank's master weights; "
+                "it is another rank's shard, or they were frozen"
+            )
+        return [(slot.master, saved[id(slot)]) for slot in self.slots if slot.master is not None]
+
+    def _layout(self) -> list[list[tuple[list[int], bool]]]:
+        return [[(list(s.weight.shape), s.is_scaled) for s in group] for group in self.groups]
+
+
+def _master_of(weight: Tensor) -> Tensor:
+    """A float32 weight is its own master, under a second name that has its own gradient."""
+    if isinstance(weight, ScaledTensor):
+        return weight.recast("float16")
+    return weight.detach().float()
+
+
+def _is_alias(master: Tensor, weight: Tensor) -> bool:
+    return not isinstance(weight, ScaledTensor) and master.data_ptr() == weight.data_ptr()

@@ -1,0 +1,222 @@
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from pumice.compat._msamp.deepspeed.runtime.fp8._masters import Masters
+from pumice.compat._msamp.optim import LBAdamW
+from pumice.fp8._clipping import sum_squares
+
+FORMAT_VERSION = 1
+# A float32 loss may never overflow, and its scale would grow until float32 could not hold it.
+_LARGEST_SCALE = 2.0**64
+_SCALE_STATE = (
+    "dynamic_loss_scale",
+    "cur_scale",
+    "cur_iter",
+    "last_overflow_iter",
+    "scale_factor",
+    "scale_window",
+    "min_loss_scale",
+    "delayed_shift",
+    "consecutive_hysteresis",
+    "cur_hysteresis",
+    "clip_grad",
+)
+
+
+def _of_inner(name: str) -> Any:
+    return property(
+        lambda self: getattr(self.optimizer, name),
+        lambda self, value: setattr(self.optimizer, name, value),
+    )
+
+
+class FP8Optimizer(Optimizer):
+    """Keeps E4M3 weights in the model and float16 masters here; scales the loss and clips."""
+
+    # Optimizer's constructor is not called: these are the inner optimizer's.
+    param_groups = _of_inner("param_groups")
+    state = _of_inner("state")
+    defaults = _of_inner("defaults")
+
+    def __init__(
+        self,
+        init_optimizer: LBAdamW,
+        deepspeed: Any = None,
+        static_loss_scale: float = 1.0,
+        dynamic_loss_scale: bool = False,
+        initial_dynamic_scale: float = 2**32,
+        dynamic_loss_args: dict[str, Any] | None = None,
+        verbose: bool = True,
+        mpu: Any = None,
+        clip_grad: float = 0.0,
+        fused_adam_legacy: bool = False,
+        has_moe_layers: bool = False,
+        timers: Any = None,
+        *,
+        shard_group: dist.ProcessGroup | None = None,
+    ) -> None:
+        op = "FP8Optimizer"
+        if not isinstance(init_optimizer, LBAdamW):
+            raise ValueError(
+                f"{op}: expected an LBAdam, LBAdamW or DSAdam, got {type(init_optimizer).__name__}"
+            )
+        if hasattr(init_optimizer, "_has_masters"):
+            raise ValueError(f"{op}: this optimizer is already inside another FP8Optimizer")
+        unsupported = {
+            "mpu": mpu is not None,
+            "fused_adam_legacy": fused_adam_legacy,
+            "has_moe_layers": has_moe_layers,
+        }
+        if given := [name for name, value in unsupported.items() if value]:
+            raise ValueError(f"{op}: {given[0]} is not supported")
+        self.dynamic_loss_scale = dynamic_loss_scale
+        self.cur_scale = float(initial_dynamic_scale if dynamic_loss_scale else static_loss_scale)
+        if not 0 < self.cur_scale < math.inf:
+            raise ValueError(f"{op}: expected a positive loss scale, got {self.cur_scale}")
+        arguments = dynamic_loss_args or {}
+        self.scale_factor = 2
+        self.scale_window = arguments.get("scale_window", 1000)
+        self.min_loss_scale = arguments.get("min_scale", 1)
+        self.delayed_shift = self.cur_hysteresis = arguments.get("delayed_shift", 1)
+        self.consecutive_hysteresis = arguments.get("consecutive_hysteresis", False)
+        self.cur_iter, self.last_overflow_iter = 0, -1
+        self.clip_grad = clip_grad
+        self.overflow = False
+        self._global_grad_norm = 0.0
+
+        self.optimizer = init_optimizer
+        self._masters = Masters(self.param_groups, shard_group)
+        vars(init_optimizer)["_has_masters"] = True
+        for slot in self._masters.slots:
+            state = self.state.pop(slot.weight, None)
+            if state and slot.master is not None:
+                self.state[slot.master] = state
+
+    @property
+    def loss_scale(self) -> float:
+        return self.cur_scale
+
+    @property
+    def fp8_master_groups(self) -> list[list[Tensor]]:
+        return self._masters.held_by_group(scaled=True)
+
+    def get_lr(self) -> Any:
+        return self.param_groups[0]["lr"]
+
+    def set_lr(self, lr: float) -> None:
+        for group in self.param_groups:
+            group["lr"] = lr
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        raise ValueError("FP8Optimizer: add groups to the inner optimizer before wrapping it")
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for each in [slot.weight for slot in self._masters.slots] + self._masters.held:
+            each.grad = None if set_to_none or each.grad is None else each.grad.zero_()
+
+    def backward(self, loss: Tensor, create_graph: bool = False, retain_graph: bool = False) -> None:
+        scaled = loss.float() * self.cur_scale
+        scaled.backward(create_graph=create_graph, retain_graph=retain_graph)
+
+    def step(self, closure: Callable[[], float] | None = None) -> bool:  # type: ignore[override]
+        """Returns whether a non-finite gradient made it skip the update. Clears the gradients."""
+        if closure is not None:
+            raise ValueError("FP8Optimizer: step does not take a closure")
+        self._masters.take_gradients()
+        self._global_grad_norm = norm = self._gradient_norm() / self.cur_scale
+        self.overflow = not math.isfinite(norm)
+        if not self.overflow:
+            excess = max(1.0, (norm + 1e-6) / self.clip_grad) if self.clip_grad > 0 else 1.0
+            self._masters.follow_weights(only_written=True)
+            # As under a GradScaler, the kernel divides each gradient as it reads it.
+            vars(self.optimizer)["grad_scale"] = torch.tensor(self.cur_scale * excess)
+            try:
+                self.optimizer.step()
+            finally:
+                vars(self.optimizer).pop("grad_scale", None)
+            self._masters.publish()
+        self.zero_grad()
+        self._update_scale()
+        return self.overflow
+
+    def refresh_fp32_params(self) -> None:
+        self._masters.follow_weights(only_written=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Under ZeRO, this rank's shard."""
+        return {
+            "pumice_format": FORMAT_VERSION,
+            "optimizer_state_dict": self.optimizer.state_dict(),
+            **{name: getattr(self, name) for name in _SCALE_STATE},
+            **self._masters.state_dict(),
+        }
+
+    def load_state_dict(
+        self, state_dict: dict[str, Any], load_optimizer_states: bool = True
+    ) -> None:
+        self.load_shards([state_dict], load_optimizer_states)
+
+    @torch.no_grad()
+    def load_shards(self, shards: Sequence[dict[str, Any]], load_optimizer_states: bool) -> None:
+        """Takes what this rank holds from the state dicts of any number of ranks."""
+        for shard in shards:
+            if (version := shard.get("pumice_format")) != FORMAT_VERSION:
+                raise ValueError(
+                    f"FP8Optimizer: expected a checkpoint of Pumice's format {FORMAT_VERSION}, got "
+                    + ("one that it did not write" if version is None else f"format {version!r}")
+                )
+        masters = self._masters.matched(shards)
+        scale_state = {name: shards[0][name] for name in _SCALE_STATE}
+        if load_optimizer_states:
+            inner = [shard["optimizer_state_dict"] for shard in shards]
+            slots = self._masters.slots
+            held = {
+                index: state
+                for each in inner
+                for index, state in each["state"].items()
+                if slots[index].master is not None
+            }
+            self.optimizer.load_state_dict(inner[0] | {"state": held})
+        vars(self).update(scale_state)
+        for master, saved in masters:
+            master.copy_(saved.to(master.device))
+        self._masters.publish()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A scheduler replaces `step` by a local function.
+        return {name: value for name, value in vars(self).items() if name != "step"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def _gradient_norm(self) -> float:
+        if not self._masters.slots:
+            return 0.0
+        device = self._masters.slots[0].weight.device
+        total = torch.zeros((), dtype=torch.float64, device=device)
+        if gradients := [each.grad for each in self._masters.held if each.grad is not None]:
+            total += sum_squares("FP8Optimizer", gradients).sum()
+        if self._masters.rank_count > 1:
+            dist.all_reduce(total, group=self._masters.shard_group)
+        return math.sqrt(total)
+
+    def _update_scale(self) -> None:
+        if self.dynamic_loss_scale and self.overflow:
+            if self.cur_hysteresis > 1:
+                self.cur_hysteresis -= 1
+            else:
+                self.cur_scale = max(self.cur_scale / self.scale_factor, self.min_loss_scale)
+            self.last_overflow_iter = self.cur_iter
+        elif self.dynamic_loss_scale:
+            grows = (self.cur_iter - self.last_overflow_iter) % self.scale_window == 0
+            if grows and self.cur_scale < _LARGEST_SCALE:
+                self.cur_scale *= self.scale_factor
+            if grows or self.consecutive_hysteresis:
+                self.cur_hysteresis = self.delayed_shift
+        self.cur_iter += 1

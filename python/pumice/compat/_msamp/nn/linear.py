@@ -1,0 +1,72 @@
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from pumice import fp8
+from pumice.compat._msamp.common.dtype import Dtypes, QType
+from pumice.compat._msamp.nn import _ddp
+from pumice.distributed import _replicas
+
+_RECIPES = {
+    Dtypes.kfloat16: fp8.Recipe(weight_format="float16", scaling="delayed"),
+    Dtypes.kfloat8_e4m3: fp8.Recipe(weight_format="e4m3", scaling="delayed"),
+    Dtypes.kfloat32: fp8.Recipe(weight_format=None, scaling="delayed"),
+}
+
+
+def _recipe(op: str, weight_qtype: QType) -> fp8.Recipe:
+    if weight_qtype not in _RECIPES:
+        raise ValueError(
+            f"{op}: expected weight_qtype to be kfloat16, kfloat8_e4m3 or kfloat32, "
+            f"got {weight_qtype!r}"
+        )
+    return _RECIPES[weight_qtype]
+
+
+class FP8Linear(fp8.Linear):
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        use_bias: bool = True,
+        weight_qtype: QType = Dtypes.kfloat16,
+        bias_type: torch.dtype = torch.float32,
+    ) -> None:
+        recipe = _recipe("FP8Linear", weight_qtype)
+        super().__init__(in_features, out_features, use_bias, dtype=bias_type, recipe=recipe)
+
+
+class LinearReplacer:
+    @classmethod
+    def replace(
+        cls,
+        model: nn.Module,
+        weight_qtype: QType = Dtypes.kfloat16,
+        src_rank: int = 0,
+        group: dist.ProcessGroup | None = None,
+    ) -> nn.Module:
+        """Converts a container in place. A bare Linear gives a new layer."""
+        op = "LinearReplacer.replace"
+        if isinstance(model, DistributedDataParallel):
+            raise ValueError(f"{op}: convert the model before wrapping it in DDP")
+        recipe, original = _recipe(op, weight_qtype), model
+        if isinstance(model, nn.Linear) and _is_left_alone("", model):
+            return model
+        model = fp8.convert(model, recipe, skip=_is_left_alone)
+        if model is not original:
+            # Copying a parameter drops the attributes that a script gave it.
+            for new, old in zip(model.parameters(), original.parameters(), strict=True):
+                vars(new).update(vars(old) | vars(new))
+        for module in model.modules():
+            if type(module) is fp8.Linear:
+                module.__class__ = FP8Linear
+        if _replicas.rank_count(group) > 1:
+            source = src_rank if group is None else dist.get_group_rank(group, src_rank)
+            _ddp.broadcast_weights(model, source, group)
+        _ddp.compress_under_ddp(model)
+        return model
+
+
+def _is_left_alone(name: str, module: nn.Module) -> bool:
+    return not isinstance(module, nn.Linear) or bool(getattr(module, "use_fp32_linear", False))

@@ -1,0 +1,75 @@
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import ParamsT, StateDict
+
+from pumice import fp8
+from pumice.distributed import _replicas
+
+_MOMENT_FORMATS = {
+    torch.uint8: "e4m3",
+    torch.int8: "e5m2",
+    torch.float16: "float16",
+    torch.float32: "float32",
+}
+
+
+class LBAdamW(fp8.AdamW):
+    """AdamW with low-bit moments. torch.uint8 means E4M3, and torch.int8 E5M2."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        exp_avg_dtype: torch.dtype = torch.uint8,
+        exp_avg_sq_dtype: torch.dtype = torch.float16,
+        tensor_scale: bool = True,
+    ) -> None:
+        if amsgrad:
+            raise ValueError(f"{self._name}: amsgrad=True is not supported")
+        if not tensor_scale:
+            raise ValueError(f"{self._name}: tensor_scale=False is not supported")
+        super().__init__(
+            params,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            maximize=maximize,
+            bias_correction=bias_correction,
+            decoupled_weight_decay=self._decouples(),
+            exp_avg_format=self._format_of("exp_avg_dtype", exp_avg_dtype),
+            exp_avg_sq_format=self._format_of("exp_avg_sq_dtype", exp_avg_sq_dtype),
+        )
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        # The optimizer that msamp.initialize replaced shares this list, for its scheduler's sake.
+        groups = self.param_groups
+        super().load_state_dict(state_dict)
+        groups[:] = self.param_groups
+        self.param_groups = groups
+
+    def all_reduce_grads(self, model: nn.Module) -> None:
+        """Averages the scaled weights' gradients over all ranks, unless DDP has done it."""
+        if not isinstance(model, DistributedDataParallel):
+            weights = [each for each in model.parameters() if isinstance(each, fp8.ScaledTensor)]
+            _replicas.average_gradients(weights, None)
+
+    def _decouples(self) -> bool:
+        return True
+
+    def _format_of(self, name: str, dtype: torch.dtype) -> Any:
+        if dtype not in _MOMENT_FORMATS:
+            raise ValueError(
+                f"{self._name}: expected {name} to be one of {list(_MOMENT_FORMATS)}, got {dtype!r}"
+            )
+        return _MOMENT_FORMATS[dtype]

@@ -1,0 +1,354 @@
+"""Everything here runs in other processes, which have imported DeepSpeed once for all."""
+
+import argparse
+import copy
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from compat import scripts
+from compat.msamp_adapter.support import (
+    BATCH,
+    Network,
+    assert_tracks,
+    bytes_of,
+    loss_of,
+    share,
+    values_of,
+)
+from deepspeed_ranks import needs_deepspeed, run
+from pumice.compat._msamp.common.dtype import Dtypes
+from pumice.compat._msamp.nn import LinearReplacer
+from pumice.compat._msamp.optim import DSAdam, LBAdam, LBAdamW
+
+pytestmark = needs_deepspeed
+
+HERE = Path(__file__).parent
+CLIP = 0.3
+WARM_UP = {"warmup_max_lr": 5e-3, "warmup_num_steps": 22, "warmup_type": "linear"}
+CONFIG = {
+    "train_batch_size": BATCH,
+    "gradient_accumulation_steps": 2,
+    "gradient_clipping": CLIP,
+    "optimizer": {"type": "AdamW", "params": {"lr": 5e-3, "weight_decay": 0.1}},
+    "scheduler": {"type": "WarmupLR", "params": WARM_UP},
+    "fp16": {"initial_scale_power": 8, "loss_scale_window": 7},
+    "msamp": {"enabled": True, "opt_level": "O3"},
+}
+
+
+def initialize(**arguments):
+    from pumice.compat._msamp import deepspeed
+
+    return deepspeed.initialize(**arguments)
+
+
+def engine_at(stage, seed=0, **more):
+    config = CONFIG | {"zero_optimization": {"stage": stage}} | more
+    return initialize(model=Network(seed + dist.get_rank()), config=config)[0]
+
+
+def train(engine, steps, factor=1, **options):
+    rank, ranks = share()
+    for step in steps:
+        for half in range(2):
+            engine.backward(loss_of(engine, step, 2 * rank + half, 2 * ranks, **options) * factor)
+            engine.step()
+
+
+def held_bytes(optimizer):
+    masters = [each for group in optimizer.param_groups for each in group["params"]]
+    return bytes_of(masters + [t for state in optimizer.state.values() for t in state.values()])
+
+
+def trains_and_resumes(stage, folder, more):
+    engine = engine_at(stage, **more)
+    train(engine, [0])
+    first_norm = engine.get_global_grad_norm()
+    train(engine, range(1, 20))
+    engine.save_checkpoint(folder, client_state={"epoch": 3})
+    resumed = engine_at(stage, seed=5, **more)
+    assert resumed.load_checkpoint(folder)[1]["epoch"] == 3
+    for each in (engine, resumed):
+        train(each, range(20, 24))
+    assert torch.equal(values_of(resumed), values_of(engine))
+    assert resumed.optimizer.cur_scale == engine.optimizer.cur_scale
+    assert engine.branch.weight.qtype == Dtypes.kfloat8_e4m3
+    return {
+        "values": values_of(engine),
+        "norm": first_norm,
+        "scale": engine.optimizer.cur_scale,
+        "bytes": held_bytes(engine.optimizer),
+    }
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    return run(trains_and_resumes, 1, 0, str(tmp_path_factory.mktemp("alone")), {})[0]
+
+
+@pytest.fixture(scope="module")
+def in_float32():
+    """The same training by torch alone, with the first step's gradient norm."""
+    model, norms = Network(), []
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1)
+    for step in range(24):
+        # DeepSpeed's scheduler lags by a step.
+        optimizer.param_groups[0]["lr"] = 5e-3 * min(max(step - 1, 0) / 22, 1)
+        optimizer.zero_grad()
+        loss_of(model, step).backward()
+        norms.append(float(torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)))
+        optimizer.step()
+    assert norms[0] > CLIP
+    return values_of(model), norms[0]
+
+
+def test_one_process_tracks_float32(alone, in_float32):
+    assert_tracks(alone["values"], in_float32[0], values_of(Network()), 0.15)
+    assert alone["norm"] == pytest.approx(in_float32[1], rel=0.02)
+    assert alone["scale"] == 2 ** (8 + 24 // 7)
+
+
+@pytest.mark.parametrize(
+    ("stage", "world_size"), [(2, 2), *(pytest.param(*each, marks=pytest.mark.slow) for each in ((0, 2), (1, 2), (2, 4)))]
+)
+def test_ranks_track_one_process_and_resume(stage, world_size, alone, tmp_path):
+    results = run(trains_and_resumes, world_size, stage, str(tmp_path), {})
+    assert_tracks(results[0]["values"], alone["values"], values_of(Network()), 0.15)
+    shares = [result["bytes"] / alone["bytes"] for result in results]
+    print(shares)
+    assert shares == pytest.approx([1 / world_size if stage else 1] * world_size, abs=0.02)
+    for result in results:
+        assert torch.equal(result["values"], results[0]["values"])
+        assert result["norm"] == pytest.approx(alone["norm"], rel=0.02)
+        assert result["scale"] == alone["scale"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_16_bit_models(precision, in_float32, tmp_path):
+    more = {precision: CONFIG.get(precision, {}) | {"enabled": True}}
+    first, second = run(trains_and_resumes, 2, 2, str(tmp_path), more)
+    assert torch.equal(first["values"], second["values"])
+    assert_tracks(first["values"], in_float32[0], values_of(Network()), 0.15)
+    assert first["scale"] == {"fp16": 2**11, "bf16": 1}[precision]
+
+
+def survives_faults():
+    results = []
+    for stage in range(3):
+        engine = engine_at(stage, scheduler={})
+        start = values_of(engine)
+        train(engine, [0], factor=torch.nan if dist.get_rank() else 1)
+        assert torch.equal(values_of(engine), start)
+        assert (engine.skipped_steps, engine.optimizer.cur_scale) == (1, 128)
+        branch, idle = engine.branch.weight.float(), engine.idle.weight.float()
+        train(engine, [1], branches=bool(dist.get_rank()))
+        assert not torch.equal(engine.branch.weight.float(), branch)
+        assert torch.equal(engine.idle.weight.float(), idle)
+        results.append(values_of(engine))
+    return torch.stack(results)
+
+
+def test_nan_on_one_rank_and_unused_layers():
+    assert torch.equal(*run(survives_faults, 2))
+
+
+def gradient_bytes_between_passes():
+    sizes = []
+    for stage in (1, 2):
+        engine = engine_at(stage)
+        engine.backward(loss_of(engine, 0))
+        holders = [*engine.parameters(), *engine.optimizer.param_groups[0]["params"]]
+        sizes.append(bytes_of(each.grad for each in holders if each.grad is not None))
+    return sizes[1] / sizes[0]
+
+
+def test_stage_2_divides_the_gradients():
+    assert run(gradient_bytes_between_passes, 2) == pytest.approx([0.5, 0.5], abs=0.05)
+
+
+def saves(folder):
+    engine = engine_at(1)
+    train(engine, range(4))
+    engine.save_checkpoint(folder)
+    return loads(folder)
+
+
+def loads(folder, stage=1):
+    engine = engine_at(stage, seed=5)
+    engine.load_checkpoint(folder)
+    loaded = values_of(engine)
+    train(engine, range(4, 7))
+    return loaded, values_of(engine)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_loads_on_other_ranks(tmp_path):
+    start, expected = run(saves, 2, str(tmp_path))[0]
+    for world_size, stage in ((1, 0), (3, 2)):
+        for loaded, trained in run(loads, world_size, str(tmp_path), stage):
+            assert torch.equal(loaded, start)
+            assert_tracks(trained, expected, start, 0.6)
+
+
+def keeps_loaded_weights(folder):
+    source = engine_at(1, seed=9)
+    source.save_checkpoint(folder)
+    for load in (
+        lambda engine: engine.load_checkpoint(folder, load_module_only=True),
+        lambda engine: engine.load_checkpoint(folder, load_optimizer_states=False),
+        lambda engine: engine.module.load_state_dict(source.module.state_dict()),
+    ):
+        engine = engine_at(1)
+        load(engine)
+        # The warm-up starts from a rate of zero.
+        train(engine, [0])
+        assert torch.equal(values_of(engine), values_of(source))
+
+
+def test_stale_masters_do_not_undo_loaded_weights(tmp_path):
+    run(keeps_loaded_weights, 2, str(tmp_path))
+
+
+def takes_any_kind_of_optimizer(folder):
+    import deepspeed
+
+    small = {"train_batch_size": 1}
+    for name, params, kind, decoupled in (
+        ("msamp_adam", {}, DSAdam, True),
+        ("msamp_adam", {"torch_adam": True, "adam_w_mode": False}, LBAdam, False),
+        ("msamp_adamw", {"torch_adam": True}, LBAdamW, True),
+    ):
+        config = small | {"optimizer": {"type": name, "params": params}}
+        engine = initialize(model=Network(), config=config)[0]
+        assert type(engine.basic_optimizer) is kind
+        assert engine.optimizer.param_groups[0]["decoupled_weight_decay"] == decoupled
+
+    path = Path(folder, "config.json")
+    path.write_text(json.dumps(small | {"msamp": {"enabled": True, "opt_level": "O1"}}))
+    model = Network()
+    client = torch.optim.AdamW([{"params": []}, {"params": model.parameters()}], lr=1e-2)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(client, 0.5)
+    args = argparse.Namespace(deepspeed_config=str(path), local_rank=-1)
+    engine, optimizer, _, _ = initialize(
+        args=args, model=model, optimizer=client, lr_scheduler=scheduler
+    )
+    assert isinstance(engine, deepspeed.DeepSpeedEngine)
+    loss = loss_of(engine, 0)
+    assert engine.backward(loss) == loss
+    engine.step()
+    assert engine.get_lr() == [5e-3]
+    assert optimizer.state[optimizer.fp8_master_groups[0][0]]["exp_avg"].dtype == torch.float32
+
+    stock = initialize(model=Network(), optimizer=torch.optim.SGD, config=small)[0]
+    assert type(stock) is deepspeed.DeepSpeedEngine
+    assert stock.gradient_clipping() == 0
+
+
+def test_takes_any_kind_of_optimizer(tmp_path):
+    run(takes_any_kind_of_optimizer, 1, str(tmp_path))
+
+
+def starts_a_group():
+    dist.destroy_process_group()
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+        del os.environ[name]
+    engine = initialize(model=Network(), config=CONFIG | {"zero_optimization": {"stage": 2}})[0]
+    start = values_of(engine)
+    train(engine, range(4))
+    assert not torch.equal(values_of(engine), start)
+
+
+def test_starts_a_group_of_one():
+    run(starts_a_group, 1)
+
+
+def refuses():
+    for more, message in (
+        ({"zero_optimization": {"stage": 3}}, "zero_optimization.stage"),
+        ({"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}, "offload_optimizer"),
+        ({"msamp": {"enabled": True, "opt_level": "O4"}}, "opt_level"),
+        ({"msamp": {"enabled": True, "opt_level": "O3", "use_te": True}}, "use_te"),
+        ({"msamp": {"enabled": True, "level": "O3"}}, "unknown keys"),
+        ({"optimizer": {"type": "Lamb"}}, "Lamb"),
+        ({"tensor_parallel": {"autotp_size": 2}}, "autotp_size"),
+        ({"torch_autocast": {"enabled": True, "dtype": "float16"}}, "torch_autocast"),
+    ):
+        model = Network()
+        with pytest.raises(ValueError, match=message):
+            initialize(model=model, config=CONFIG | more)
+        assert type(model.branch) is torch.nn.Linear
+    with pytest.raises(ValueError, match="mpu"):
+        initialize(model=Network(), config=CONFIG, mpu=object())
+    model = LinearReplacer.replace(Network())
+    with pytest.raises(ValueError, match="needs LBAdam"):
+        initialize(model=model, optimizer=torch.optim.SGD, config={"train_batch_size": 1})
+
+
+def test_what_cannot_work_is_refused_by_name():
+    run(refuses, 1)
+
+
+def fp8_optimizer(seed=0, **arguments):
+    from pumice.compat._msamp.deepspeed.runtime.fp8.fused_optimizer import FP8Optimizer
+
+    torch.manual_seed(seed)
+    model = LinearReplacer.replace(torch.nn.Linear(4, 2))
+    return model, FP8Optimizer(LBAdamW(model.parameters(), lr=0.1), **arguments)
+
+
+def step(model, optimizer, factor=1.0):
+    optimizer.backward(model(torch.eye(4)).square().sum() * factor)
+    return optimizer.step()
+
+
+def scales_and_clips():
+    settings = {"scale_window": 2, "min_scale": 2, "delayed_shift": 2}
+    model, optimizer = fp8_optimizer(
+        dynamic_loss_scale=True, initial_dynamic_scale=4, dynamic_loss_args=settings
+    )
+    for factor, scale in zip((1, 1, *[torch.inf] * 4, 1, 1), (4, 8, 8, 4, 2, 2, 2, 4), strict=True):
+        before = values_of(model)
+        assert step(model, optimizer, factor) == (factor != 1)
+        assert torch.equal(values_of(model), before) == (factor != 1)
+        assert (optimizer.cur_scale, model.weight.grad) == (scale, None)
+
+    model, optimizer = fp8_optimizer(static_loss_scale=1024, clip_grad=1.0)
+    optimizer.backward(model.bias @ torch.tensor([3.0, 4.0]))
+    optimizer.step()
+    (state,) = optimizer.state.values()
+    assert state["exp_avg"].tolist() == pytest.approx([0.06, 0.08], rel=1e-5)
+
+
+def test_fp8_optimizer_scales_and_clips():
+    run(scales_and_clips, 1)
+
+
+def reads_format_version_1():
+    model, optimizer = fp8_optimizer(static_loss_scale=128.0)
+    step(model, optimizer)
+    loaded = fp8_optimizer(seed=1, dynamic_loss_scale=True)
+    saved = torch.load(HERE / "fp8_optimizer_version_1.pt", weights_only=True)
+    with pytest.raises(ValueError, match="format 2"):
+        loaded[1].load_state_dict(saved | {"pumice_format": 2})
+    loaded[1].load_state_dict(saved)
+    runs = [(model, optimizer), loaded, copy.deepcopy(loaded)]
+    for each in runs:
+        step(*each)
+    for other, other_optimizer in runs[1:]:
+        torch.testing.assert_close(values_of(other), values_of(model), rtol=1e-5, atol=0)
+        assert (other_optimizer.cur_scale, other_optimizer.dynamic_loss_scale) == (128, False)
+
+
+def test_fp8_optimizer_reads_format_version_1():
+    run(reads_format_version_1, 1)
+
+
+@pytest.mark.slow
+def test_a_script_runs_beside_every_other_adapter():
+    assert "trained" in scripts.run(HERE, "as_a_user.py")
