@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import GradBucket
 from torch.futures import Future
 
 from pumice.fp8 import _kernels
@@ -23,7 +24,7 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def fp8_compress_hook(
-    process_group: dist.ProcessGroup | None, bucket: dist.GradBucket
+    process_group: dist.ProcessGroup | None, bucket: GradBucket
 ) -> Future[Tensor]:
     """A DDP communication hook that sends about 26% of the bytes of a float32 all-reduce.
 
@@ -40,7 +41,7 @@ def fp8_compress_hook(
     return average_in_place(gradients_of(bucket), buffer, process_group)
 
 
-def gradients_of(bucket: dist.GradBucket) -> list[Tensor]:
+def gradients_of(bucket: GradBucket) -> list[Tensor]:
     return list(bucket.buffer().split([each.numel() for each in bucket.parameters()]))
 
 
@@ -89,6 +90,7 @@ class Blocks:
         dist.all_to_all_single(received, sent, group=self._group)
         mean = _kernels.decode_sum(*self._unpack(received), "e4m3", 1 / self._ranks)
         work = dist.all_gather_into_tensor(sent, self._pack(mean, 1), self._group, async_op=True)
+        assert work is not None
 
         def decode(gathered: Future[list[Tensor]]) -> Tensor:
             gathered.value()

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import _broadcast_coalesced
+from torch.distributed.distributed_c10d import _get_default_group
 
 from pumice.distributed._fp8_hook import Blocks
 from pumice.fp8 import ScaledTensor, _kernels, quantize
@@ -77,7 +79,7 @@ def broadcast(tensors: Sequence[Tensor], source: int, group: Group) -> None:
     parts: list[Tensor] = []
     for each in tensors:
         parts += (each.payload, each.scale, each.amax) if isinstance(each, ScaledTensor) else [each]
-    dist._broadcast_coalesced(group or dist.group.WORLD, parts, _BROADCAST_BYTES, source)
+    _broadcast_coalesced(group or _get_default_group(), parts, _BROADCAST_BYTES, source)
     torch.autograd.graph.increment_version(tensors)
 
 

@@ -17,7 +17,8 @@ def check_caller(optimizer: "NativeOptimizer") -> None:
     if caller is None:
         return
     flattens = any(each.__name__ == "ZeROOptimizer" for each in type(caller).__mro__)
-    splits_model = getattr(caller, "mpu", None) is not None or getattr(caller, "has_moe_layers", 0)
+    has_experts = getattr(caller, "has_moe_layers", False)
+    splits_model = has_experts or getattr(caller, "mpu", None) is not None
     splits_tensors = flattens or getattr(caller, "mp_world_size", 1) > 1
     op = optimizer._name
     for group in optimizer.param_groups:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pumice.compat._msamp.nn import LinearReplacer
@@ -27,7 +27,9 @@ def initialize(
     """Returns the model with FP8 linear layers, and a low-bit optimizer with the same groups."""
     op = "msamp.initialize"
     if not isinstance(model, nn.Module):
-        raise ValueError(f"{op}: expected model to be a torch.nn.Module, got {type(model).__name__}")
+        raise ValueError(
+            f"{op}: expected model to be a torch.nn.Module, got {type(model).__name__}"
+        )
     if opt_level not in opt_levels:
         raise ValueError(
             f"{op}: expected opt_level to be 'O1' or 'O2', got {opt_level!r} "
@@ -69,7 +71,7 @@ def low_bit_optimizer(op: str, optimizer: Optimizer, opt_level: str) -> LBAdamW:
 
 def replace_linears(model: nn.Module, optimizer: Optimizer) -> nn.Module:
     """Converts the model. A bare layer is copied, so the optimizer is pointed at the copy."""
-    names = {parameter: name for name, parameter in model.named_parameters()}
+    names: dict[Tensor, str] = {each: name for name, each in model.named_parameters()}
     model = LinearReplacer.replace(model)
     current = dict(model.named_parameters(remove_duplicate=False))
     for group in optimizer.param_groups:

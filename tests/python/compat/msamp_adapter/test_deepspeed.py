@@ -13,6 +13,7 @@ import torch.distributed as dist
 from compat import scripts
 from compat.msamp_adapter.support import (
     BATCH,
+    WIDTH,
     Network,
     assert_tracks,
     bytes_of,
@@ -114,7 +115,8 @@ def test_one_process_tracks_float32(alone, in_float32):
 
 
 @pytest.mark.parametrize(
-    ("stage", "world_size"), [(2, 2), *(pytest.param(*each, marks=pytest.mark.slow) for each in ((0, 2), (1, 2), (2, 4)))]
+    ("stage", "world_size"),
+    [(2, 2), *(pytest.param(*each, marks=pytest.mark.slow) for each in ((0, 2), (1, 2), (2, 4)))],
 )
 def test_ranks_track_one_process_and_resume(stage, world_size, alone, tmp_path):
     results = run(trains_and_resumes, world_size, stage, str(tmp_path), {})
@@ -156,6 +158,52 @@ def survives_faults():
 
 def test_nan_on_one_rank_and_unused_layers():
     assert torch.equal(*run(survives_faults, 2))
+
+
+def one_weight(folder):
+    config = CONFIG | {"zero_optimization": {"stage": 2}, "scheduler": {}}
+    engine = initialize(model=torch.nn.Linear(WIDTH, WIDTH, bias=False), config=config)[0]
+    start = values_of(engine)
+    train(engine, [0])
+    engine.save_checkpoint(folder)
+    engine.load_checkpoint(folder)
+    train(engine, [1])
+    assert not torch.equal(values_of(engine), start)
+    return values_of(engine)
+
+
+def test_a_rank_may_own_nothing(tmp_path):
+    assert torch.equal(*run(one_weight, 2, str(tmp_path)))
+
+
+def trains_a_language_model():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 50}
+    shape = LlamaConfig(
+        num_hidden_layers=1, num_attention_heads=2, tie_word_embeddings=True, **sizes
+    )
+    model = LlamaForCausalLM(shape).train()
+    model.gradient_checkpointing_enable()
+    frozen = model.model.layers[0].mlp.up_proj.requires_grad_(False)
+    more = {"zero_optimization": {"stage": 2}, "bf16": {"enabled": True}, "scheduler": {}}
+    engine = initialize(model=model, config=CONFIG | more)[0]
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    before, losses = frozen.weight.float(), []
+    for _ in range(20):
+        tokens = (torch.arange(16) + torch.randint(50, (12, 1))) % 50
+        losses.append(engine(tokens, labels=tokens).loss)
+        engine.backward(losses[-1])
+        engine.step()
+    assert losses[-1] < 0.6 * losses[0]
+    assert torch.equal(frozen.weight.float(), before)
+    return values_of(engine)
+
+
+@pytest.mark.slow
+def test_trains_a_language_model():
+    pytest.importorskip("transformers")
+    assert torch.equal(*run(trains_a_language_model, 2))
 
 
 def gradient_bytes_between_passes():

@@ -68,7 +68,10 @@ def test_tied_frozen_and_marked_layers():
 )
 def test_initialize_keeps_the_rule_and_the_groups(level, original, reference, low_bit):
     def optimizer_for(model, kind):
-        groups = [{"params": model.body.parameters()}, {"params": [model.branch.weight], "lr": 1e-2}]
+        groups = [
+            {"params": model.body.parameters()},
+            {"params": [model.branch.weight], "lr": 1e-2},
+        ]
         return kind(groups, lr=3e-3, betas=(0.8, 0.99), weight_decay=0.3)
 
     model, expected = Network(), Network()
@@ -168,7 +171,10 @@ def test_initialize_keeps_the_optimizers_state():
         (lambda model: {"opt_level": "O3"}, "opt_level"),
         (lambda model: {"use_te": True}, "use_te"),
         (lambda model: {"optimizer": torch.optim.SGD(model.parameters())}, "SGD"),
-        (lambda model: {"optimizer": torch.optim.Adam(model.parameters(), amsgrad=True)}, "amsgrad"),
+        (
+            lambda model: {"optimizer": torch.optim.Adam(model.parameters(), amsgrad=True)},
+            "amsgrad",
+        ),
         (lambda model: {"optimizer": stepped(model, FusedAdam)}, "already has state"),
     ],
 )

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from deepspeed.moe.layer import MoE
 from deepspeed.runtime.tensor_parallel.init_utils import load_ds_config
 from torch import Tensor, nn
+from torch._C._distributed_c10d import HashStore
 from torch.optim import Optimizer
 
 from pumice.compat._msamp._initialize import low_bit_optimizer, replace_linears, share_groups
@@ -38,16 +39,22 @@ def initialize(
 ) -> tuple[Any, Any, Any, Any]:
     """As `deepspeed.initialize`: returns the engine, optimizer, data loader and scheduler."""
     if not isinstance(model, nn.Module):
-        raise ValueError(f"{OP}: expected model to be a torch.nn.Module, got {type(model).__name__}")
+        raise ValueError(
+            f"{OP}: expected model to be a torch.nn.Module, got {type(model).__name__}"
+        )
     config = _load_config(args, config, config_params)
     if callable(optimizer) or optimizer is None:
-        model_parameters = list(model.parameters() if model_parameters is None else model_parameters)
+        model_parameters = list(
+            model.parameters() if model_parameters is None else model_parameters
+        )
         optimizer = optimizer(model_parameters) if optimizer else None
     shared = {"training_data": training_data, "lr_scheduler": lr_scheduler}
     shared |= {"collate_fn": collate_fn, "dist_init_required": dist_init_required}
 
     low_bit_named = optimizer is None and _config.names_low_bit_optimizer(config)
-    if not (isinstance(optimizer, LBAdamW) or low_bit_named or _config.lookup(config, "msamp.enabled")):
+    if not (
+        isinstance(optimizer, LBAdamW) or low_bit_named or _config.lookup(config, "msamp.enabled")
+    ):
         if any(isinstance(each, ScaledTensor) for each in model.parameters()):
             raise ValueError(
                 f"{OP}: a model with scaled weights needs LBAdam or LBAdamW as its optimizer, "
@@ -122,7 +129,7 @@ def _join_group(args: Any, dist_init_required: bool | None) -> torch.device:
     launched |= int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
     if not dist.is_initialized() and not launched and dist_init_required is not False:
         backend = accelerator.communication_backend_name()
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1)
     deepspeed.init_distributed(dist_init_required=dist_init_required)
     if "LOCAL_RANK" not in os.environ:
         local_rank = os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK", getattr(args, "local_rank", None))

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C._distributed_c10d import GradBucket
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
@@ -44,7 +45,7 @@ def _choose_hook(model: nn.Module, inputs: Any) -> None:
         ddp.register_comm_hook(ddp.process_group, _mixed_hook)
 
 
-def _mixed_hook(group: dist.ProcessGroup, bucket: dist.GradBucket) -> Future[Tensor]:
+def _mixed_hook(group: dist.ProcessGroup, bucket: GradBucket) -> Future[Tensor]:
     is_scaled = [isinstance(each, ScaledTensor) for each in bucket.parameters()]
     if not any(is_scaled):
         return allreduce_hook(group, bucket)

@@ -22,9 +22,10 @@ def cast(
     if meta is None and not sync:
         if getattr(tensor, "qtype", None) == qtype:
             return tensor
+        if qtype in FORMATS and isinstance(tensor, fp8.ScaledTensor):
+            return tensor.recast(FORMATS[qtype])
         if qtype in FORMATS:
-            scaled = isinstance(tensor, fp8.ScaledTensor)
-            return (fp8.ScaledTensor.recast if scaled else fp8.quantize)(tensor, FORMATS[qtype])
+            return fp8.quantize(tensor, FORMATS[qtype])
     if isinstance(tensor, fp8.ScaledTensor):
         tensor = tensor.float()
     meta = (meta or ScalingMeta(qtype)).to(tensor.device)

@@ -23,10 +23,10 @@ _SHARD_COUNT = "pumice_shards"
 
 class MSAMPDeepSpeedEngine(DeepSpeedEngine):  # type: ignore[misc]
     optimizer: FP8Optimizer
+    # While it is built, the engine must not see a 16-bit type, or it wraps the optimizer.
+    _model_dtype: torch.dtype | None = None
 
     def __init__(self, settings: Settings, **arguments: Any) -> None:
-        # While it is built, the engine must not see a 16-bit type, or it wraps the optimizer.
-        vars(self)["_model_dtype"] = None
         super().__init__(**arguments, dont_change_device=True)
         self._model_dtype = settings.dtype
         self._divides_gradients = settings.stage == 2

@@ -29,8 +29,8 @@ class Slot:
 class Masters:
     """Points `param_groups` at master weights, then narrows the scaled weights to E4M3.
 
-    With `shard_group`, each master lives on one of its ranks. The others keep an empty tensor in its
-    place, so that a parameter has the same number in every rank's checkpoint and rounding noise.
+    With `shard_group`, each master lives on one of its ranks. The others put an empty tensor in
+    its place, so that a parameter has one number in every rank's checkpoint and rounding noise.
     """
 
     @torch.no_grad()
@@ -128,7 +128,10 @@ class Masters:
                 )
             for index, group in enumerate(self.groups):
                 held = [s for s, flag in zip(group, shard["held"][index], strict=True) if flag]
-                scaled, plain = [s for s in held if s.is_scaled], [s for s in held if not s.is_scaled]
+                scaled, plain = (
+                    [s for s in held if s.is_scaled],
+                    [s for s in held if not s.is_scaled],
+                )
                 flat = shard["fp32_groups_flat"][index]
                 values = [*shard["fp8_master_groups"][index]]
                 values += flat.split([slot.weight.numel() for slot in plain]) if plain else []

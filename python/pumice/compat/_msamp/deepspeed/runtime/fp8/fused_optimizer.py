@@ -120,7 +120,9 @@ class FP8Optimizer(Optimizer):
         for each in [slot.weight for slot in self._masters.slots] + self._masters.held:
             each.grad = None if set_to_none or each.grad is None else each.grad.zero_()
 
-    def backward(self, loss: Tensor, create_graph: bool = False, retain_graph: bool = False) -> None:
+    def backward(
+        self, loss: Tensor, create_graph: bool = False, retain_graph: bool = False
+    ) -> None:
         scaled = loss.float() * self.cur_scale
         scaled.backward(create_graph=create_graph, retain_graph=retain_graph)
 
