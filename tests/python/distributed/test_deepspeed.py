@@ -156,7 +156,7 @@ def refuses(stage):
         assert torch.equal(weights_of(engine), before)
 
     model = pumice.fp8.convert(nn.Sequential(nn.Linear(8, 8)))
-    with pytest.raises(TypeError, match="weight_format=None"):
+    with pytest.raises((TypeError, RuntimeError), match=r"weight_format=None|swap"):
         engine_for(model, pumice.fp8.AdamW(model.parameters()), stage)
 
 

@@ -172,6 +172,7 @@ def one_weight(folder):
     return values_of(engine)
 
 
+@pytest.mark.slow
 def test_a_rank_may_own_nothing(tmp_path):
     assert torch.equal(*run(one_weight, 2, str(tmp_path)))
 
@@ -259,6 +260,7 @@ def keeps_loaded_weights(folder):
         assert torch.equal(values_of(engine), values_of(source))
 
 
+@pytest.mark.slow
 def test_stale_masters_do_not_undo_loaded_weights(tmp_path):
     run(keeps_loaded_weights, 2, str(tmp_path))
 
