@@ -60,10 +60,12 @@ def _list(model: graph.Model, say: Say) -> None:
         for name, info in tensors.items():
             shape = "?" if info.shape is None else ", ".join(str(s or "?") for s in info.shape)
             say(f"{kind} {name}: {str(info.dtype).removeprefix('torch.')} [{shape}]")
-    for weight in model.report():
+    # Shapes and indices would bury the weights.
+    weights = [each for each in model.report() if each.dtype.is_floating_point]
+    for weight in weights:
         say(str(weight))
     count = sum(each.numel() for each in model.trainable.values())
-    say(f"{len(model.trainable)} of {len(model.weights)} weights train ({count:,} numbers)")
+    say(f"{sum(each.trains for each in weights)} of {len(weights)} train ({count:,} numbers)")
 
 
 def _resume(job: Job, options: argparse.Namespace, steps: int, say: Say) -> None:

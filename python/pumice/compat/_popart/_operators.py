@@ -66,6 +66,11 @@ class AiOnnx:
                 raise popart_exception(f"{schema.name}: {name} cannot be {value!r}") from None
         self._builder._fix_opset(self.version)
         outputs = self._builder._add(schema.name, args, converted, context, count)
+        if schema.name == "BatchNormalization":
+            # PopART's programs ask for five outputs to train it, and never read the last two.
+            node = self._builder._producers[outputs[0]]
+            for index in range(3, count):
+                node.output[index] = ""
         return outputs if varies or len(outputs) > 1 else outputs[0]
 
 

@@ -161,3 +161,18 @@ def test_unknown_options_and_accumulating_inference_are_refused():
     options = support.options(enableGradientAccumulation=True)
     with refused("cannot accumulate"):
         popart.InferenceSession(support.model()[0], popart.DataFlow(1), CPU, userOptions=options)
+
+
+def test_batch_normalization_trains_and_keeps_statistics():
+    builder, x = popart.Builder(), signed(8, 2, seed=0) + 3
+    stored = [builder.addInitializedInputTensor(np.ones(2, np.float32), n) for n in "gbmv"]
+    source = builder.addInputTensor(popart.TensorInfo(x), "x")
+    y = builder.aiOnnx.batchnormalization([source, *stored], 5, momentum=0.5)[0]
+    loss = builder.aiGraphcore.identityloss([y])
+    flow = popart.DataFlow(1, dict.fromkeys("bm", Anchor("Final")))
+    made = popart.TrainingSession(builder.getModelProto(), flow, loss, popart.SGD(), CPU)
+    made.prepareDevice()
+    made.weightsFromHost()
+    anchors = run(made, x)
+    np.testing.assert_allclose(anchors["b"], 0.95, rtol=1e-6)
+    np.testing.assert_allclose(anchors["m"], (1 + x.mean(0)) / 2, rtol=1e-6)
