@@ -132,7 +132,9 @@ def _same_file(one: Path, other: Path) -> bool:
     return one.resolve() == other.resolve()
 
 
-def _loss(options: argparse.Namespace, model: graph.Model, arrays: _data.Arrays) -> graph.Loss | str:
+def _loss(
+    options: argparse.Namespace, model: graph.Model, arrays: _data.Arrays
+) -> graph.Loss | str:
     loss = resolved_loss(model, options.loss)
     if isinstance(loss, str):
         if (options.output, options.target, options.class_axis) != (None, None, None):

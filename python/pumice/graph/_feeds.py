@@ -22,7 +22,7 @@ def as_tensor(name: str, value: Any) -> Tensor:
     try:
         array = np.asarray(value)
         # torch takes neither read-only, reversed nor byte-swapped arrays.
-        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CW"))
+        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
     except (TypeError, ValueError):
         got = getattr(value, "dtype", type(value).__name__)
         raise ValueError(f"expected {name!r} to be an array of numbers, got {got}") from None

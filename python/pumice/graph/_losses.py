@@ -9,7 +9,7 @@ from torch.nn import functional
 
 IGNORED = -100
 BY_CLASS = ("cross_entropy", "causal_lm")
-_BY_ELEMENT = {
+_BY_ELEMENT: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "binary_cross_entropy": functional.binary_cross_entropy_with_logits,
     "mse": functional.mse_loss,
     "l1": functional.l1_loss,
@@ -35,13 +35,12 @@ class Loss:
     class_axis: int | None = None
 
     def __post_init__(self) -> None:
-        if callable(self.function):
-            pass
-        elif self.function not in NAMES:
+        named = not callable(self.function)
+        if named and self.function not in NAMES:
             raise ValueError(
                 f"expected the loss to be one of {', '.join(NAMES)}, got {self.function!r}"
             )
-        elif not isinstance(self.output, str | None) or not isinstance(self.target, str):
+        if named and not (isinstance(self.output, str | None) and isinstance(self.target, str)):
             raise ValueError(f"{self.function} takes one output and one target")
         if self.class_axis is not None and self.function != "cross_entropy":
             raise ValueError("class_axis belongs to the loss cross_entropy only")
@@ -75,7 +74,9 @@ def compute(loss: Loss, *tensors: Tensor) -> Tensor:
     check_target(loss, output.shape, target)
     output = output.to(torch.promote_types(output.dtype, torch.float32))
     if loss.function in _BY_ELEMENT:
-        return _BY_ELEMENT[loss.function](output, moved(target, device).to(output.dtype).reshape(output.shape))
+        return _BY_ELEMENT[loss.function](
+            output, moved(target, device).to(output.dtype).reshape(output.shape)
+        )
     logits = output.movedim(class_axis(loss, output.shape, target.shape), -1)
     labels = moved(scored_labels(loss, target), device).reshape(-1)
     total = functional.cross_entropy(
@@ -102,7 +103,12 @@ def class_axis(loss: Loss, output: Sequence[int], target: Sequence[int]) -> int:
         candidates = {rank - 1} if loss.function == "causal_lm" or rank < 3 else {1, rank - 1}
     shapes = {axis: [*output[:axis], *output[axis + 1 :]] for axis in sorted(candidates)}
     fitting = [axis for axis, shape in shapes.items() if shape == list(target)]
-    if rank == 2 and 1 in shapes and list(target) == [output[0], 1] and loss.function != "causal_lm":
+    if (
+        rank == 2
+        and 1 in shapes
+        and list(target) == [output[0], 1]
+        and loss.function != "causal_lm"
+    ):
         return 1
     if not fitting:
         raise ValueError(

@@ -58,8 +58,9 @@ class Program:
     def __init__(self, ops: Iterable[Op], keep: Collection[str], **attributes: Any) -> None:
         self._attributes = attributes
         self._calls: list[tuple[tuple[Op, ...], list[str]]] = []
-        for shared, run in itertools.groupby(ops, _shared_kernel):
-            self._calls += [(tuple(run), [])] if shared else [((op,), []) for op in run]
+        for shared, group in itertools.groupby(ops, _shared_kernel):
+            run = tuple(group)
+            self._calls += [(run, [])] if shared else [((op,), []) for op in run]
         needed = set(keep)
         for call, released in reversed(self._calls):
             touched = {name for op in call for name in (*op.inputs, *op.outputs)}

@@ -244,7 +244,7 @@ def _backward_ops(
             if seed is not None and root.requires_grad
         ]
         if starts:
-            torch.autograd.backward(*zip(*starts, strict=True))
+            torch.autograd.backward([root for root, _ in starts], [seed for _, seed in starts])
         return [leaf.grad for leaf in (*values[2 * count :], *weights.values())]
 
     outputs = (*(GRADIENT + name for name in receives), *(ACCUMULATED + name for name in weights))

@@ -125,7 +125,9 @@ class SessionFile:
         for name, state in saved["states"].items():
             fresh = self._updater.fresh_state(name, settings[name], torch.device("meta"))
             for key in fresh.keys() & state.keys():
-                check_tensor(where, f"{name}'s {key}", state[key], fresh[key].shape, fresh[key].dtype)
+                check_tensor(
+                    where, f"{name}'s {key}", state[key], fresh[key].shape, fresh[key].dtype
+                )
         return Contents(optimizer, weights, saved["states"], Progress(**saved["progress"]))
 
 

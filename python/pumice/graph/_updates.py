@@ -108,7 +108,7 @@ class Updater:
         # Every batch is checked before any is written.
         steps = []
         for settings, controls, entries in batches.values():
-            divisor, skip, factor = (*controls, None, None)[:3]
+            divisor, (skip, factor) = controls[0], (*controls[1:], None, None)[:2]
             factors = None if factor is None else factor.repeat(len(entries))
             options = settings._options()
             step = _C.prepare_step(_NAME, options, entries, None, divisor, skip, factors)
@@ -210,7 +210,9 @@ def _norm_ops(
     if processes is not None:
         summed = Together(lambda _, inputs: processes.sums([each[0] for each in inputs]))
         ops += [Op("AllReduce", total, (total,), (total,), summed) for total in totals]
-    ops.append(single("AnyNonFinite", totals, SKIPPED, lambda *all_: (~add(*all_).isfinite()).float()))
+    ops.append(
+        single("AnyNonFinite", totals, SKIPPED, lambda *all_: (~add(*all_).isfinite()).float())
+    )
     for index, group in enumerate(groups):
         outputs = (norm_name(index), f"ClipFactor___{index}")
         run = functools.partial(_norm_and_factor, group.max_norm)

@@ -101,7 +101,11 @@ def test_a_token_beyond_the_table_is_refused(capsys):
 
 
 def test_a_loss_inside_the_model(capsys):
-    nodes = [("Sub", "x mean", "gap"), ("Mul", "gap gap", "square"), ("ReduceMean", "square", "cost")]
+    nodes = [
+        ("Sub", "x mean", "gap"),
+        ("Mul", "gap gap", "square"),
+        ("ReduceMean", "square", "cost"),
+    ]
     proto = support.build(nodes, {"x": ["n", 6]}, {"cost": [1, 1]}, {"mean": signed(6, seed=0)})
     onnx.save(proto, "model.onnx")
     np.savez("data.npz", x=X / 100 + 1)

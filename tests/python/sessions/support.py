@@ -129,7 +129,9 @@ def train_reference(make_optimizer, accumulation=1, reduction="mean", steps=20, 
 def assert_same_training(actual, expected, tolerance=1e-4):
     """Relative to how far each weight moved, so that a weight that stood still fails."""
     for name, start in initial_weights().items():
-        ours, theirs = (torch.as_tensor(e[name]).detach().cpu().double() for e in (actual, expected))
+        ours, theirs = (
+            torch.as_tensor(e[name]).detach().cpu().double() for e in (actual, expected)
+        )
         moved = (theirs - torch.tensor(start)).norm()
         assert (ours - theirs).norm() < tolerance * moved, name
 

@@ -100,7 +100,11 @@ def test_the_dump_has_shapes_and_current_settings():
 
 @pytest.mark.parametrize(
     ("mode", "piece"),
-    [("input_channels", [3, 20, 28]), ("reducing_dim", [5, 12, 28]), ("output_channels", [7, 12, 20])],
+    [
+        ("input_channels", [3, 20, 28]),
+        ("reducing_dim", [5, 12, 28]),
+        ("output_channels", [7, 12, 20]),
+    ],
 )
 def test_serialization_splits_forward_and_backward(mode, piece):
     weights = {"a": support.signed(12, 20, seed=0), "b": support.signed(20, 28, seed=1)}

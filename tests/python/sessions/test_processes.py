@@ -105,7 +105,7 @@ def failing(folder):
     model = graph.load(support.network())
     ours = graph.TrainingSession(model, "cross_entropy", graph.SGD(1), stages=2, accumulation=2)
     x = batch(0, size=2)["x"]
-    with pytest.raises(ValueError, match="from 0 to 5.*got 6"):
+    with pytest.raises(ValueError, match=r"from 0 to 5.*got 6"):
         ours.step({"x": x, "labels": [0, 6]})
     with pytest.raises(ValueError, match="lacks 'labels'"):
         ours.step({"x": x} if dist.get_rank() else {"x": x, "labels": [0, 1]})

@@ -18,9 +18,15 @@ from sessions.support import batch, session
         ({"stages": ["h2", "h1"]}, "'h1' is to be computed in stage 1, but stage 0 needs it"),
         ({"stages": {"h1": 0, "h2": 2}}, "without a gap"),
         ({"stages": 50}, "cannot make 50 stages"),
-        ({"serialize": {"h1": graph.Serialization("reducing_dim", 2)}}, "not the result of a MatMul"),
+        (
+            {"serialize": {"h1": graph.Serialization("reducing_dim", 2)}},
+            "not the result of a MatMul",
+        ),
         ({"serialize": {"m1": graph.Serialization("reducing_dim", 3)}}, "3 does not divide .* 8"),
-        ({"clip": [graph.ClipGroup("w*", 1), graph.ClipGroup("w1", 2)]}, "'w1' is in clip groups 0"),
+        (
+            {"clip": [graph.ClipGroup("w*", 1), graph.ClipGroup("w1", 2)]},
+            "'w1' is in clip groups 0",
+        ),
         ({"clip": [graph.ClipGroup("w9", 1)]}, "no trainable weight matches 'w9'"),
         ({"clip": -1}, "threshold above 0"),
         ({"optimizer": graph.SGD(per_weight={"w9": {"lr": 1}})}, "no trainable weight matches"),
@@ -38,7 +44,7 @@ def test_refused_when_the_session_is_made(options, message):
 
 def test_refused_losses_and_weights():
     model = graph.load(support.network(), trainable=["w2"])
-    with pytest.raises(ValueError, match="no tensor named 'mes'.*named losses are cross_entropy"):
+    with pytest.raises(ValueError, match=r"no tensor named 'mes'.*named losses are cross_entropy"):
         graph.TrainingSession(model, "mes", graph.SGD())
     with pytest.raises(ValueError, match="depends on no trainable weight"):
         graph.TrainingSession(model, graph.Loss("mse", output="h1"), graph.SGD())
@@ -68,7 +74,10 @@ def test_a_refused_setting_changes_nothing(settings, message):
     ("data", "message"),
     [
         (batch(0) | {"x": np.zeros((12, 5))}, "'x'.*6"),
-        (batch(0) | {"x": np.zeros((12, 6), np.uint8)}, "'x' to hold torch.float32, got torch.uint8"),
+        (
+            batch(0) | {"x": np.zeros((12, 6), np.uint8)},
+            "'x' to hold torch.float32, got torch.uint8",
+        ),
         (batch(0) | {"x": np.full((12, 6), "a")}, "array of numbers"),
         (batch(0) | {"z": np.zeros(12)}, "holds 'z'"),
         ({"x": batch(0)["x"]}, "lacks 'labels'"),

@@ -30,7 +30,8 @@ from pumice.compat._popart._options import (
     SessionOptions,
     VirtualGraphMode,
 )
-from pumice.compat._popart._sessions import InferenceSession, TrainingSession
+from pumice.compat._popart._sessions import InferenceSession
+from pumice.compat._popart._training import TrainingSession
 
 __all__ = [
     "SGD",

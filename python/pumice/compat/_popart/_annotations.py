@@ -25,7 +25,9 @@ def stages(model: graph.Model, options: SessionOptions, device: DeviceInfo) -> i
     require(mode is not VirtualGraphMode.Off, "pipelining needs a virtualGraphMode other than Off")
     marks = _marks(model, _builder.STAGE) or devices
     if not marks:
-        require(mode is not VirtualGraphMode.Manual, "Manual mode needs virtual graphs in the model")
+        require(
+            mode is not VirtualGraphMode.Manual, "Manual mode needs virtual graphs in the model"
+        )
         return device.numIpus or 1
     numbers = sorted(set(marks.values()))
     return {name: numbers.index(number) for name, number in marks.items()}

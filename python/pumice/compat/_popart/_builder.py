@@ -165,7 +165,8 @@ class Builder:
         self._opset = version
 
     def _onnx_import(self) -> onnx.OperatorSetIdProto:
-        return next(each for each in self._model.opset_import if each.domain in ("", "ai.onnx"))
+        imports: Sequence[onnx.OperatorSetIdProto] = self._model.opset_import
+        return next(each for each in imports if each.domain in ("", "ai.onnx"))
 
     def _new_id(self, name: str) -> str:
         tensor, suffix = name, 0
@@ -198,7 +199,9 @@ class Builder:
     def _inferred(self, tensor: str) -> onnx.ValueInfoProto:
         require(tensor in self._ids, f"unknown tensor {tensor!r}")
         try:
-            inferred = onnx.shape_inference.infer_shapes(self.getModelProto(), strict_mode=True).graph
+            inferred = onnx.shape_inference.infer_shapes(
+                self.getModelProto(), strict_mode=True
+            ).graph
         except onnx.shape_inference.InferenceError as error:
             raise popart_exception(str(error)) from None
         infos = (*inferred.input, *inferred.value_info, *inferred.output)

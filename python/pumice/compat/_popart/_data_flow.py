@@ -36,7 +36,7 @@ class AnchorReturnType:
         """From the tensor's value in each micro-batch of a run."""
         if self._kind == "Final":
             return torch.stack(list(values[-replicas:]))
-        stacked = torch.stack(list(values)).unflatten(0, (-1, accumulation, replicas))
+        stacked: Tensor = torch.stack(list(values)).unflatten(0, (-1, accumulation, replicas))
         if self._kind == "Sum":
             return stacked.sum((0, 1))
         return stacked[self._period - 1 :: self._period]
@@ -51,7 +51,9 @@ class DataFlow:
     ) -> None:
         require(batchesPerStep > 0, f"expected batchesPerStep above 0, got {batchesPerStep}")
         if not isinstance(anchorTensors, Mapping):
-            anchorTensors = dict.fromkeys(anchorTensors, anchorReturnType or AnchorReturnType("All"))
+            anchorTensors = dict.fromkeys(
+                anchorTensors, anchorReturnType or AnchorReturnType("All")
+            )
         self._batches, self._anchors = batchesPerStep, dict(anchorTensors)
         for name, kind in self._anchors.items():
             require(isinstance(kind, AnchorReturnType), f"{name!r} needs an AnchorReturnType")

@@ -54,7 +54,9 @@ class AiOnnx:
         require(len(values) <= len(order), f"{schema.name} takes the arguments {order}")
         given = dict(zip(order, values, strict=False)) | named
         for name in given:
-            require(name in (*order, *schema.attributes), f"{schema.name} has no attribute {name!r}")
+            require(
+                name in (*order, *schema.attributes), f"{schema.name} has no attribute {name!r}"
+            )
         context, count = given.pop("debugContext", ""), given.pop("num_outputs", schema.min_output)
         converted = {}
         for name, value in given.items():
@@ -97,7 +99,9 @@ class AiGraphcore:
         reduction: ReductionType = ReductionType.Mean,
         debugContext: str = "",
     ) -> str:
-        require(isinstance(reduction, ReductionType), f"expected a ReductionType, got {reduction!r}")
+        require(
+            isinstance(reduction, ReductionType), f"expected a ReductionType, got {reduction!r}"
+        )
         if reduction is ReductionType.NoReduction:
             return self._builder._add("Identity", args, {}, debugContext)[0]
         return self._builder._add(f"Reduce{reduction.name}", args, {"keepdims": 0}, debugContext)[0]

@@ -86,10 +86,8 @@ class Base:
             positive = name in ("eps", "lossScaling", "velocityScaling") or (
                 name == "learningRate" and constant
             )
-            require(
-                number > 0 if positive else number >= 0,
-                f"{kind}: expected {key} to be {'above' if positive else 'at least'} 0, got {number}",
-            )
+            holds, bound = (number > 0, "above") if positive else (number >= 0, "at least")
+            require(holds, f"{kind}: expected {key} to be {bound} 0, got {number}")
             values[name] = (number, constant)
         return values
 

@@ -1,6 +1,5 @@
 """PopART's sessions. As there, the host has a copy of the weights, apart from the device's."""
 
-import copy
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pumice import graph
-from pumice.compat._popart import _annotations, _optimizers
+from pumice.compat._popart import _annotations
 from pumice.compat._popart._builder import DEFAULT_GRAPH_NAME
 from pumice.compat._popart._data_flow import DataFlow, PyStepIO, PyWeightsIO
 from pumice.compat._popart._errors import as_popart_errors, require
@@ -21,22 +20,14 @@ from pumice.compat._popart._options import (
     InputShapeInfo,
     IrSerializationFormat,
     Patterns,
-    ReductionType,
     SessionOptions,
 )
 from pumice.graph._feeds import as_tensor, converted
 from pumice.graph._plan import GRADIENT
 from pumice.graph._stages import pinned_tensors
 
-_STATE_PREFIXES = {
-    "step": "Step___",
-    "momentum_buffer": "Accl___",
-    "exp_avg": "Accl1___",
-    "exp_avg_sq": "Accl2___",
-}
 
-
-class _Session:
+class Session:
     _native: graph.TrainingSession | graph.InferenceSession
 
     def __init__(
@@ -46,7 +37,10 @@ class _Session:
         self._flow, self._model = flow, graph.load(source, tie_embeddings=False)
         self._model.set_trainable(_annotations.variables(self._model))
         self._weights = self._model.weights
-        self._accumulation, self._replicas = options.accumulationFactor, options.replicatedGraphCount
+        self._accumulation, self._replicas = (
+            options.accumulationFactor,
+            options.replicatedGraphCount,
+        )
         require(min(self._accumulation, self._replicas) > 0, "factors and counts must be above 0")
         require(
             self._accumulation == 1 or options.enableGradientAccumulation,
@@ -60,7 +54,9 @@ class _Session:
         if options.enablePipelining:
             depth = self._accumulation if options.enableGradientAccumulation else flow._batches
             count = pinned_tensors(stages)[0]
-            require(depth >= count, f"{count} pipeline stages need as many micro-batches, not {depth}")
+            require(
+                depth >= count, f"{count} pipeline stages need as many micro-batches, not {depth}"
+            )
             kinds = [each._kind for each in flow._anchors.values()]
             require("EveryN" not in kinds, "the anchor type EveryN does not go with pipelining")
         self._layout: dict[str, Any] = {
@@ -190,7 +186,7 @@ class _Session:
         raise NotImplementedError
 
 
-class InferenceSession(_Session):
+class InferenceSession(Session):
     _native: graph.InferenceSession
 
     @as_popart_errors()
@@ -221,91 +217,10 @@ class InferenceSession(_Session):
         return {name: [each[name] for each in results] for name in self._flow._anchors}
 
 
-class TrainingSession(_Session):
-    _native: graph.TrainingSession
-
-    @as_popart_errors()
-    def __init__(
-        self,
-        fnModel: Any,
-        dataFlow: DataFlow,
-        loss: str,
-        optimizer: _optimizers.Base,
-        deviceInfo: DeviceInfo,
-        inputShapeInfo: InputShapeInfo | None = None,
-        patterns: Patterns | None = None,
-        userOptions: SessionOptions | None = None,
-        name: str = "training",
-    ) -> None:
-        super().__init__(fnModel, dataFlow, deviceInfo, userOptions)
-        reduction = (userOptions or SessionOptions()).accumulationAndReplicationReductionType
-        require(reduction in (ReductionType.Sum, ReductionType.Mean), "expected Sum or Mean")
-        self._model.graph.require([loss])
-        self._optimizer = copy.deepcopy(optimizer)
-        anchors = dataFlow.anchors()
-        self._native = graph.TrainingSession(
-            self._model,
-            loss,
-            optimizer._native(),
-            clip=optimizer._native_clip(),
-            accumulation=self._accumulation * self._replicas,
-            reduction=reduction.name.lower(),
-            loss_scale=optimizer.getLossScalingVal(),
-            anchors=[each for each in anchors if not each.startswith(GRADIENT)],
-            gradients=[each.removeprefix(GRADIENT) for each in anchors if each.startswith(GRADIENT)],
-            **self._layout,
-        )
-        self._measure(inputShapeInfo)
-        self._state_layout = self._native._fresh_states()
-        for weight, state in self._state_layout.items():
-            for key, layout in state.items():
-                name = _STATE_PREFIXES[key] + weight
-                stored = self._host.get(name, torch.zeros(layout.shape))
-                require(stored.numel() == layout.numel(), f"{name!r} does not fit its weight")
-                self._host[name] = stored.float().reshape(layout.shape)
-
-    @as_popart_errors()
-    def updateOptimizerFromHost(self, optimizer: _optimizers.Base) -> None:
-        self._optimizer._require_successor(optimizer)
-        self._native.set(loss_scale=optimizer.getLossScalingVal(), **vars(optimizer._native()))
-        self._optimizer = copy.deepcopy(optimizer)
-
-    def _state_names(self) -> set[str]:
-        return {_STATE_PREFIXES[k] + w for w, state in self._state_layout.items() for k in state}
-
-    def _upload(self) -> None:
-        super()._upload()
-        states = {
-            weight: {k: self._host[_STATE_PREFIXES[k] + weight].to(v.dtype) for k, v in s.items()}
-            for weight, s in self._state_layout.items()
-        }
-        self._native._restore({}, states)
-
-    def _download(self) -> None:
-        self._native.gather_weights()
-        super()._download()
-        for weight, state in self._native._all_states(everywhere=True).items():
-            for key, value in state.items():
-                self._host[_STATE_PREFIXES[key] + weight].copy_(value)
-
-    def _execute(self, micro_batches: Sequence[dict[str, Tensor]]) -> dict[str, list[Tensor]]:
-        values: dict[str, list[Tensor]] = {name: [] for name in self._flow._anchors}
-        size, scale = self._accumulation * self._replicas, self._native.loss_scale
-        for start in range(0, len(micro_batches), size):
-            result = self._native.step(micro_batches[start : start + size])
-            for name, tensors in result.anchors.items():
-                values[name] += tensors
-            for name, tensors in result.gradients.items():
-                values[GRADIENT + name] += [each * scale for each in tensors]
-        if not self._host.keys().isdisjoint(values):
-            self._native.gather_weights()
-        return values
-
-
 def _require_fit(kind: str, name: str, array: Any, size: int, dtype: Any) -> None:
     require(isinstance(array, np.ndarray), f"expected an array for the {kind} {name!r}")
     require(
         array.size == size and array.dtype == dtype and array.flags.writeable,
-        f"expected a writable array of {size} {dtype} for the {kind} {name!r}, got {array.dtype} of "
-        f"shape {list(array.shape)}",
+        f"expected a writable array of {size} {dtype} for the {kind} {name!r}, got {array.dtype} "
+        f"of shape {list(array.shape)}",
     )

@@ -1,0 +1,112 @@
+"""PopART's training session. The optimizer's state counts among its weights."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pumice import graph
+from pumice.compat._popart import _optimizers
+from pumice.compat._popart._data_flow import DataFlow
+from pumice.compat._popart._errors import as_popart_errors, require
+from pumice.compat._popart._options import (
+    DeviceInfo,
+    InputShapeInfo,
+    Patterns,
+    ReductionType,
+    SessionOptions,
+)
+from pumice.compat._popart._sessions import Session
+from pumice.graph._plan import GRADIENT
+
+_STATE_PREFIXES = {
+    "step": "Step___",
+    "momentum_buffer": "Accl___",
+    "exp_avg": "Accl1___",
+    "exp_avg_sq": "Accl2___",
+}
+
+
+class TrainingSession(Session):
+    _native: graph.TrainingSession
+
+    @as_popart_errors()
+    def __init__(
+        self,
+        fnModel: Any,
+        dataFlow: DataFlow,
+        loss: str,
+        optimizer: _optimizers.Base,
+        deviceInfo: DeviceInfo,
+        inputShapeInfo: InputShapeInfo | None = None,
+        patterns: Patterns | None = None,
+        userOptions: SessionOptions | None = None,
+        name: str = "training",
+    ) -> None:
+        super().__init__(fnModel, dataFlow, deviceInfo, userOptions)
+        reduction = (userOptions or SessionOptions()).accumulationAndReplicationReductionType
+        require(reduction in (ReductionType.Sum, ReductionType.Mean), "expected Sum or Mean")
+        self._model.graph.require([loss])
+        self._optimizer = copy.deepcopy(optimizer)
+        anchors = dataFlow.anchors()
+        self._native = graph.TrainingSession(
+            self._model,
+            loss,
+            optimizer._native(),
+            clip=optimizer._native_clip(),
+            accumulation=self._accumulation * self._replicas,
+            reduction=reduction.name.lower(),
+            loss_scale=optimizer.getLossScalingVal(),
+            anchors=[each for each in anchors if not each.startswith(GRADIENT)],
+            gradients=[
+                each.removeprefix(GRADIENT) for each in anchors if each.startswith(GRADIENT)
+            ],
+            **self._layout,
+        )
+        self._measure(inputShapeInfo)
+        self._state_layout = self._native._fresh_states()
+        for weight, state in self._state_layout.items():
+            for key, layout in state.items():
+                name = _STATE_PREFIXES[key] + weight
+                stored = self._host.get(name, torch.zeros(layout.shape))
+                require(stored.numel() == layout.numel(), f"{name!r} does not fit its weight")
+                self._host[name] = stored.float().reshape(layout.shape)
+
+    @as_popart_errors()
+    def updateOptimizerFromHost(self, optimizer: _optimizers.Base) -> None:
+        self._optimizer._require_successor(optimizer)
+        self._native.set(loss_scale=optimizer.getLossScalingVal(), **vars(optimizer._native()))
+        self._optimizer = copy.deepcopy(optimizer)
+
+    def _state_names(self) -> set[str]:
+        return {_STATE_PREFIXES[k] + w for w, state in self._state_layout.items() for k in state}
+
+    def _upload(self) -> None:
+        super()._upload()
+        states = {
+            weight: {k: self._host[_STATE_PREFIXES[k] + weight].to(v.dtype) for k, v in s.items()}
+            for weight, s in self._state_layout.items()
+        }
+        self._native._restore({}, states)
+
+    def _download(self) -> None:
+        self._native.gather_weights()
+        super()._download()
+        for weight, state in self._native._all_states(everywhere=True).items():
+            for key, value in state.items():
+                self._host[_STATE_PREFIXES[key] + weight].copy_(value)
+
+    def _execute(self, micro_batches: Sequence[dict[str, Tensor]]) -> dict[str, list[Tensor]]:
+        values: dict[str, list[Tensor]] = {name: [] for name in self._flow._anchors}
+        size, scale = self._accumulation * self._replicas, self._native.loss_scale
+        for start in range(0, len(micro_batches), size):
+            result = self._native.step(micro_batches[start : start + size])
+            for name, tensors in result.anchors.items():
+                values[name] += tensors
+            for name, tensors in result.gradients.items():
+                values[GRADIENT + name] += [each * scale for each in tensors]
+        if not self._host.keys().isdisjoint(values):
+            self._native.gather_weights()
+        return values
