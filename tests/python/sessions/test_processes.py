@@ -13,6 +13,7 @@ from sessions import support
 from sessions.support import batch, session
 
 PRELOAD = ("onnx", "pumice.graph", "torch.distributed.pipelining")
+SLOW = pytest.mark.slow
 CARDS = [False, pytest.param(True, marks=pytest.mark.cuda)]
 
 
@@ -44,8 +45,8 @@ def trained(stages, accumulation, noisy=False, trainable=None, device=None):
     [
         (2, {"stages": 2, "accumulation": 3}),
         (3, {"stages": support.THREE_STAGES, "accumulation": 2}),
-        (2, {"stages": ["h2"], "accumulation": 1, "noisy": True}),
-        (2, {"stages": ["h2"], "accumulation": 2, "trainable": ["w2"]}),
+        pytest.param(2, {"stages": ["h2"], "accumulation": 1, "noisy": True}, marks=SLOW),
+        pytest.param(2, {"stages": ["h2"], "accumulation": 2, "trainable": ["w2"]}, marks=SLOW),
     ],
 )
 def test_processes_give_the_weights_of_one(count, options, cuda):

@@ -72,6 +72,7 @@ def test_follows_the_formulas(name, serialize, options):
     train(name, support.model(serialize, stages=True)[0], **options)
 
 
+@pytest.mark.slow
 def test_a_pipeline_runs_across_processes():
     proto, _ = support.model(("input_channels", 2), stages=True)
     preload = ("onnx", "pumice.graph", "torch.distributed.pipelining")
