@@ -28,7 +28,7 @@ REPORTED_LINES = 80
 # The tests of each folder of src/ with kernels. Others need packages that a GPU machine may lack.
 TESTS = {
     "fp8": ["tests/python/fp8"],
-    "graph": ["tests/python/graph"],
+    "graph": ["tests/python/graph", "tests/python/sessions"],
     "norm": ["tests/python/nn", "tests/python/compat/apex_adapter"],
     "optim": ["tests/python/optim", "tests/python/compat/bitsandbytes_adapter"],
     "sparse": ["tests/python/sparse", "tests/python/compat/spconv_adapter"],
