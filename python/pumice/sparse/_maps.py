@@ -1,13 +1,15 @@
 """Neighbour maps: which input row meets which output row, at each tap of a window."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, get_args
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
 from pumice import _C
 from pumice.sparse._sites import Sites, Spread, outside_graph
+from pumice.sparse._streams import StreamGuard
 from pumice.sparse._window import Window
 
 __all__ = [
@@ -60,11 +62,23 @@ class _Links:
         self._routes: dict[tuple[bool, Algorithm], Route] = {
             (False, "pair_lists"): Route([table], [coarse.order])
         }
+        self.route(False, "pair_lists")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_guards"}
 
     def route(self, to_fine: bool, algorithm: Algorithm) -> Route:
-        if (to_fine, algorithm) not in self._routes:
-            self._routes[to_fine, algorithm] = self._make_route(to_fine, algorithm)
-        return self._routes[to_fine, algorithm]
+        key = to_fine, algorithm
+        if key not in self._guards:
+            route = self._routes.get(key) or self._make_route(*key)
+            self._guards[key] = StreamGuard(*route.tables, *route.orders)
+            self._routes[key] = route
+        self._guards[key].before_reading()
+        return self._routes[key]
+
+    @cached_property
+    def _guards(self) -> dict[tuple[bool, Algorithm], StreamGuard]:
+        return {}
 
     def _make_route(self, to_fine: bool, algorithm: Algorithm) -> Route:
         if to_fine and self._symmetric:

@@ -13,6 +13,7 @@ from torch._compile import _disable_dynamo
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pumice import _C
+from pumice.sparse._streams import StreamGuard
 from pumice.sparse._window import Window
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -60,6 +61,9 @@ class Sites:
     duplicates: int = 0
     maps: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
+    def __post_init__(self) -> None:
+        self.before_reading()
+
     @staticmethod
     @outside_graph
     def index(
@@ -104,7 +108,12 @@ class Sites:
     def __len__(self) -> int:
         return self.keys.shape[0]
 
+    def before_reading(self) -> None:
+        """Readies the tensors for the current stream. The first call is on their maker's."""
+        self._guard.before_reading()
+
     def arguments(self) -> "_C.SparseSites":
+        self.before_reading()
         return self.batch_size, self.spatial_shape, self.indices, self.keys, self.order
 
     def reached_by(self, spread: Spread) -> "Sites":
@@ -116,10 +125,17 @@ class Sites:
 
     def copy_of_indices(self) -> Tensor:
         """For the user, who may write to it. Even in inference mode it counts its versions."""
-        with torch.inference_mode(False):
-            copy = self.indices.clone()
-        self.remember(copy)
-        return copy
+        self.before_reading()
+        return self._counted_copy(self.indices)
+
+    def hand_on(self, indices: Tensor) -> Tensor:
+        """The indices for a result on these cells, given the input's, which have just matched.
+
+        They are the input's own, unless every later layer would have to wait to compare those.
+        """
+        if is_on_device(indices) and indices.is_inference():
+            return self._counted_copy(indices)
+        return indices
 
     def remember(self, indices: Tensor) -> None:
         """Notes that the user's `indices` now equal these."""
@@ -145,6 +161,7 @@ class Sites:
 
     def first_rows(self) -> Tensor:
         """For each row, the first one in its cell."""
+        self.before_reading()
         places = torch.searchsorted(self.keys, self.keys)
         if self.order is None:
             return places
@@ -155,19 +172,31 @@ class Sites:
         """Waits for a device the first time that it meets other, equal sites."""
         if self is other or other in self._twins:
             return True
+        other.before_reading()
         grids = [(each.spatial_shape, each.batch_size) for each in (self, other)]
         if grids[0] != grids[1] or not self._equals(other.indices):
             return False
         self._twins.add(other)
         return True
 
+    def _counted_copy(self, indices: Tensor) -> Tensor:
+        with torch.inference_mode(False):
+            copy = indices.clone()
+        self.remember(copy)
+        return copy
+
     def _equals(self, indices: Tensor) -> bool:
+        self.before_reading()
         return (
             isinstance(indices, Tensor)
             and indices.dtype in (torch.int32, torch.int64)
             and indices.device == self.indices.device
             and torch.equal(indices, self.indices)
         )
+
+    @cached_property
+    def _guard(self) -> StreamGuard:
+        return StreamGuard(self.indices, self.keys, self.order)
 
     @cached_property
     def _versions(self) -> WeakIdKeyDictionary:
@@ -178,9 +207,14 @@ class Sites:
         return WeakSet()
 
 
+def is_on_device(tensor: Tensor) -> bool:
+    """The executor stands for a card."""
+    return tensor.is_cuda or _C.cpu_backend() == "simt"
+
+
 def _goes_by_version(indices: Tensor) -> bool:
-    """The executor stands for a card here too. An inference tensor has no version."""
-    return (indices.is_cuda or _C.cpu_backend() == "simt") and not indices.is_inference()
+    """An inference tensor has no version."""
+    return is_on_device(indices) and not indices.is_inference()
 
 
 def _version(indices: Tensor) -> tuple[object, ...]:

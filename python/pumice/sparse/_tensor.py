@@ -32,7 +32,13 @@ class _Coordinates:
         grid = (self.spatial_shape, self.batch_size)
         if self._indices is not None and not self._sites.matches(self._indices, *grid):
             self._sites = Sites.index(self._indices, *grid)
+        self._sites.before_reading()
         return self._sites
+
+    @outside_graph
+    def handed_on(self) -> "_Coordinates":
+        indices = None if self._indices is None else self._sites.hand_on(self._indices)
+        return self if indices is self._indices else _Coordinates(self._sites, indices)
 
 
 class SparseTensor:
@@ -94,14 +100,16 @@ class SparseTensor:
     def __add__(self, other: "SparseTensor") -> "SparseTensor":
         if not isinstance(other, SparseTensor):
             return NotImplemented
-        if self._coordinates is not other._coordinates:
+        shared = self._coordinates is other._coordinates
+        if not shared:
             _check_same_sites(self, other)
         if self._features.shape != other._features.shape:
             raise ValueError(
                 "SparseTensor: expected both terms of a sum to have the same channels, "
                 f"got {self._features.shape[1]} and {other._features.shape[1]}"
             )
-        return self.with_features(self._features + other._features)
+        total = self._features + other._features
+        return self.with_features(total) if shared else self._with_result(total)
 
     def __repr__(self) -> str:
         rows, channels = self._features.shape
@@ -112,6 +120,10 @@ class SparseTensor:
 
     def _sites(self) -> Sites:
         return self._coordinates.sites()
+
+    def _with_result(self, features: Tensor) -> "SparseTensor":
+        """As `with_features`, for a layer that has just called `_sites`."""
+        return SparseTensor._from(features, self._coordinates.handed_on())
 
     @staticmethod
     def _on(sites: Sites, features: Tensor) -> "SparseTensor":

@@ -59,6 +59,31 @@ def test_points_go_to_voxels_and_back_as_on_the_cpu():
         assert torch.equal(ours.cpu(), theirs)
 
 
+def test_a_map_that_a_busy_stream_makes_serves_another():
+    layer, x = sparse.SubmanifoldConv3d(3, 3, 3, device="cuda"), scene()
+    parts = x.features.detach().cuda(), x.indices.cuda(), x.spatial_shape, 2
+    # It stays alive, or the new map could be given memory that already holds the right one.
+    twin = sparse.SparseTensor(*parts)
+    expected, x = layer(twin).features, sparse.SparseTensor(*parts)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        layer(x)
+    assert torch.equal(layer(x).features, expected)
+
+
+@torch.no_grad()
+def test_a_cuda_graph_replays_layers_whose_maps_exist():
+    layer, x = sparse.Conv3d(3, 3, 3, 2, device="cuda"), scene()
+    x = sparse.SparseTensor(x.features.cuda(), x.indices.cuda(), x.spatial_shape, 2)
+    layer(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = layer(x)
+    x.features.normal_()
+    graph.replay()
+    assert torch.equal(y.features, layer(x).features)
+
+
 def test_indices_overwritten_behind_torchs_back_stop_the_card():
     script = """
 import torch

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from compat.spconv_adapter.support import on_a_line, results, scene, small_unet
+from compat.spconv_adapter.support import afresh, on_a_line, results, scene, small_unet
 from pumice.compat._spconv import pytorch as spconv
 from sparse.devices import on_cuda
 from sparse.waits import waits_of
@@ -23,6 +23,29 @@ def test_checking_the_indices_and_counting_the_output_share_a_wait(kind):
 def test_a_network_waits_once_a_level():
     network, x = small_unet(), scene(rows=30)
     assert [waits_of(results, network, x)[0] for _ in range(2)] == [3, 0]
+
+
+@on_cuda
+@pytest.mark.parametrize("stem", [1, 3])
+def test_inference_mode_waits_no_more(stem):
+    network = spconv.SparseSequential(spconv.SubMConv3d(3, 3, stem), small_unet())
+    x, others = scene(rows=30), scene(rows=30).indices
+    with torch.inference_mode():
+        x = afresh(x)
+        assert waits_of(lambda: network(x).dense())[0] == 3
+        x.indices.copy_(others)
+        y = network(x)
+        y.indices[:, 0] = 1 - y.indices[:, 0]
+        assert torch.equal(y.dense(), network(afresh(x)).dense().flip(0))
+
+
+@on_cuda
+def test_a_batch_size_on_the_device_is_read_once():
+    x = scene(rows=30)
+    count, x = waits_of(
+        spconv.SparseConvTensor, x.features, x.indices, x.spatial_shape, x.indices[:, 0].max() + 1
+    )
+    assert (count, waits_of(small_unet(), x)[0]) == (1, 3)
 
 
 @on_cuda

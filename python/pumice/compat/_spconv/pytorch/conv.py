@@ -101,8 +101,9 @@ class SparseConvolution(WindowLayer):
         self, input: SparseConvTensor, add_input: SparseConvTensor | None = None
     ) -> SparseConvTensor:
         if self.conv1x1:
-            self._check(input)
-            output, features = input, self._pointwise(input.features)
+            sites = self._check(input)
+            output, features = input.shadow_copy(), self._pointwise(input.features)
+            output.indices = sites.hand_on(input.indices)
         else:
             map, output = self._plan_inverse(input) if self.inverse else self._plan(input)
             algorithm = _ALGORITHMS[input.force_algo or self.algo]

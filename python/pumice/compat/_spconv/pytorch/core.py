@@ -1,6 +1,7 @@
 """spconv's tensor. Its users change its parts freely, so each layer checks them on entry."""
 
 import math
+import operator
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from torch import Tensor
 from pumice.compat._spconv.core import ConvAlgo
 from pumice.sparse import _dense
 from pumice.sparse._maps import NeighbourMap
-from pumice.sparse._sites import Sites, Spread, outside_graph
+from pumice.sparse._sites import Sites, Spread, is_on_device, outside_graph
 from pumice.sparse._tensor import merge_duplicates
 from pumice.sparse._window import per_axis
 
@@ -81,7 +82,9 @@ class SparseConvTensor:
         self._features = features
         self.indices = indices
         self.spatial_shape = [int(size) for size in spatial_shape]
-        self.batch_size = batch_size
+        # mmdetection3d passes `coors[-1, 0] + 1`, which each layer would have to wait for.
+        is_remote = isinstance(batch_size, Tensor) and is_on_device(batch_size)
+        self.batch_size = operator.index(batch_size) if is_remote else batch_size
         self.grid = grid
         self.voxel_num = voxel_num
         self.indice_dict = {} if indice_dict is None else indice_dict
@@ -195,7 +198,9 @@ class SparseConvTensor:
         output.indice_dict = dict(self.indice_dict)
         if key is not None and entry is not None:
             output.indice_dict[key] = entry
-        if map.output is not self._checked.sites:
+        if map.output is self._checked.sites:
+            output.indices = map.output.hand_on(self.indices)
+        else:
             output.indices = map.output.copy_of_indices()
             output.spatial_shape = list(map.output.spatial_shape)
             output._checked = _Checked(map.output)
