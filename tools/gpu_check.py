@@ -27,7 +27,11 @@ PART_SECONDS = 470
 REPORTED_LINES = 80
 # The tests of each folder of src/ with kernels. Others need packages that a GPU machine may lack.
 TESTS = {
-    "fp8": ["tests/python/fp8"],
+    "fp8": [
+        "tests/python/fp8",
+        "tests/python/compat/msamp_adapter",
+        "tests/python/distributed/test_fp8_hook.py",
+    ],
     "graph": ["tests/python/graph", "tests/python/sessions"],
     "norm": ["tests/python/nn", "tests/python/compat/apex_adapter"],
     "optim": ["tests/python/optim", "tests/python/compat/bitsandbytes_adapter"],
