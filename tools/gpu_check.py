@@ -23,6 +23,7 @@ ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build/gpu-check"
 CARD_CHECK = BUILD / "tests/cpp/simt/pumice_card_check"
 SCAN = Path(os.environ.get("PUMICE_TEST_DATA", ROOT.parent / "shared/data"), "spconv_scene.npz")
+CONFORMANCE = Path(os.environ.get("CONFORMANCE", ROOT.parent / "shared/conformance"), "run")
 PART_SECONDS = 470
 REPORTED_LINES = 80
 # The tests of each folder of src/ with kernels. Others need packages that a GPU machine may lack.
@@ -167,6 +168,12 @@ def bench(part: Part, family: str) -> None:
     part.run(sys.executable, "-m", "pumice", "bench", family, *where, "--json", part.file("json"))
 
 
+def conformance(part: Part) -> None:
+    """spconv's own test, which compares each algorithm on the card with the CPU."""
+    part.require_card()
+    part.run(sys.executable, CONFORMANCE, "spconv")
+
+
 def all_parts() -> dict[str, Callable[[Part], None]]:
     families = sorted({kernel.parent.name for kernel in ROOT.glob("src/*/*_cuda.cu")})
     folders = [folder for family in families for folder in TESTS[family]]
@@ -177,6 +184,8 @@ def all_parts() -> dict[str, Callable[[Part], None]]:
         "side-stream": lambda part: pytest(part, *folders, "--side-stream"),
         "huge": lambda part: pytest(part, *folders, *huge_tests(part)),
     }
+    if CONFORMANCE.is_file():
+        parts["conformance-spconv"] = conformance
     for tool in ("memcheck", "racecheck"):
         for family in ("primitives", *families):
             parts[f"{tool}-{family}"] = partial(sanitize, tool=tool, family=family)

@@ -85,6 +85,15 @@ def test_the_sparse_benchmark_gets_the_scan(tool, check, tmp_path, monkeypatch):
         check("--scan", str(tmp_path / "absent.npz"))
 
 
+def test_a_failing_conformance_run_fails_its_part(tool, check, tmp_path, monkeypatch):
+    monkeypatch.setattr(tool, "CONFORMANCE", tmp_path / "run")
+    assert "conformance-spconv" not in tool.all_parts()
+    tool.CONFORMANCE.write_text("import sys; sys.exit(f'no {sys.argv[1]}')")
+    status, report = check("--rehearse", "conformance")
+    assert status == 1
+    assert "no spconv" in report
+
+
 def test_each_family_with_kernels_has_test_folders(tool):
     assert set(tool.TESTS) == {kernel.parent.name for kernel in tool.ROOT.glob("src/*/*_cuda.cu")}
     assert all((tool.ROOT / folder).is_dir() for each in tool.TESTS.values() for folder in each)
