@@ -6,6 +6,8 @@
 #include "sparse/conv_rows.h"
 #include "sparse/conv_tile.h"
 
+// Offsets within a tile fit 32 bits, and 64 would cost registers.
+// NOLINTBEGIN(bugprone-implicit-widening-of-multiplication-result)
 namespace pumice::PUMICE_TARGET {
 namespace {
 
@@ -163,7 +165,7 @@ PUMICE_DEVICE_INLINE std::uint32_t load_lines(const DeviceConvJob& job, std::int
   }
   PUMICE_UNROLL
   for (int distance = warp_size / 2; distance > 0; distance /= 2) {
-    mask |= shuffle_xor(mask, distance);
+    mask |= shuffle(mask, lane_index() ^ distance);
   }
   if (lane_index() == 0) scratch[warp_index()] = as_signed(mask);
   block_barrier();
@@ -246,3 +248,4 @@ void run_pair_lists(const DeviceConvJob& job, Stream stream) {
 }
 
 }  // namespace pumice::PUMICE_TARGET
+// NOLINTEND(bugprone-implicit-widening-of-multiplication-result)

@@ -18,7 +18,7 @@ std::int64_t reserve(std::int64_t& workspace_bytes, std::int64_t bytes) {
 
 template <class T = void>
 T* part_of(const Buffer& workspace, std::int64_t offset) {
-  return static_cast<T*>(static_cast<void*>(static_cast<char*>(workspace.data) + offset));
+  return reinterpret_cast<T*>(static_cast<char*>(workspace.data) + offset);
 }
 
 GroupChannels channels_of(std::int64_t count, const ConvShape& shape) {

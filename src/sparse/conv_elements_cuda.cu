@@ -145,7 +145,7 @@ __global__ void depthwise_gradient_pieces(__grid_constant__ GridConstant<DeviceG
     const bool gives = thread_index() >= half && thread_index() < 2 * half;
     PUMICE_UNROLL
     for (int i = 0; i < Values::size; ++i) {
-      if (gives) shared[i * block_threads] = sums.values[i];
+      if (gives) shared[std::int64_t{i} * block_threads] = sums.values[i];
     }
     block_barrier();
     PUMICE_UNROLL

@@ -6,6 +6,8 @@
 #include "sparse/conv_rows.h"
 #include "sparse/conv_tile.h"
 
+// Offsets within a tile fit 32 bits, and 64 would cost registers.
+// NOLINTBEGIN(bugprone-implicit-widening-of-multiplication-result)
 namespace pumice::PUMICE_TARGET {
 namespace {
 
@@ -114,3 +116,4 @@ void run_weight_gradient(const DeviceGradientJob& job, Stream stream) {
 }
 
 }  // namespace pumice::PUMICE_TARGET
+// NOLINTEND(bugprone-implicit-widening-of-multiplication-result)

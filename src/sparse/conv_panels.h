@@ -9,6 +9,8 @@
 #include "simt/tensor_core.h"
 #include "sparse/conv_device_jobs.h"
 
+// Offsets into shared memory have 32 bits.
+// NOLINTBEGIN(bugprone-implicit-widening-of-multiplication-result)
 namespace pumice::PUMICE_TARGET {
 
 using Piece = Pack<std::uint32_t, piece_bytes / 4>;
@@ -222,3 +224,4 @@ class ExactProduct {
 };
 
 }  // namespace pumice::PUMICE_TARGET
+// NOLINTEND(bugprone-implicit-widening-of-multiplication-result)

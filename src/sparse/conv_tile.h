@@ -12,6 +12,8 @@
 #include "simt/executor/tally.h"
 #endif
 
+// Offsets into shared memory have 32 bits.
+// NOLINTBEGIN(bugprone-implicit-widening-of-multiplication-result)
 namespace pumice::PUMICE_TARGET {
 
 constexpr int stage_count = 3;
@@ -23,7 +25,7 @@ PUMICE_DEVICE_INLINE void fetch_piece(Piece* to, const Piece* rows, std::uint32_
                                       std::int32_t row, CallSite site = CallSite::here()) {
   // A 64-bit product of 32-bit factors is one instruction.
   const std::uint64_t offset = std::uint64_t{as_unsigned(max(row, 0))} * pitch;
-  copy_async<piece_bytes>(to, static_cast<const char*>(static_cast<const void*>(rows)) + offset,
+  copy_async<piece_bytes>(to, reinterpret_cast<const char*>(rows) + offset,
                           row < 0 ? 0 : piece_bytes, site);
 }
 
@@ -66,7 +68,7 @@ struct ConvTile {
 template <class Math, Depth depth, class Fetch>
 PUMICE_DEVICE_INLINE void multiply_tile(PanelSums (&sums)[2], const ConvTile& tile, int steps,
                                         Fetch fetch) {
-  Piece* const stages = shared_memory<Piece>();
+  auto* const stages = shared_memory<Piece>();
   const int right = tile.left_panels * panel_pieces;
   using Product = std::conditional_t<Math::on_tensor_cores, TensorCoreProduct<Math, depth>,
                                      ExactProduct<depth>>;
@@ -95,3 +97,4 @@ PUMICE_DEVICE_INLINE void multiply_tile(PanelSums (&sums)[2], const ConvTile& ti
 }
 
 }  // namespace pumice::PUMICE_TARGET
+// NOLINTEND(bugprone-implicit-widening-of-multiplication-result)

@@ -50,6 +50,7 @@ def load_scan(path: str) -> Scan:
     except (
         EOFError,
         ImportError,
+        IndexError,
         KeyError,
         OSError,
         TypeError,

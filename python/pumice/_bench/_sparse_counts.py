@@ -137,7 +137,7 @@ def _ceil(value: int, divisor: int) -> int:
 
 
 def _rounded(values: Tensor, multiple: int) -> Tensor:
-    return values + -values % multiple
+    return values + values.neg().remainder(multiple)
 
 
 def _in_runs(present: Tensor, length: int) -> Tensor:

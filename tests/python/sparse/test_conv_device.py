@@ -70,7 +70,8 @@ def test_the_adapter_obeys_spconvs_switch_for_tf32(device, monkeypatch):
 @on_cuda_kernels
 @pytest.mark.parametrize(
     ("dtype", "kernel", "groups", "sorts"),
-    [(torch.float16, 5, 1, 1), (torch.float32, 5, 1, 2), (torch.float32, 3, 1, 1), (torch.float16, 5, 4, 0)],
+    [(torch.float16, 5, 1, 1), (torch.float32, 5, 1, 2), (torch.float32, 3, 1, 1),
+     (torch.float16, 5, 4, 0)],
 )  # fmt: skip
 def test_the_default_algorithm(device, monkeypatch, dtype, kernel, groups, sorts):
     calls, sort = [], _C.sparse_sort_by_mask
