@@ -181,13 +181,15 @@ __global__ void __launch_bounds__(tile_threads)
   store_transposed(job, place.tile, shared_codes, packs_transposed);
 }
 
+// Plain decoding has its own copy, which needs half the registers.
+template <bool one_term>
 __global__ void __launch_bounds__(tile_threads)
     sum_kernel(__grid_constant__ GridConstant<SumJob> job, CastGrid grid) {
   const TilePlace place(job.first, grid);
   ThreadValues sum = {};
   ThreadValues x = {};
   PUMICE_NO_UNROLL
-  for (std::int64_t term = 0; term < job.terms; ++term) {
+  for (std::int64_t term = 0; term < (one_term ? 1 : job.terms); ++term) {
     load_tile(job.first, static_cast<const char*>(job.first.data) + (term * job.term_bytes), place,
               x);
     const float* const scales = job.scales + (term * job.first.rows) + place.tile.row;
@@ -261,7 +263,8 @@ void run_sum(const SumJob& job, Stream stream) {
   CastGrid grid = grid_for(job.first, false, {job.output});
   const int group_bytes = group_size * bytes_of(job.first.encoding);
   if (job.terms > 1 && job.term_bytes % group_bytes != 0) grid.aligned = false;
-  launch("dequantize", sum_kernel, shape_for(job.first, grid, 0), stream, job, grid);
+  auto* const kernel = job.terms == 1 ? &sum_kernel<true> : &sum_kernel<false>;
+  launch("dequantize", kernel, shape_for(job.first, grid, 0), stream, job, grid);
 }
 
 void run_record(float* history, std::int64_t window, const float* amax, Stream stream) {

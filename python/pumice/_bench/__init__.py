@@ -5,5 +5,6 @@ A family joins by adding a module here, named after it, with a function
     def cases(settings: Settings) -> Iterator[Case | Count]
 
 that allocates nothing itself. `_case.py` defines the types, and `optim.py` is an example. Modules
-whose names start with an underscore are the harness.
+whose names start with an underscore are the harness. A family may also have
+`conclusion(records, settings)`, for a last line under the table.
 """

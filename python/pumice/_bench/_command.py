@@ -51,6 +51,7 @@ def run_benchmarks(
         records.append(_report.summarize(family, case, outcomes, bandwidth, rate))
         print(f"\n{_report.format_case(records[-1])}", flush=True)
         gc.collect()  # optimizers and graphs hold their tensors in reference cycles
+    _print_conclusions(records, settings)
 
     if json_path is not None:
         report = {
@@ -66,6 +67,14 @@ def run_benchmarks(
         finally:
             partial.unlink(missing_ok=True)
     return all(record["pumice"]["status"] == "ok" for record in records)
+
+
+def _print_conclusions(records: Sequence[_report.Record], settings: Settings) -> None:
+    for family in dict.fromkeys(record["family"] for record in records):
+        module = importlib.import_module(f"{_bench.__name__}.{family}")
+        own = [record for record in records if record["family"] == family]
+        if hasattr(module, "conclusion") and (text := module.conclusion(own, settings)):
+            print(f"\n{family}: {text}", flush=True)
 
 
 def _require_writable(path: Path) -> None:
