@@ -10,6 +10,7 @@
 //   read(stored), write(x, inverse)    one lane; `read` leaves the scale to the caller
 //   load(from), store(to, x, inverse)  on CPU targets, one vector and four vectors
 // The 8-bit formats also convert between floats and codes held in integer lanes.
+// `in_range` promises that x is finite and will not saturate, which saves the checks.
 #pragma once
 
 #include "formats/floating.h"
@@ -44,15 +45,15 @@ struct ScaledRange {
     return select(bits == 0, one, select(is_non_finite(amax), one, scale));
   }
 
-  template <class F, class Inverse>
-  static PUMICE_INLINE F saturated(F x, Inverse inverse) {
+  template <class F>
+  static PUMICE_INLINE F saturated(F x, float inverse) {
     const UInt<F> nan = select(is_non_finite(x), broadcast<UInt<F>>(0x7FFFE000U), UInt<F>{});
     return with_sign_bit_of(from_bits(to_bits(clamped_magnitude(x, inverse)) | nan), x);
   }
 
  protected:
-  template <class F, class Inverse>
-  static PUMICE_INLINE F clamped_magnitude(F x, Inverse inverse) {
+  template <class F>
+  static PUMICE_INLINE F clamped_magnitude(F x, float inverse) {
     return min(abs(x) * inverse, broadcast<F>(largest));
   }
 };
@@ -75,19 +76,20 @@ struct Float8 : ScaledRange<largest_value> {
                      (as_unsigned(code ^ magnitude) << 24));
   }
 
-  // Rounds to nearest even. `inverse` is a float or an F.
-  template <class F, class Inverse>
-  static PUMICE_INLINE Int<F> encode(F x, Inverse inverse) {
-    const F magnitude = Float8::clamped_magnitude(x, inverse);
-    const UInt<F> binade = as_unsigned(
-        max(as_signed(to_bits(magnitude)) & infinity_bits,
-            broadcast<Int<F>>(static_cast<std::int32_t>(smallest_normal_bits))));
+  // Rounds to nearest even.
+  template <bool in_range = false, class F>
+  static PUMICE_INLINE Int<F> encode(F x, float inverse) {
+    const F magnitude = in_range ? abs(x) * inverse : Float8::clamped_magnitude(x, inverse);
+    const UInt<F> binade =
+        as_unsigned(max(as_signed(to_bits(magnitude)) & infinity_bits,
+                        broadcast<Int<F>>(static_cast<std::int32_t>(smallest_normal_bits))));
     // Floats next to `rounder` are as far apart as this binade's codes, so the addition rounds.
-    const UInt<F> rounder = binade + (std::uint32_t{dropped} << 23);
-    const UInt<F> steps = to_bits(magnitude + from_bits(rounder)) - rounder;
-    const UInt<F> code = steps + ((binade - smallest_normal_bits) >> dropped);
-    const UInt<F> nan = select(is_non_finite(x), broadcast<UInt<F>>(0x7FU), UInt<F>{});
-    return as_signed(code | nan | ((to_bits(x) >> 24) & 0x80U));
+    // The rounder's lowest bits count the codes of the binades below.
+    const UInt<F> rounder = binade + (binade >> dropped) +
+                            ((std::uint32_t{dropped} << 23) - (smallest_normal_bits >> dropped));
+    UInt<F> code = to_bits(magnitude + from_bits(rounder)) & 0x7FU;
+    if constexpr (!in_range) code |= select(is_non_finite(x), broadcast<UInt<F>>(0x7FU), UInt<F>{});
+    return as_signed(code | ((to_bits(x) & sign_bit) >> 24));
   }
 
   static PUMICE_INLINE float read(Storage stored) { return decode<float>(stored); }
@@ -98,9 +100,11 @@ struct Float8 : ScaledRange<largest_value> {
   static PUMICE_INLINE Floats load(const Storage* from) {
     return decode<Floats>(load_widened(from));
   }
+  template <bool in_range = false>
   static PUMICE_INLINE void store(Storage* to, const Floats (&x)[4], float inverse) {
-    const Ints codes[4] = {encode(x[0], inverse), encode(x[1], inverse), encode(x[2], inverse),
-                           encode(x[3], inverse)};
+    Ints codes[4];
+    PUMICE_UNROLL
+    for (int i = 0; i < 4; ++i) codes[i] = encode<in_range>(x[i], inverse);
     store_narrowed(to, codes);
   }
 #endif
@@ -125,9 +129,12 @@ struct ScaledFloat16 : ScaledRange<65504> {
   }
 #ifdef PUMICE_VECTOR_TARGET
   static PUMICE_INLINE Floats load(const Storage* from) { return Float16::load(from); }
+  template <bool in_range = false>
   static PUMICE_INLINE void store(Storage* to, const Floats (&x)[4], float inverse) {
     PUMICE_UNROLL
-    for (std::int64_t i = 0; i < 4; ++i) Float16::store(to + (i * lanes), saturated(x[i], inverse));
+    for (std::int64_t i = 0; i < 4; ++i) {
+      Float16::store(to + (i * lanes), in_range ? x[i] * inverse : saturated(x[i], inverse));
+    }
   }
 #endif
 };

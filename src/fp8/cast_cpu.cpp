@@ -4,8 +4,11 @@
 namespace pumice::PUMICE_TARGET {
 namespace {
 
-// Each row of the transposed payload gets at least a cache line from a tile.
-constexpr CastTiling square_tiling{64, 256};
+// Each row of the transposed payload gets at least two cache lines from a tile.
+constexpr CastTiling square_tiling{128, 256};
+// A square tile's rows are too short for the processor to prefetch by itself.
+constexpr int rows_ahead = 8;
+constexpr int cache_line = 64;
 
 template <class Body>
 void for_each_tile(const EncodedMatrix& matrix, CastTiling tiling, const Body& body) {
@@ -26,10 +29,19 @@ float input_scale_of(const CastJob& job) {
   return job.input_scale == nullptr ? 1.0F : *job.input_scale;
 }
 
+PUMICE_INLINE void prefetch_row(const EncodedMatrix& matrix, const CastTile& tile, std::int64_t row) {
+  if (matrix.strides.rank != 0 || row >= tile.rows) return;
+  const std::int64_t size = bytes_of(matrix.encoding);
+  const std::int64_t position = ((tile.row + row) * matrix.width) + tile.column;
+  const char* const start = static_cast<const char*>(matrix.data) + (position * size);
+  for (int i = 0; i < tile.columns * size; i += cache_line) __builtin_prefetch(start + i);
+}
+
 void measure_columns(const CastJob& job, const CastTile& tile) {
   alignas(64) float buffer[span_size];
   alignas(64) float largest[square_tiling.columns] = {};
   for (int row = 0; row < tile.rows; ++row) {
+    prefetch_row(job.input, tile, row + rows_ahead);
     for_each_span(job.input, tile, row, [&](std::int64_t position, int, int count) {
       const float* x = read_span(job.input, position, count, input_scale_of(job), buffer);
       for (int i = 0; i < count; i += lanes) {
@@ -83,21 +95,30 @@ PUMICE_INLINE void transpose_square(Storage* to, std::int64_t to_stride, const S
   for (int i = 0; i < side; ++i) memcpy(to + (i * to_stride), &words[i], 8);
 }
 
+// Rows of the result are completed in a buffer, since in memory they often share a cache set.
+// What the last squares read beyond the tile stays in that buffer.
 template <class Storage>
 void write_transposed(const CastJob& job, const CastTile& tile, const Storage* codes) {
   constexpr int side = 8 / sizeof(Storage);
   constexpr std::int64_t pitch = square_tiling.columns;
   const std::int64_t stride = job.input.rows;
   Storage* const to = static_cast<Storage*>(job.transposed) + (tile.column * stride) + tile.row;
+  alignas(64) Storage lines[side][square_tiling.rows];
   for (int column = 0; column < tile.columns; column += side) {
-    const int columns = min(side, tile.columns - column);
-    int row = 0;
-    for (; columns == side && row + side <= tile.rows; row += side) {
-      transpose_square(to + (column * stride) + row, stride, codes + (row * pitch) + column);
+    for (int i = column + side; i < min(column + (2 * side), tile.columns); ++i) {
+      for (int row = 0; row < tile.rows; row += cache_line / sizeof(Storage)) {
+        __builtin_prefetch(to + (i * stride) + row, 1);
+      }
     }
-    for (; row < tile.rows; ++row) {
-      for (int i = column; i < column + columns; ++i) {
-        to[(i * stride) + row] = codes[(row * pitch) + i];
+    for (int row = 0; row < tile.rows; row += side) {
+      transpose_square(&lines[0][0] + row, square_tiling.rows, codes + (row * pitch) + column);
+    }
+    for (int i = 0; i < min(side, tile.columns - column); ++i) {
+      Storage* const line = to + ((column + i) * stride);
+      if (tile.rows == square_tiling.rows) {
+        memcpy(line, lines[i], sizeof lines[i]);
+      } else {
+        memcpy(line, lines[i], tile.rows * sizeof(Storage));
       }
     }
   }
@@ -111,12 +132,13 @@ float scale_from(std::int32_t amax_bits) {
 // Encodes into `codes`, and from there fills the outputs that are not transposed.
 template <class Format>
 void cast_span(const CastJob& job, const float* x, std::int64_t position, int count, float scale,
-               typename Format::Storage* codes) {
+               bool in_range, typename Format::Storage* codes) {
   using Storage = typename Format::Storage;
   auto* const payload = static_cast<Storage*>(job.payload);
   const bool direct = payload != nullptr && job.transposed == nullptr && count % span_step == 0;
   if (direct) codes = payload + position;
-  encode_span<Format>(codes, x, count, inverse_of_power(scale));
+  const auto encode = in_range ? encode_span<Format, true> : encode_span<Format, false>;
+  encode(codes, x, count, inverse_of_power(scale));
   if (payload != nullptr && !direct) memcpy(payload + position, codes, count * sizeof(Storage));
   if (job.rounded != nullptr) {
     alignas(64) float buffer[span_size];
@@ -144,6 +166,9 @@ void cast(const CastJob& job, const CastTile& tile, std::int32_t delayed_bits) {
       amax_bits = job.amax_bits[job.scaling == Scaling::row ? tile.row + row : 0];
     }
     const float scale = scale_from<Format>(amax_bits);
+    const bool in_range =
+        job.measures && delayed_bits == 0 && !by_column && amax_bits < infinity_bits;
+    if (tile.columns <= square_tiling.columns) prefetch_row(job.input, tile, row + rows_ahead);
     auto* const row_codes = codes + (job.transposed == nullptr ? 0 : row * square_tiling.columns);
     for_each_span(job.input, tile, static_cast<int>(row), [&](std::int64_t at, int, int count) {
       const float* x = read_span(job.input, at, count, input_scale_of(job), buffer);
@@ -154,7 +179,7 @@ void cast(const CastJob& job, const CastTile& tile, std::int32_t delayed_bits) {
         }
         x = buffer;
       }
-      cast_span<Format>(job, x, at, count, scale, row_codes);
+      cast_span<Format>(job, x, at, count, scale, in_range, row_codes);
     });
   }
   if (delayed_bits != 0) raise_to(job.amax_bits, reduce_max(largest));

@@ -63,13 +63,13 @@ inline void write_span(void* output, DType dtype, std::int64_t position, const f
   });
 }
 
-template <class Format>
+template <class Format, bool in_range>
 void encode_span(typename Format::Storage* to, const float* values, int count, float inverse) {
   for (int i = 0; i < count; i += span_step) {
     Floats x[4];
     PUMICE_UNROLL
     for (std::int64_t j = 0; j < 4; ++j) x[j] = load(values + i + (j * lanes));
-    Format::store(to + i, x, inverse);
+    Format::template store<in_range>(to + i, x, inverse);
   }
 }
 

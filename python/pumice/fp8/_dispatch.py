@@ -44,11 +44,12 @@ def _handler(func: Any) -> Handler:
     if func in _SPECIAL:
         return _SPECIAL[func]
     if func.namespace == "c10d":
-        return _collective
+        # The end of a transfer between two ranks can be awaited only once, by the caller.
+        return _refuse if func.__name__.startswith(("send", "recv")) else _collective
     if torch.Tag.inplace_view in func.tags:
         return _refuse
     if func._schema.is_mutable:
-        return _in_place
+        return _refuse if func.namespace == "_c10d_functional" else _in_place
     return _view if func.is_view else on_decoded
 
 
@@ -106,7 +107,8 @@ def _copy_out(func: Any, tensor: "ScaledTensor", /, *args: Any, **options: Any) 
 
 
 def _on_parts(func: Any, tensor: "ScaledTensor", /, *args: Any, **kwargs: Any) -> Any:
-    return [func(part, *args, **kwargs) for part in tensor._store.parts()][0]  # noqa: RUF015
+    of_payload, _, _ = (func(part, *args, **kwargs) for part in tensor._store.parts())
+    return of_payload
 
 
 def _copy(func: Any, target: Any, source: Any, non_blocking: bool = False) -> Any:
@@ -143,7 +145,7 @@ def _multiply(func: Any, tensor: Any, factor: Any) -> Any:
     if isinstance(factor, Tensor):
         factor = _decoded(factor).reshape(()).float()
     if func.overloadpacket is aten.div_:
-        factor = torch.as_tensor(factor, dtype=torch.float32, device=None).reciprocal()
+        factor = torch.as_tensor(factor, dtype=torch.float32).reciprocal()
     tensor._store.multiply(factor)
     return tensor
 
@@ -190,8 +192,7 @@ def _collective(func: Any, /, *args: Any, **kwargs: Any) -> Any:
             work.wait()
         return result
 
-    written = [] if func.overloadpacket.__name__ == "send" else [args[0]]
-    return _write_back(func, finish, written, args, kwargs)
+    return _write_back(func, finish, [args[0]], args, kwargs)
 
 
 def _write_back(func: Any, call: Handler, written: list[Any], args: Any, kwargs: Any) -> Any:

@@ -5,6 +5,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    apply_activation_checkpointing,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -116,6 +119,23 @@ def test_fsdp_gathers_low_bit_weights(scaling, dtype, format):
         assert error(output, expected) < torch.finfo(dtype).eps
 
 
+def accumulated_gradient(shard):
+    model = network(Recipe(grad_format=None))
+    model[2].weight.requires_grad_(False)
+    model[2].weight.recast_("e4m3")
+    apply_activation_checkpointing(model, check_fn=lambda module: module is model[0])
+    place = (dist.get_rank(), 2) if shard else ()
+    model = sharded(model) if shard else model
+    for step in range(2):
+        loss_of(model, step, *place).backward()
+    return torch.cat([whole(each.grad) for each in model.parameters() if each.requires_grad])
+
+
+def test_fsdp_with_recomputation_accumulation_and_a_frozen_weight():
+    for gradient in ranks.run(accumulated_gradient, 2, True):
+        assert error(2 * gradient, accumulated_gradient(False)) < 1e-5
+
+
 def save_after_a_step(folder):
     model = sharded(network(Recipe()))
     loss_of(model, 0).backward()
@@ -187,6 +207,8 @@ def collectives():
     summed, sent = (fp8.quantize(torch.full((3,), 1000.0**rank), "float16") for _ in range(2))
     dist.all_reduce(summed, async_op=True).wait()
     dist.broadcast(sent, 1)
+    with pytest.raises(RuntimeError, match="cannot be applied to a ScaledTensor"):
+        dist.irecv(sent, 1 - rank)
     return summed.tolist(), sent.tolist()
 
 
