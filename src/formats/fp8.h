@@ -6,6 +6,7 @@
 // Each format offers, over one lane or a vector:
 //   scale_for(amax)                    see `ScaledRange`
 //   saturated(x, inverse)              the scaled value before it is rounded
+//   rounded(x, inverse)                and after, without a code being made
 // and, on storage:
 //   read(stored), write(x, inverse)    one lane; `read` leaves the scale to the caller
 //   load(from), store(to, x, inverse)  on CPU targets, one vector and four vectors
@@ -80,16 +81,22 @@ struct Float8 : ScaledRange<largest_value> {
   template <bool in_range = false, class F>
   static PUMICE_INLINE Int<F> encode(F x, float inverse) {
     const F magnitude = in_range ? abs(x) * inverse : Float8::clamped_magnitude(x, inverse);
-    const UInt<F> binade =
-        as_unsigned(max(as_signed(to_bits(magnitude)) & infinity_bits,
-                        broadcast<Int<F>>(static_cast<std::int32_t>(smallest_normal_bits))));
-    // Floats next to `rounder` are as far apart as this binade's codes, so the addition rounds.
+    const UInt<F> binade = binade_of(magnitude);
     // The rounder's lowest bits count the codes of the binades below.
-    const UInt<F> rounder = binade + (binade >> dropped) +
-                            ((std::uint32_t{dropped} << 23) - (smallest_normal_bits >> dropped));
+    const UInt<F> rounder =
+        binade + (binade >> dropped) + (to_rounder - (smallest_normal_bits >> dropped));
     UInt<F> code = to_bits(magnitude + from_bits(rounder)) & 0x7FU;
     if constexpr (!in_range) code |= select(is_non_finite(x), broadcast<UInt<F>>(0x7FU), UInt<F>{});
     return as_signed(code | ((to_bits(x) & sign_bit) >> 24));
+  }
+
+  template <class F>
+  static PUMICE_INLINE F rounded(F x, float inverse) {
+    // x - x is NaN where x is not finite, and zero elsewhere.
+    // NOLINTNEXTLINE(misc-redundant-expression)
+    const F magnitude = Float8::clamped_magnitude(x, inverse) + (x - x);
+    const F rounder = from_bits(binade_of(magnitude) + to_rounder);
+    return with_sign_bit_of((magnitude + rounder) - rounder, x);
   }
 
   static PUMICE_INLINE float read(Storage stored) { return decode<float>(stored); }
@@ -114,6 +121,15 @@ struct Float8 : ScaledRange<largest_value> {
   static constexpr std::uint32_t bias = (1U << (6 - mantissa_bits)) - 1;
   static constexpr std::uint32_t bias_bits = (127 - bias) << 23;
   static constexpr std::uint32_t smallest_normal_bits = bias_bits + (1U << 23);
+  // Added to a binade's bits, gives a float whose neighbours are as far apart as that binade's
+  // codes. So adding that float rounds.
+  static constexpr std::uint32_t to_rounder = std::uint32_t{dropped} << 23;
+
+  template <class F>
+  static PUMICE_INLINE UInt<F> binade_of(F magnitude) {
+    return as_unsigned(max(as_signed(to_bits(magnitude)) & infinity_bits,
+                           broadcast<Int<F>>(static_cast<std::int32_t>(smallest_normal_bits))));
+  }
 };
 
 using E4M3 = Float8<3, 448, 0x7F>;
@@ -122,6 +138,11 @@ using E5M2 = Float8<2, 57344, 0x7C>;
 // For stochastic rounding, pass `saturated` through Float16::stochastic.
 struct ScaledFloat16 : ScaledRange<65504> {
   using Storage = std::uint16_t;
+
+  template <class F>
+  static PUMICE_INLINE F rounded(F x, float inverse) {
+    return Float16::nearest(saturated(x, inverse));
+  }
 
   static PUMICE_INLINE float read(Storage stored) { return Float16::decode(stored); }
   static PUMICE_INLINE Storage write(float x, float inverse) {

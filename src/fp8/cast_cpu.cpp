@@ -29,7 +29,8 @@ float input_scale_of(const CastJob& job) {
   return job.input_scale == nullptr ? 1.0F : *job.input_scale;
 }
 
-PUMICE_INLINE void prefetch_row(const EncodedMatrix& matrix, const CastTile& tile, std::int64_t row) {
+PUMICE_INLINE void prefetch_row(const EncodedMatrix& matrix, const CastTile& tile,
+                                std::int64_t row) {
   if (matrix.strides.rank != 0 || row >= tile.rows) return;
   const std::int64_t size = bytes_of(matrix.encoding);
   const std::int64_t position = ((tile.row + row) * matrix.width) + tile.column;
@@ -129,23 +130,29 @@ float scale_from(std::int32_t amax_bits) {
   return Format::scale_for(from_bits(as_unsigned(amax_bits)));
 }
 
-// Encodes into `codes`, and from there fills the outputs that are not transposed.
+// Encodes into `codes`, for the transposed payload, and into the other.
 template <class Format>
-void cast_span(const CastJob& job, const float* x, std::int64_t position, int count, float scale,
-               bool in_range, typename Format::Storage* codes) {
+void write_payload(const CastJob& job, const float* x, std::int64_t position, int count,
+                   float scale, bool in_range, typename Format::Storage* codes) {
   using Storage = typename Format::Storage;
   auto* const payload = static_cast<Storage*>(job.payload);
-  const bool direct = payload != nullptr && job.transposed == nullptr && count % span_step == 0;
-  if (direct) codes = payload + position;
+  if (payload == nullptr && job.transposed == nullptr) return;
+  const bool direct = job.transposed == nullptr && count % span_step == 0;
   const auto encode = in_range ? encode_span<Format, true> : encode_span<Format, false>;
-  encode(codes, x, count, inverse_of_power(scale));
+  encode(direct ? payload + position : codes, x, count, inverse_of_power(scale));
   if (payload != nullptr && !direct) memcpy(payload + position, codes, count * sizeof(Storage));
-  if (job.rounded != nullptr) {
-    alignas(64) float buffer[span_size];
-    float* const rounded = staging_for(job.rounded, job.rounded_dtype, position, count, buffer);
-    widen_span(encoding_of(job.format), rounded, codes, count, scale);
-    write_span(job.rounded, job.rounded_dtype, position, rounded, count);
+}
+
+template <class Format>
+void write_rounded(const CastJob& job, const float* x, std::int64_t position, int count,
+                   float scale) {
+  alignas(64) float buffer[span_size];
+  float* const rounded = staging_for(job.rounded, job.rounded_dtype, position, count, buffer);
+  const float inverse = inverse_of_power(scale);
+  for (int i = 0; i < count; i += lanes) {
+    store(rounded + i, Format::rounded(load(x + i), inverse) * scale);
   }
+  write_span(job.rounded, job.rounded_dtype, position, rounded, count);
 }
 
 // With `delayed_bits` the scale is known already, and the tile is measured on the way.
@@ -179,7 +186,8 @@ void cast(const CastJob& job, const CastTile& tile, std::int32_t delayed_bits) {
         }
         x = buffer;
       }
-      cast_span<Format>(job, x, at, count, scale, in_range, row_codes);
+      write_payload<Format>(job, x, at, count, scale, in_range, row_codes);
+      if (job.rounded != nullptr) write_rounded<Format>(job, x, at, count, scale);
     });
   }
   if (delayed_bits != 0) raise_to(job.amax_bits, reduce_max(largest));

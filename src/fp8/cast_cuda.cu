@@ -158,10 +158,11 @@ __global__ void __launch_bounds__(tile_threads)
       scale = scale_at<Format>(job, row);
       if (place.tile.column + place.column(step) == 0) job.scale[row] = scale;
     }
-    Storage codes[group_size];
-    PUMICE_UNROLL
-    for (int i = 0; i < group_size; ++i) {
-      codes[i] = Format::write(x[step][i], inverse_of_power(scale));
+    const float inverse = inverse_of_power(scale);
+    Storage codes[group_size] = {};
+    if (job.payload != nullptr || job.transposed != nullptr) {
+      PUMICE_UNROLL
+      for (int i = 0; i < group_size; ++i) codes[i] = Format::write(x[step][i], inverse);
     }
     if (job.payload != nullptr) {
       store_group(job.payload, place.position(step), codes, place.count(step), place.packed);
@@ -172,7 +173,7 @@ __global__ void __launch_bounds__(tile_threads)
     }
     if (job.rounded != nullptr) {
       PUMICE_UNROLL
-      for (int i = 0; i < group_size; ++i) x[step][i] = Format::read(codes[i]) * scale;
+      for (float& value : x[step]) value = Format::rounded(value, inverse) * scale;
       store_floats(job.rounded, job.rounded_dtype, place, step, x[step]);
     }
   }

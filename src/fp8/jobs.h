@@ -52,7 +52,7 @@ struct CastJob {
 struct SumJob {
   EncodedMatrix first;
   std::int64_t terms = 1;
-  std::int64_t term_bytes = 0;  // from one term to the next
+  std::int64_t term_bytes = 0;    // from one term to the next
   const float* scales = nullptr;  // [terms, rows]
   float factor = 1;
   void* output = nullptr;

@@ -151,11 +151,11 @@ class _Step:
 
         def in_pumice() -> Trial:
             model = fp8.convert(self._model())
-            return trial(model, fp8.AdamW(model.parameters(), 1e-4, eps=1e-12))
+            return trial(model, fp8.AdamW(model.parameters(), 1e-3, eps=1e-12))
 
         def in_torch() -> Trial:
             model = self._model()
-            return trial(model, torch.optim.AdamW(model.parameters(), 1e-4, eps=1e-12, fused=True))
+            return trial(model, torch.optim.AdamW(model.parameters(), 1e-3, eps=1e-12, fused=True))
 
         peer = "torch bf16" if self.device == "cuda" else "torch fp32"
         return [Contender("pumice", in_pumice), Contender(peer, in_torch)]

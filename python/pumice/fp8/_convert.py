@@ -1,6 +1,7 @@
 """Moves a model's linear layers to FP8, and its state back to ordinary tensors."""
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -59,6 +60,9 @@ def convert(
     for layer, replacement in layers.items():
         layer.__class__ = replacement
         Layer._adopt(layer, recipe)  # type: ignore[arg-type]
+    for module in model.modules():
+        if any(_is_from_transformers(kind, "PreTrainedModel") for kind in type(module).__mro__):
+            vars(module)["save_pretrained"] = functools.partial(_save_pretrained, module)
     return model
 
 
@@ -68,17 +72,34 @@ def export_state_dict(model: Module) -> dict[str, Any]:
     for prefix, module in model.named_modules(remove_duplicate=False):
         for name in HISTORIES if isinstance(module, Layer) else ():
             state.pop(f"{prefix}.{name}" if prefix else name, None)
-    decoded: dict[object, torch.Tensor] = {}
+    return _decoded(state)
+
+
+def _decoded(state: dict[str, Any]) -> dict[str, Any]:
+    """Tied weights stay one tensor."""
+    result = copy.copy(state)
+    seen: dict[object, torch.Tensor] = {}
     for name, value in state.items():
         if isinstance(value, ScaledTensor):
-            if value._store not in decoded:
-                decoded[value._store] = value.dequantize()
-            state[name] = decoded[value._store]
-    return state
+            key = (value._store, value.shape, value.stride(), value.storage_offset())
+            if key not in seen:
+                seen[key] = value.detach().dequantize()
+            result[name] = seen[key]
+    return result
+
+
+def _save_pretrained(model: Any, *args: Any, state_dict: Any = None, **kwargs: Any) -> Any:
+    """Trainer saves through this method, and safetensors takes only ordinary tensors."""
+    state = export_state_dict(model) if state_dict is None else _decoded(state_dict)
+    return type(model).save_pretrained(model, *args, state_dict=state, **kwargs)
+
+
+def _is_from_transformers(kind: type, name: str) -> bool:
+    return kind.__name__ == name and kind.__module__.startswith("transformers.")
 
 
 def _is_conv1d(kind: type) -> bool:
-    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+    return _is_from_transformers(kind, "Conv1D")
 
 
 def _is_linear(module: Module) -> bool:

@@ -141,7 +141,8 @@ TEST(ScaledCast, DelayedScalingSaturatesButKeepsInfinityVisible) {
       const auto largest = static_cast<float>(format.largest);
       Floats x{-3e38F, infinity, 1};
       Floats history{0, 0};
-      for (Floats amax : {Floats{largest / 4}, Floats{1}}) record_amax(buffer(history), buffer(amax));
+      for (Floats amax : {Floats{largest / 4}, Floats{1}})
+        record_amax(buffer(history), buffer(amax));
       Floats amax(1);
       Floats scale(1);
       Floats values(3);

@@ -30,6 +30,10 @@ def test_every_bit_pattern_in_range_casts_as_in_torch(device, dtype, format):
     assert result.scale.item() == 1
     assert torch.equal(result.payload.cpu().view(torch.uint8), expected.view(torch.uint8))
     assert torch.equal(result.float().cpu().view(torch.int32), expected.float().view(torch.int32))
+    rounded = torch.empty(x.shape, device=device)
+    source = _kernels.Encoded(x.to(device))
+    _kernels.cast_into(source, format, known_amax=result.amax, rounded=rounded)
+    assert torch.equal(rounded.cpu().view(torch.int32), expected.float().view(torch.int32))
 
 
 @pytest.mark.parametrize("format", ["e4m3", "e5m2"])

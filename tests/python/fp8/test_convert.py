@@ -132,6 +132,6 @@ def test_gpt2_and_its_conv1d(scaling, tmp_path):
     assert model.lm_head.weight is model.transformer.wte.weight
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         assert error(ours.grad, theirs.grad) < 0.2
-    model.save_pretrained(tmp_path, state_dict=fp8.export_state_dict(model))
+    model.save_pretrained(tmp_path)
     loaded = transformers.GPT2LMHeadModel.from_pretrained(tmp_path)
     assert torch.equal(loaded.transformer.h[0].mlp.c_fc.weight, layer.weight.float())

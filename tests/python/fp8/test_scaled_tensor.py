@@ -58,8 +58,12 @@ def test_writes_through_any_view_take_effect(per_row):
             assert torch.equal(view(scaled).float(), view(plain))
             write(view(scaled))
             write(view(plain))
-            assert torch.equal(scaled.float().double(), reference.rounded(plain, "float16", per_row))
-            torch.testing.assert_close(scaled.amax, reference.amax(plain, per_row).float(), rtol=1e-3, atol=0)
+            assert torch.equal(
+                scaled.float().double(), reference.rounded(plain, "float16", per_row)
+            )
+            torch.testing.assert_close(
+                scaled.amax, reference.amax(plain, per_row).float(), rtol=1e-3, atol=0
+            )
             assert scaled._version > version or view is VIEWS[1] or write in WRITES[-2:]
 
 
@@ -97,7 +101,9 @@ def test_other_operations_give_ordinary_tensors():
     with torch.autocast("cpu"):
         assert torch.equal(scaled @ scaled.t(), values @ values.t())
     with torch.inference_mode():
-        assert torch.equal(scaled.t().reshape(-1).to(torch.bfloat16), values.t().flatten().bfloat16())
+        assert torch.equal(
+            scaled.t().reshape(-1).to(torch.bfloat16), values.t().flatten().bfloat16()
+        )
     assert "e4m3" in repr(scaled)
 
 
