@@ -84,12 +84,15 @@ class Layer(torch.nn.Module):
                 return tensor.to(result.device, result.dtype)
             return result
 
-        # torch swaps a subclass's attributes away with its contents.
-        attributes = dict(vars(self.weight))
-        super()._apply(keeping_formats, recurse)  # type: ignore[no-untyped-call]
-        if isinstance(self.weight, ScaledTensor):
-            vars(self.weight).update(attributes | vars(self.weight))
-        return self
+        apply: Callable[..., Any] = super()._apply
+        weight = self._parameters.get("weight")
+        if not isinstance(weight, ScaledTensor) or not _convert_in_place(weight, keeping_formats):
+            return apply(keeping_formats, recurse)
+        self._parameters["weight"] = None
+        try:
+            return apply(keeping_formats, recurse)
+        finally:
+            self._parameters["weight"] = weight
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
@@ -173,6 +176,19 @@ def _blank_conv1d(original: type) -> object:
 def check_recipe(op: str, recipe: object) -> None:
     if not isinstance(recipe, Recipe):
         raise TypeError(f"{op}: expected recipe to be a pumice.fp8.Recipe, got {recipe!r}")
+
+
+@torch.no_grad()
+def _convert_in_place(weight: ScaledTensor, convert: Callable[[Tensor], Tensor]) -> bool:
+    """As torch converts ordinary parameters. Subclasses it swaps, which a weak reference stops."""
+    result = convert(weight)
+    if not isinstance(result, ScaledTensor) or result.is_meta != weight.is_meta:
+        return False
+    if result is not weight:
+        weight.data = result
+    if weight.grad is not None:
+        weight.grad = convert(weight.grad)
+    return True
 
 
 def _is_inside_ddp() -> bool:

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -83,8 +84,10 @@ def test_changing_the_dtype_keeps_the_formats(device, change):
     layer, weight = model[0], model[0].weight
     weight.note = "kept"
     payload, history = weight.payload.clone(), layer.input_history.clone()
+    held = weakref.ref(weight)
     change(model).to(device)
-    assert layer.weight is weight
+    assert layer.weight is held()
+    assert list(layer._parameters) == ["weight", "bias"]
     assert (weight.dtype, weight.grad.format, weight.note) == (layer.bias.dtype, "e4m3", "kept")
     assert torch.equal(weight.payload.cpu(), payload)
     assert torch.equal(layer.input_history.cpu(), history)
