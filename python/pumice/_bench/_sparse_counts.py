@@ -137,13 +137,13 @@ def _ceil(value: int, divisor: int) -> int:
 
 
 def _rounded(values: Tensor, multiple: int) -> Tensor:
-    return values + values.neg().remainder(multiple)
+    return values + -values % multiple
 
 
 def _in_runs(present: Tensor, length: int) -> Tensor:
     """How many are true in each run of columns."""
     padded = torch.nn.functional.pad(present, (0, -present.shape[1] % length))
-    return padded.unflatten(1, (-1, length)).sum(2, dtype=torch.int32)
+    return torch.unflatten(padded, 1, (-1, length)).sum(2, dtype=torch.int32)
 
 
 def _depth(dtype: torch.dtype) -> int:

@@ -26,7 +26,7 @@ def submanifold_conv(
     """
     window = _window("submanifold_conv", input, weight, 1, 0, dilation)
     map = _maps.submanifold_map(input._sites(), window)
-    return input.with_features(
+    return input._with_result(
         convolve(input.features, weight.movedim(1, -1), bias, map, groups, algorithm)
     )
 
@@ -98,7 +98,7 @@ def inverse_conv(
     window = _window("inverse_conv", input, weight, stride, padding, dilation)
     check_sparse("inverse_conv", "like", like, len(window.kernel))
     map = _maps.inverse_map(input._sites(), like._sites(), window)
-    return like.with_features(_transposed(input, weight, bias, map, groups, algorithm))
+    return like._with_result(_transposed(input, weight, bias, map, groups, algorithm))
 
 
 def check_output_padding(op: str, output_padding: PerAxis, window: Window) -> tuple[int, ...]:

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pumice import _C
 from pumice.sparse import _ops  # noqa: F401  (registers the operators)
 from pumice.sparse._maps import Algorithm, NeighbourMap, Route, check_algorithm
-from pumice.sparse._sites import outside_graph
+from pumice.sparse._sites import is_on_device, outside_graph
 
 _OP = "sparse_conv"
 # So few taps have so few masks that most tiles of a sorted table hold just one.
@@ -54,7 +53,7 @@ def convolve_groups(
         dtype = torch.get_autocast_dtype(device)
         features, weight = _autocast(features, dtype), _autocast(weight, dtype)
         bias = None if bias is None else _autocast(bias, dtype)
-    on_device = features.is_cuda or _C.cpu_backend() == "simt"
+    on_device = is_on_device(features)
     tf32 = on_device and (allow_tf32 or torch.backends.cuda.matmul.fp32_precision == "tf32")
     if algorithm is None:
         # A CPU's tile of a few rows is as fast on gathered pairs, which need no zeros and no sort.
