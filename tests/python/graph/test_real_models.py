@@ -45,7 +45,7 @@ def test_an_export_matches_onnxruntime_before_and_after_fine_tuning(name, tmp_pa
     }
     require_same_as_onnxruntime(model, source, resized, 1e-4)
 
-    optimizer, losses = AdamW(model.parameters(), lr=1e-5), []
+    optimizer, losses = AdamW(model.parameters(), lr=3e-5 if name == "distilgpt2" else 1e-5), []
     for _ in range(4):
         optimizer.zero_grad()
         loss = task.loss(model.train()(**task.inputs))
