@@ -89,6 +89,9 @@ class Model(nn.Module):
         self._paths: dict[str, tuple[str, ...]] = {}
         self._fixed = dict(parsed.stored)
         self._constants: dict[str, Tensor] = {}
+        # In a pipeline: the processes that hold each parameter or buffer, and those not held here.
+        self._holders: dict[str, list[int]] = {}
+        self._absent: set[str] = set()
         # Empty buffers that show what `to` did, even if the model has no weight of their type.
         for index, dtype in enumerate(_FLOATS):
             probe = torch.empty(0, dtype=dtype, device="cpu")
@@ -112,6 +115,7 @@ class Model(nn.Module):
         self, inputs: Mapping[str, Tensor], outputs: Sequence[str] | None = None
     ) -> dict[str, Tensor]:
         """Computes any of the model's tensors, by default its outputs."""
+        self._require_whole()
         outputs = [outputs] if isinstance(outputs, str) else outputs
         names = tuple(self.graph.outputs if outputs is None else outputs)
         self.check_inputs(inputs)
@@ -218,7 +222,15 @@ class Model(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_programs": {}}
 
+    def _require_whole(self) -> None:
+        if self._absent:
+            raise ModelError(
+                f"{min(self._absent)!r} lies in another process of the pipeline; call "
+                "gather_weights() of the session in all of them first"
+            )
+
     def _draft(self, extra: Mapping[str, Tensor]) -> _save.Draft:
+        self._require_whole()
         stored = self._stored()
         for name in extra:
             if name in self.graph.tensors and name not in stored:

@@ -217,6 +217,18 @@ def test_gradients_pass_through_branches_and_loops(flag):
     )
 
 
+def test_batch_norm_with_the_five_outputs_of_old_training_files():
+    text = """(float[5, 2] x) => (float[5, 2] y) {
+        y, mean, var, saved_mean, saved_var = BatchNormalization(x, g, g, m, v) }"""
+    model = graph.load(make(text, 9, g=torch.ones(2), m=torch.zeros(2), v=torch.ones(2)))
+    x = torch.randn(5, 2)
+    assert model(x).shape == (5, 2)
+    results = model.train().run({"x": x}, ["mean", "saved_mean", "saved_var"])
+    require_close(results["mean"], 0.1 * x.mean(0), 1e-5)
+    require_close(results["saved_mean"], x.mean(0), 1e-5)
+    require_close(results["saved_var"], x.var(0, correction=0), 1e-5)
+
+
 def test_gradients_reach_statistics_that_the_graph_computes():
     text = """(double[4, 3] x) => (double[4, 3] y) {
         m = ReduceMean<axes = [0], keepdims = 0>(x) v = Exp(m) y = BatchNormalization(x, g, g, m, v)

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pumice.graph._ops.layout import pad_with
-from pumice.graph._ops.registry import FUSED, Kernel, Op, Unsupported, operator
+from pumice.graph._ops.registry import FUSED, Kernel, Op, operator
 from pumice.nn import functional as kernels
 
 
@@ -58,14 +58,16 @@ def layer_norm(op: Op) -> Kernel:
 
 @operator("BatchNormalization", weights=(1, 2), fixed=(3, 4), folds=False)
 def batch_norm(op: Op) -> Kernel:
-    """The module's mode decides, not `training_mode`, since most files are saved for inference."""
+    """The module's mode decides, not `training_mode`, since most files are saved for inference.
+
+    Before opset 14 there are two more outputs: the mean and the variance that were used.
+    """
     eps, momentum = op.get("epsilon", 1e-5), op.get("momentum", 0.9)
     op.choice("spatial", 1)
-    if op.has_output(3) or op.has_output(4):
-        raise Unsupported("the outputs saved_mean and saved_var")
     updates = [name in op.target.statistics for name in op.node.inputs[3:]]
 
     def run(x: Tensor, scale: Tensor, bias: Tensor, *running: Tensor) -> tuple[Tensor, ...]:
+        unchanged = (*running, *running)
         if x.ndim == 1:
             output, *statistics = run(x.unsqueeze(1), scale, bias, *running)
             return output.squeeze(1), *statistics
@@ -74,16 +76,18 @@ def batch_norm(op: Op) -> Kernel:
             gain, shift, mean, variance = (
                 each.view(-1, *[1] * (x.ndim - 2)) for each in (scale, bias, *running)
             )
-            return ((x - mean) * (variance + eps).rsqrt() * gain + shift).to(x.dtype), *running
+            return ((x - mean) * (variance + eps).rsqrt() * gain + shift).to(x.dtype), *unchanged
         mean, variance = (each.detach().to(scale.dtype) for each in running)
         if not op.target.training:
-            return functional.batch_norm(x, mean, variance, scale, bias, False, 0.0, eps), *running
+            return functional.batch_norm(
+                x, mean, variance, scale, bias, False, 0.0, eps
+            ), *unchanged
         mean, variance = torch.zeros_like(mean), torch.zeros_like(variance)
         output = functional.batch_norm(x, mean, variance, scale, bias, True, 1.0, eps)
         # ONNX keeps the biased variance, and torch the unbiased one.
         count = x.numel() // x.shape[1]
         if not count:
-            return output, *running
+            return output, *unchanged
         batch = (mean, variance * ((count - 1) / count))
         with torch.no_grad():
             statistics = [
@@ -93,7 +97,7 @@ def batch_norm(op: Op) -> Kernel:
             for old, new, is_updated in zip(running, statistics, updates, strict=True):
                 if is_updated:
                     old.copy_(new)
-        return output, *statistics
+        return output, *statistics, *batch
 
     return run
 
