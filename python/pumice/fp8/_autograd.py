@@ -73,23 +73,26 @@ class LinearFunction(torch.autograd.Function):
             left, right = grads.transposed, Operand(payload, scale, "e4m3")
             if plan.inputs_first:
                 left, right = right, left
-            product = multiplier.multiply(left, right, wide=weight.dtype == torch.float32)
-            grad_weight = _for_storage(product, weight.dtype, ctx.leaf, plan)
+            grad_weight = _weight_gradient(left, right, weight.dtype, ctx.leaf, plan)
         return grad_x, grad_weight, grad.sum(0) if needs_bias else None, None
 
 
 def _weight_operand(multiplier: Multiplier, weight: Tensor, transposed: bool) -> Operand:
-    operands = multiplier.cast(weight, "e4m3", straight=not transposed, transposed=transposed)
+    operands = multiplier.cast(
+        weight, "e4m3", straight=not transposed, transposed=transposed, brief=True
+    )
     return operands.transposed if transposed else operands.straight
 
 
-def _for_storage(grad: Tensor, dtype: torch.dtype, leaf: Tensor | None, plan: Plan) -> Tensor:
-    if plan.grad_format is None or leaf is None:
-        return grad
-    if leaf.grad is None:
-        store = Store.of(_kernels.cast(grad, plan.grad_format), plan.grad_format)
-        return ScaledGradient._wrap(store, dtype)
-    # Autograd adds this term to the stored sum, so only that sum is rounded.
-    if isinstance(leaf.grad, ScaledTensor):
-        leaf.grad.recast_(plan.accumulation_format)
-    return grad
+def _weight_gradient(
+    left: Operand, right: Operand, dtype: torch.dtype, leaf: Tensor | None, plan: Plan
+) -> Tensor:
+    wide, format = dtype == torch.float32, plan.grad_format
+    if format is not None and leaf is not None:
+        if leaf.grad is None:
+            product = plan.multiplier.multiply(left, right, wide=wide, brief=True)
+            return ScaledGradient._wrap(Store.of(_kernels.cast(product, format), format), dtype)
+        # Autograd adds this term to the stored sum, so only that sum is rounded.
+        if isinstance(leaf.grad, ScaledTensor):
+            leaf.grad.recast_(plan.accumulation_format)
+    return plan.multiplier.multiply(left, right, wide=wide)

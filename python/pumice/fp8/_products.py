@@ -1,6 +1,7 @@
 """Matrix products of FP8 operands: by `torch._scaled_mm`, or of the same values decoded."""
 
 import functools
+import threading
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,10 @@ from pumice.fp8._tensor import ScaledTensor
 
 _FLOAT8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _ALIGNMENT = 16
+# Blocks of these sizes malloc keeps returning to the system, and faulting them in again costs more
+# than casting them. Larger ones get huge pages.
+_REUSED_BYTES = range(2**20, 2**25)
+_thread = threading.local()
 
 
 @functools.cache
@@ -53,8 +58,12 @@ class Multiplier(NamedTuple):
         transposed: bool,
         history: Tensor | None = None,
         keep: bool = False,
+        brief: bool = False,
     ) -> Operands:
-        """Makes only the operands asked for. With `keep` the transposed one has a payload."""
+        """Makes only the operands asked for. With `keep` the transposed one has a payload.
+
+        A `brief` result, here or of `multiply`, lasts only until the next one is made.
+        """
         source = encoded(x)
         if self.per_row:
             other = source._replace(values=source.values.t())
@@ -76,7 +85,7 @@ class Multiplier(NamedTuple):
         if self.native and transposed:
             flipped = new(x.shape[::-1], dtype=torch.uint8)
         if not self.native:
-            rounded = new(x.shape, dtype=self.dtype)
+            rounded = self._room(source.values, x.shape[0], x.shape[1], brief)
         scale, amax = _kernels.cast_into(
             source,
             format,
@@ -91,7 +100,12 @@ class Multiplier(NamedTuple):
         return Operands(first, Operand(flipped, scale, format, _transpose(rounded)), amax)
 
     def multiply(
-        self, left: Operand, right: Operand, bias: Tensor | None = None, wide: bool = False
+        self,
+        left: Operand,
+        right: Operand,
+        bias: Tensor | None = None,
+        wide: bool = False,
+        brief: bool = False,
     ) -> Tensor:
         """left @ right.T + bias. `wide` asks for float32 where that costs no arithmetic."""
         if self.native:
@@ -100,8 +114,20 @@ class Multiplier(NamedTuple):
             return product if bias is None else product.add_(bias)
         first, second = self._decoded(left), self._decoded(right).t()
         if bias is None:
-            return torch.mm(first, second)
+            return torch.mm(
+                first, second, out=self._room(first, len(first), second.shape[1], brief)
+            )
         return torch.addmm(bias.to(self.dtype), first, second)
+
+    def _room(self, like: Tensor, rows: int, columns: int, brief: bool) -> Tensor:
+        size = rows * columns * self.dtype.itemsize
+        if not (brief and like.is_cpu and size in _REUSED_BYTES):
+            return like.new_empty((rows, columns), dtype=self.dtype)
+        scratch: Tensor | None = getattr(_thread, "scratch", None)
+        if scratch is None or len(scratch) < size:
+            with torch.inference_mode(False):
+                scratch = _thread.scratch = torch.empty(size, dtype=torch.uint8, device="cpu")
+        return scratch[:size].view(self.dtype).view(rows, columns)
 
     def _by_rows(self, source: _kernels.Encoded, format: Format) -> Operand:
         payload, scale, _ = _kernels.cast(source, format, per_row=True)

@@ -60,14 +60,16 @@ def test_both_passes_match_the_reference(device, products, scaling, weight_forma
     output = layer(x)
     output.backward(grad)
     expected = reference.linear(x, layer.weight.float(), layer.bias, grad, scaling == "row")
-    assert error(output, expected[0]) < 1e-6
-    assert error(x.grad, expected[1]) < 1e-6
+    # A card's FP8 tensor cores keep about 14 bits of their sums.
+    tolerance = 5e-4 if products and device.type == "cuda" else 1e-6
+    assert error(output, expected[0]) < tolerance
+    assert error(x.grad, expected[1]) < tolerance
     assert error(layer.bias.grad, grad.sum(0)) < 1e-6
     if weight_format is None:
-        assert error(layer.weight.grad, expected[2]) < 1e-6
+        assert error(layer.weight.grad, expected[2]) < tolerance
     else:
         assert layer.weight.grad.format == "e4m3"
-        assert error(layer.weight.grad, reference.rounded(expected[2], "e4m3")) < 1e-4
+        assert error(layer.weight.grad, reference.rounded(expected[2], "e4m3")) < 100 * tolerance
     if products is not None and device.type == "cpu":
         assert products == [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e5m2]
 
@@ -108,6 +110,20 @@ def test_backward_keeps_one_byte_an_input_and_none_if_frozen(products):
     assert saved_bytes() == x.numel() + 4
     layer.requires_grad_(False)
     assert saved_bytes() == 0
+
+
+@pytest.mark.parametrize("grad_format", ["float16", None])
+def test_wide_layers_share_scratch_memory_unharmed(grad_format):
+    layers = [fp8.Linear(512, 512, recipe=Recipe(grad_format=grad_format)) for _ in range(2)]
+    x, grad = torch.randn(4, 512, requires_grad=True), torch.randn(4, 512)
+    with torch.inference_mode():
+        layers[0](x)
+    outputs = [layer(x) for layer in layers]
+    torch.autograd.backward(outputs, [grad, grad * 3])
+    for layer, output, each in zip(layers, outputs, [grad, grad * 3], strict=True):
+        expected = reference.linear(x, layer.weight.float(), layer.bias, each)
+        assert error(output, expected[0]) < 1e-6
+        assert error(layer.weight.grad, expected[2]) < 2**-11
 
 
 def test_accumulation_goes_on_growing():

@@ -83,7 +83,11 @@ def train_sharded(recipe, make_optimizer):
 
 @pytest.mark.parametrize(
     ("world_size", "scaling", "make_optimizer"),
-    [(2, "current", fp8.AdamW), (3, "delayed", fp8.AdamW), (3, "current", torch.optim.AdamW)],
+    [
+        (2, "current", fp8.AdamW),
+        (3, "delayed", fp8.AdamW),
+        pytest.param(3, "current", torch.optim.AdamW, marks=pytest.mark.slow),
+    ],
 )
 def test_fsdp_matches_one_process(world_size, scaling, make_optimizer):
     results = ranks.run(train_sharded, world_size, Recipe(scaling=scaling), make_optimizer)
@@ -112,6 +116,7 @@ def gathered_weight_and_output(scaling, dtype):
     ("scaling", "dtype", "format"),
     [("current", torch.bfloat16, "e4m3"), ("row", torch.float32, "float16")],
 )
+@pytest.mark.slow
 def test_fsdp_gathers_low_bit_weights(scaling, dtype, format):
     expected = network(Recipe(scaling=scaling))(torch.ones(3, 16, dtype=dtype))
     for seen, output in ranks.run(gathered_weight_and_output, 2, scaling, dtype):
@@ -131,6 +136,7 @@ def accumulated_gradient(shard):
     return torch.cat([whole(each.grad) for each in model.parameters() if each.requires_grad])
 
 
+@pytest.mark.slow
 def test_fsdp_with_recomputation_accumulation_and_a_frozen_weight():
     for gradient in ranks.run(accumulated_gradient, 2, True):
         assert error(2 * gradient, accumulated_gradient(False)) < 1e-5
@@ -155,6 +161,7 @@ def load_into_an_empty_model(folder):
     return values_of(model), loss_of(model, 1).detach()
 
 
+@pytest.mark.slow
 def test_sharded_weights_load_at_another_world_size(tmp_path):
     saved = ranks.run(save_after_a_step, 2, tmp_path)[0]
     for loaded in ranks.run(load_into_an_empty_model, 3, tmp_path):

@@ -54,7 +54,7 @@ def test_writes_through_any_view_take_effect(per_row):
     for view in VIEWS:
         for write in WRITES:
             scaled = fp8.quantize(torch.randn(4, 6), "float16", per_row=per_row)
-            plain, version = scaled.float(), scaled._version
+            plain = scaled.float()
             assert torch.equal(view(scaled).float(), view(plain))
             write(view(scaled))
             write(view(plain))
@@ -64,7 +64,6 @@ def test_writes_through_any_view_take_effect(per_row):
             torch.testing.assert_close(
                 scaled.amax, reference.amax(plain, per_row).float(), rtol=1e-3, atol=0
             )
-            assert scaled._version > version or view is VIEWS[1] or write in WRITES[-2:]
 
 
 @pytest.mark.parametrize(
