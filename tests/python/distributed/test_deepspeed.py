@@ -156,7 +156,7 @@ def refuses(stage):
         assert torch.equal(weights_of(engine), before)
 
     model = pumice.fp8.convert(nn.Sequential(nn.Linear(8, 8)))
-    with pytest.raises((TypeError, RuntimeError), match=r"weight_format=None|swap"):
+    with pytest.raises((TypeError, RuntimeError), match="ScaledTensor"):
         engine_for(model, pumice.fp8.AdamW(model.parameters()), stage)
 
 
@@ -175,3 +175,18 @@ def stage_0_takes_any_rule():
 
 def test_stage_0_takes_any_rule():
     run(stage_0_takes_any_rule, 2)
+
+
+def trains_fp8_layers_with_ordinary_weights():
+    model, optimizer = build("AdamW")
+    pumice.fp8.convert(model, pumice.fp8.Recipe(weight_format=None))
+    engine = engine_for(model, optimizer, 2, clip=0.5)
+    train(engine, range(20))
+    expected = loss_of(alone("AdamW", 20, max_grad_norm=0.5), 99).item()
+    assert loss_of(engine, 99).item() == pytest.approx(expected, rel=0.03)
+    return weights_of(engine)
+
+
+@pytest.mark.slow
+def test_trains_fp8_layers_with_ordinary_weights():
+    assert torch.equal(*run(trains_fp8_layers_with_ordinary_weights, 2))

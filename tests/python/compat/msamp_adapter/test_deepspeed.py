@@ -309,7 +309,7 @@ def starts_a_group():
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
         del os.environ[name]
     engine = initialize(model=Network(), config=CONFIG | {"zero_optimization": {"stage": 2}})[0]
-    start = values_of(engine)
+    start = values_of(engine.to(engine.device))
     train(engine, range(4))
     assert not torch.equal(values_of(engine), start)
 
