@@ -145,7 +145,7 @@ def _complete_for_language(arrays: Arrays, feeds: Sequence[str], target: str) ->
 
 def _check_indices(path: Path, model: graph.Model, name: str, array: Tensor) -> None:
     """An id beyond its embedding would otherwise end the run only when its batch comes."""
-    readers = consumers(model.graph.nodes)
+    readers = consumers(model._graph.nodes)
     weights: Mapping[str, Tensor] = model.weights
     pending = [name]
     while pending:

@@ -67,7 +67,7 @@ def prepare(options: argparse.Namespace, say: Callable[[str], None]) -> Job:
     arrays = _data.read(options.data)
     loss = _loss(options, model, arrays)
     scored = [loss] if isinstance(loss, str) else list(_losses.as_names(loss.output or ()))
-    read = {name for node in needed_for(model.graph.nodes, scored) for name in node.inputs}
+    read = {name for node in needed_for(model._graph.nodes, scored) for name in node.inputs}
     feeds = [name for name in model.inputs if name in read]
     if not feeds:
         raise ValueError(f"{scored[0]!r} depends on no input of the model")
@@ -143,7 +143,7 @@ def _loss(
     if options.output is None and len(model.outputs) != 1 and "logits" not in model.outputs:
         raise ValueError(f"choose among the outputs {list(model.outputs)} with --output")
     output = options.output or _losses.outputs_of(loss, list(model.outputs))[0]
-    model.graph.require([output])
+    model._graph.require([output])
     target = _data.target_name(arrays, model, options.loss, options.target)
     if target in model.tensors and target not in model.inputs:
         raise ValueError(f"the array {target!r} is named like a tensor of the model; rename it")

@@ -40,7 +40,7 @@ def lower(
         unfused: Tensors whose node must not be fused with another.
         bind: Whether the module holds the model's weights; if not, they are further placeholders.
     """
-    graph, constants = model.graph, model._constants
+    graph, constants = model._graph, model._constants
     wanted = [*outputs, *keep]
     graph.require([*wanted, *unfused])
     nodes = [node for node in graph.nodes if constants.keys().isdisjoint(node.outputs)]

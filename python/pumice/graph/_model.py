@@ -67,22 +67,19 @@ class _Program:
 
 
 class Model(nn.Module):
-    """An ONNX model; `load` makes one. Its weights are parameters, named as in the file.
-
-    The attribute `graph` is for Pumice's sessions, and not part of the interface.
-    """
+    """An ONNX model; `load` makes one. Its weights are parameters, named as in the file."""
 
     def __init__(self, parsed: Parsed, ties: dict[str, _sharing.Tie], limit: int) -> None:
         super().__init__()
-        self.graph = parsed.graph
+        self._graph = parsed.graph
         self._hollow = parsed.hollow.SerializeToString()
         self._files = sorted(parsed.files)
         self._limit = limit
         self._ties = ties
-        self._origins = _sharing.aliases(self.graph.nodes, parsed.stored)
+        self._origins = _sharing.aliases(self._graph.nodes, parsed.stored)
         self._origins |= {name: tie.source for name, tie in ties.items()}
         self._literals = parsed.stored.keys() - {e.name for e in parsed.hollow.graph.initializer}
-        self._roles = assign_roles(self.graph, parsed.stored, self._literals)
+        self._roles = assign_roles(self._graph, parsed.stored, self._literals)
         self._statistics = {n for n, role in self._roles.items() if role.kind is Kind.STATISTIC}
         self._programs: dict[object, _Program] = {}
         # Where each parameter and buffer lies. The other stored tensors are in `_fixed`.
@@ -101,14 +98,14 @@ class Model(nn.Module):
 
     def forward(self, /, *inputs: Tensor, **named: Tensor) -> Any:
         """Takes inputs in the model's order or by name. Several outputs come as a tuple."""
-        names = self.graph.inputs
+        names = self._graph.inputs
         if len(inputs) > len(names) or not named.keys().isdisjoint(names[: len(inputs)]):
             raise ValueError(
                 f"the model takes the inputs {names}, each once; got {len(inputs)} by position "
                 f"and {list(named)} by name"
             )
         results = self.run(dict(zip(names, inputs, strict=False)) | named)
-        outputs = tuple(results[name] for name in self.graph.outputs)
+        outputs = tuple(results[name] for name in self._graph.outputs)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def run(
@@ -117,7 +114,7 @@ class Model(nn.Module):
         """Computes any of the model's tensors, by default its outputs."""
         self._require_whole()
         outputs = [outputs] if isinstance(outputs, str) else outputs
-        names = tuple(self.graph.outputs if outputs is None else outputs)
+        names = tuple(self._graph.outputs if outputs is None else outputs)
         self.check_inputs(inputs)
         target = self._target(self.training)
         program = self._program(names, target)
@@ -139,16 +136,16 @@ class Model(nn.Module):
 
     @property
     def inputs(self) -> dict[str, TensorInfo]:
-        return self._describe(self.graph.inputs)
+        return self._describe(self._graph.inputs)
 
     @property
     def outputs(self) -> dict[str, TensorInfo]:
-        return self._describe(self.graph.outputs)
+        return self._describe(self._graph.outputs)
 
     @property
     def tensors(self) -> dict[str, TensorInfo]:
         """Every tensor, with the type and shape that ONNX infers for it."""
-        return self._describe(list(self.graph.tensors))
+        return self._describe(list(self._graph.tensors))
 
     @property
     def weights(self) -> dict[str, Tensor]:
@@ -217,7 +214,7 @@ class Model(nn.Module):
         _save.check_destination(Path(path), self._files)
 
     def extra_repr(self) -> str:
-        return f"inputs={self.graph.inputs}, outputs={self.graph.outputs}"
+        return f"inputs={self._graph.inputs}, outputs={self._graph.outputs}"
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_programs": {}}
@@ -233,7 +230,7 @@ class Model(nn.Module):
         self._require_whole()
         stored = self._stored()
         for name in extra:
-            if name in self.graph.tensors and name not in stored:
+            if name in self._graph.tensors and name not in stored:
                 raise ModelError(f"{name!r} is an input or a node's output, so it cannot be stored")
         return _save.Draft(ModelProto.FromString(self._hollow), stored, extra)
 
@@ -270,7 +267,7 @@ class Model(nn.Module):
             else:
                 scope.register_parameter(last, nn.Parameter(tensor))
             self._paths[name] = (*path, last)
-        self._constants = fold(self.graph.nodes, self._fixed, self._limit)
+        self._constants = fold(self._graph.nodes, self._fixed, self._limit)
         self._programs = {}
 
     def _floats(self) -> dict[torch.dtype, torch.dtype]:
@@ -281,7 +278,7 @@ class Model(nn.Module):
         return Target(self.device, self._floats(), training, self._limit, self._statistics)
 
     def _describe(self, names: list[str]) -> dict[str, TensorInfo]:
-        floats, infos = self._floats(), {name: self.graph.tensors[name] for name in names}
+        floats, infos = self._floats(), {name: self._graph.tensors[name] for name in names}
         return {
             name: replace(info, dtype=floats[info.dtype]) if info.dtype in floats else info
             for name, info in infos.items()

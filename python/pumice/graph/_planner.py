@@ -68,7 +68,7 @@ def make_plan(request: Request) -> Plan:
     loss_ops, scored, targets = _loss_ops(model, request.loss)
     _check_names(request, [*scored, *pins])
     wanted = list(dict.fromkeys([*scored, *request.anchors, *request.gradients]))
-    computed = producers(needed_for(model.graph.nodes, wanted))
+    computed = producers(needed_for(model._graph.nodes, wanted))
     pins = {name: stage for name, stage in pins.items() if name in computed}
     unfused = [name for name in request.serialize if name in computed]
     outputs = list(dict.fromkeys([*wanted, *unfused, *_surviving(request, pins)]))
@@ -97,7 +97,7 @@ def make_plan(request: Request) -> Plan:
         _add_anchor(divided, name, value_of[name], model.device)
 
     plan = Plan(lowered.feeds, targets, request.backward, value_of)
-    reached = {name for node in needed_for(model.graph.nodes, scored) for name in node.inputs}
+    reached = {name for node in needed_for(model._graph.nodes, scored) for name in node.inputs}
     reached.update(scored)
     trainable = model.trainable
     plan.trained.extend(name for name in trainable if name in reached and name in lowered.stored)
@@ -117,7 +117,7 @@ def make_plan(request: Request) -> Plan:
 
 
 def _check_names(request: Request, others: Sequence[str]) -> None:
-    graph = request.model.graph
+    graph = request.model._graph
     graph.require([*others, *request.anchors, *request.gradients, *request.serialize])
     made_by = producers(graph.nodes)
     for name, how in request.serialize.items():
@@ -140,7 +140,7 @@ def _surviving(request: Request, pins: Mapping[str, int]) -> list[str]:
     if len(set(pins.values())) == len(pins):
         return list(pins)
     inside = set(pins)
-    for node in request.model.graph.nodes:
+    for node in request.model._graph.nodes:
         stages = {pins.get(name) for name in node.outputs[:1]}
         inside -= {name for name in node.inputs if {pins.get(name)} != stages}
     return [name for name in pins if name not in inside]
@@ -156,9 +156,9 @@ def _loss_ops(
         return [single("Loss", [loss], LOSS, functools.partial(_scalar, loss))], [loss], []
     outputs = _losses.outputs_of(loss, list(model.outputs))
     targets = _losses.as_names(loss.target)
-    read = [*outputs, *(name for name in targets if name in model.graph.tensors)]
+    read = [*outputs, *(name for name in targets if name in model._graph.tensors)]
     ops = []
-    made_by = producers(model.graph.nodes)
+    made_by = producers(model._graph.nodes)
     last = made_by.get(outputs[0]) if outputs else None
     while last is not None and last.is_a("Identity"):
         last = made_by.get(last.inputs[0])
@@ -175,7 +175,7 @@ def _loss_ops(
         return _scalar(name, _losses.compute(loss, *tensors))
 
     ops.append(single("Loss", [*outputs, *targets], LOSS, run, function=name))
-    return ops, read, [name for name in targets if name not in model.graph.tensors]
+    return ops, read, [name for name in targets if name not in model._graph.tensors]
 
 
 def _scalar(name: str, loss: Tensor) -> Tensor:

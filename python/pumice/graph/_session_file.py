@@ -72,7 +72,7 @@ class SessionFile:
     @functools.cached_property
     def _model_digest(self) -> str:
         """Of what training leaves as it is, so that an exported model counts as the same."""
-        nodes = [node for node in self._model.graph.nodes if not node.is_a("Constant", "Identity")]
+        nodes = [node for node in self._model._graph.nodes if not node.is_a("Constant", "Identity")]
         changing = {*self._changing, *self._model._ties}
         frozen = {name: each for name, each in self._model.weights.items() if name not in changing}
         return digest([sorted((node.op_type, node.outputs) for node in nodes), frozen])

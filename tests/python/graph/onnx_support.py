@@ -61,5 +61,5 @@ def require_same_as_onnxruntime(module, source, inputs, tolerance=1e-5):
 
 def executed(model, outputs=None, **options):
     """The nodes that the lowered model runs."""
-    module = lower(model, outputs or model.graph.outputs, training=True, **options)
+    module = lower(model, outputs or model._graph.outputs, training=True, **options)
     return [each.meta["onnx"] for each in module.graph.nodes if "onnx" in each.meta]

@@ -61,7 +61,7 @@ def to_numpy(tensor):
 
 def prepare(case, proto=None):
     model = graph.load(proto or case.model)
-    model.train(any(node.attributes.get("training_mode") for node in model.graph.nodes))
+    model.train(any(node.attributes.get("training_mode") for node in model._graph.nodes))
     names = [each.name for each in case.model.graph.input]
     inputs, outputs = ([to_torch(each) for each in side] for side in case.data_sets[0])
     return model, dict(zip(names, inputs, strict=True)), outputs
@@ -107,7 +107,7 @@ def test_expanded_functions_pass(all_cases):
 
 def check_gradient(case):
     model, inputs, _ = prepare(case)
-    (node,) = (each for each in model.graph.nodes if each.is_a(case.model.graph.node[0].op_type))
+    (node,) = (each for each in model._graph.nodes if each.is_a(case.model.graph.node[0].op_type))
     inputs = {n: each.double() if each.is_floating_point() else each for n, each in inputs.items()}
     varied = [
         name
@@ -156,7 +156,7 @@ def with_constant_settings(case):
     """The case's model with its shapes and axes as initializers, as exporters write them."""
     model, inputs, _ = prepare(case)
     proto = onnx.ModelProto.FromString(case.model.SerializeToString())
-    for node in model.graph.nodes:
+    for node in model._graph.nodes:
         for slot, name in enumerate(node.inputs):
             if name in inputs and definition(node).reads_on_host(slot):
                 proto.graph.initializer.append(to_proto(inputs.pop(name), name))

@@ -39,7 +39,7 @@ def fused(model, outputs=None, **options):
 
 def require_same_when_unfused(model, x):
     """Asking for every tensor leaves nothing to fuse."""
-    everything = [name for node in model.graph.nodes for name in node.outputs]
+    everything = [name for node in model._graph.nodes for name in node.outputs]
     assert not fused(model, everything)
     leaves = [x.requires_grad_(), *model.trainable.values()]
     ours, plain = model(x), model.run({"x": x}, everything)["y"]

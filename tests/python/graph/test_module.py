@@ -97,7 +97,7 @@ def test_state_dict_has_the_files_names(assign):
 @pytest.mark.parametrize(
     "awkward",
     [
-        ["training", "forward.weight", "graph", "weights"],
+        ["training", "forward.weight", "_graph", "weights"],
         ["a", "a.b", "a..b", ".a."],
         ["a.b", "a", "_modules", "x." * 2000],
     ],

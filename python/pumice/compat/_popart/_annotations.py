@@ -35,7 +35,7 @@ def stages(model: graph.Model, options: SessionOptions, device: DeviceInfo) -> i
 
 def serializations(model: graph.Model) -> Mapping[str, graph.Serialization]:
     found, tensors = {}, model.tensors
-    for node in model.graph.nodes:
+    for node in model._graph.nodes:
         mode = node.attributes.get(_builder.SERIALIZE_MODE, "none")
         if mode == "none":
             continue
@@ -54,4 +54,4 @@ def variables(model: graph.Model) -> list[str]:
 
 
 def _marks(model: graph.Model, key: str) -> dict[str, int]:
-    return {n.outputs[0]: n.attributes[key] for n in model.graph.nodes if key in n.attributes}
+    return {n.outputs[0]: n.attributes[key] for n in model._graph.nodes if key in n.attributes}

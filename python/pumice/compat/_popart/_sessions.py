@@ -139,7 +139,7 @@ class Session:
 
     def _serializeIr(self, format: IrSerializationFormat) -> str:
         require(format is IrSerializationFormat.JSON, f"unknown format {format!r}")
-        name = self._model.graph.name
+        name = self._model._graph.name
         ops = json.loads(self._native.dump(self._example))["maingraph"]
         return json.dumps({"maingraph" if name in ("", DEFAULT_GRAPH_NAME) else name: ops})
 

@@ -48,7 +48,7 @@ class TrainingSession(Session):
         super().__init__(fnModel, dataFlow, deviceInfo, userOptions)
         reduction = (userOptions or SessionOptions()).accumulationAndReplicationReductionType
         require(reduction in (ReductionType.Sum, ReductionType.Mean), "expected Sum or Mean")
-        self._model.graph.require([loss])
+        self._model._graph.require([loss])
         self._optimizer = copy.deepcopy(optimizer)
         anchors = dataFlow.anchors()
         self._native = graph.TrainingSession(
