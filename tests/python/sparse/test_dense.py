@@ -55,6 +55,15 @@ def test_from_dense_finds_a_single_channel_in_any_layout(channels_first, dtype):
 
 
 @on_cpu_and_cuda
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("channels", [2, 4, 8])
+def test_from_dense_sees_each_channel_of_a_wide_load(dtype, channels):
+    dense = torch.eye(channels + 1)[None, :, 1:].neg().to(dtype)  # with negative zeros
+    x = SparseTensor.from_dense(dense.contiguous(), channels_first=False)
+    assert x.indices[:, 1].tolist() == list(range(1, channels + 1))
+
+
+@on_cpu_and_cuda
 def test_nan_is_not_zero():
     x = SparseTensor.from_dense(torch.tensor([[[0.0, math.nan, 0.0]]]))
     assert x.indices.tolist() == [[0, 1]]

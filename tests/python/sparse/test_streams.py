@@ -1,4 +1,4 @@
-"""What a cached map asks of CUDA's streams, with a stand-in for them. test_card.py has real ones."""
+"""What a cached map asks of CUDA's streams, with stand-ins. test_card.py has real ones."""
 
 import pickle
 from types import SimpleNamespace

@@ -77,6 +77,16 @@ def test_only_the_users_own_inference_tensor_is_compared_with_a_wait():
 
 
 @on_cuda
+def test_the_results_of_an_inference_tensor_need_no_wait():
+    layer, up = sparse.SubmanifoldConv3d(4, 4, 3), sparse.InverseConv3d(4, 4, 2, 2)
+    with torch.inference_mode():
+        x = random_tensor(SHAPE, rows=40)
+        for y in layer(x), x + layer(x), up(sparse.MaxPool3d(2)(x), x):
+            assert waits_of(lambda y=y: layer(y + layer(y)).to_dense())[0] == 0
+            assert torch.equal(y.indices, x.indices)
+
+
+@on_cuda
 def test_voxels_and_dense_tensors_wait_once_for_their_count():
     points, batch = torch.rand(300, 3) * 5, torch.randint(2, (300,))
     grid = {"origin": [0] * 3, "spatial_shape": SHAPE, "batch": batch, "batch_size": 2}
