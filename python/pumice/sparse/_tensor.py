@@ -35,7 +35,6 @@ class _Coordinates:
         self._sites.before_reading()
         return self._sites
 
-    @outside_graph
     def handed_on(self) -> "_Coordinates":
         indices = None if self._indices is None else self._sites.hand_on(self._indices)
         return self if indices is self._indices else _Coordinates(self._sites, indices)
@@ -100,16 +99,13 @@ class SparseTensor:
     def __add__(self, other: "SparseTensor") -> "SparseTensor":
         if not isinstance(other, SparseTensor):
             return NotImplemented
-        shared = self._coordinates is other._coordinates
-        if not shared:
-            _check_same_sites(self, other)
+        like = self if self._coordinates is other._coordinates else _on_same_sites(self, other)
         if self._features.shape != other._features.shape:
             raise ValueError(
                 "SparseTensor: expected both terms of a sum to have the same channels, "
                 f"got {self._features.shape[1]} and {other._features.shape[1]}"
             )
-        total = self._features + other._features
-        return self.with_features(total) if shared else self._with_result(total)
+        return like.with_features(self._features + other._features)
 
     def __repr__(self) -> str:
         rows, channels = self._features.shape
@@ -196,9 +192,11 @@ def _check_features(features: Tensor, rows: int, device: torch.device) -> None:
 
 
 @outside_graph
-def _check_same_sites(first: SparseTensor, second: SparseTensor) -> None:
+def _on_same_sites(first: SparseTensor, second: SparseTensor) -> SparseTensor:
+    """`first`, with the coordinates that a result of both should have."""
     if not first._sites().same_as(second._sites()):
         raise ValueError(
             "SparseTensor: expected both terms of a sum to have the same grid and the same indices "
             f"in the same order, got {first} and {second}"
         )
+    return first._with_result(first.features)
