@@ -43,7 +43,7 @@ void measure_columns(const CastJob& job, const CastTile& tile) {
   alignas(64) float largest[square_tiling.columns] = {};
   for (int row = 0; row < tile.rows; ++row) {
     prefetch_row(job.input, tile, row + rows_ahead);
-    for_each_span(job.input, tile, row, [&](std::int64_t position, int, int count) {
+    for_each_span(job.input, tile, row, [&](std::int64_t position, int count) {
       const float* x = read_span(job.input, position, count, input_scale_of(job), buffer);
       for (int i = 0; i < count; i += lanes) {
         const Ints bits = max(magnitude_bits(load(x + i)), magnitude_bits(load(largest + i)));
@@ -64,7 +64,7 @@ void measure(const CastJob& job, const CastTile& tile) {
   alignas(64) float buffer[span_size];
   for (int row = 0; row < tile.rows; ++row) {
     Ints largest{};
-    for_each_span(job.input, tile, row, [&](std::int64_t position, int, int count) {
+    for_each_span(job.input, tile, row, [&](std::int64_t position, int count) {
       const float* x = read_span(job.input, position, count, input_scale_of(job), buffer);
       largest = largest_in_span(x, count, largest);
     });
@@ -134,7 +134,7 @@ float scale_from(std::int32_t amax_bits) {
 template <class Format>
 void write_payload(const CastJob& job, const float* x, std::int64_t position, int count,
                    float scale, bool in_range, typename Format::Storage* codes) {
-  using Storage = typename Format::Storage;
+  using Storage = Format::Storage;
   auto* const payload = static_cast<Storage*>(job.payload);
   if (payload == nullptr && job.transposed == nullptr) return;
   const bool direct = job.transposed == nullptr && count % span_step == 0;
@@ -155,39 +155,56 @@ void write_rounded(const CastJob& job, const float* x, std::int64_t position, in
   write_span(job.rounded, job.rounded_dtype, position, rounded, count);
 }
 
+// Scales by column are applied before the cast, which then has a scale of 1. The columns were
+// measured, so no product overflows.
+class ColumnScales {
+ public:
+  template <class Format>
+  void choose(const CastJob& job, const CastTile& tile) {
+    for (int i = 0; i < square_tiling.columns; ++i) {
+      const std::int32_t bits = i < tile.columns ? job.amax_bits[tile.column + i] : 0;
+      inverses_[i] = inverse_of_power(scale_from<Format>(bits));
+    }
+  }
+
+  const float* apply(const float* x, int count, float* buffer) const {
+    for (int i = 0; i < round_up(count, span_step); i += lanes) {
+      store(buffer + i, load(x + i) * load(inverses_ + i));
+    }
+    return buffer;
+  }
+
+ private:
+  alignas(64) float inverses_[square_tiling.columns];
+};
+
+std::int32_t amax_bits_of_row(const CastJob& job, std::int64_t row, std::int32_t delayed_bits) {
+  if (delayed_bits != 0 || job.scaling == Scaling::column) return delayed_bits;
+  return job.amax_bits[job.scaling == Scaling::row ? row : 0];
+}
+
 // With `delayed_bits` the scale is known already, and the tile is measured on the way.
 template <class Format>
 void cast(const CastJob& job, const CastTile& tile, std::int32_t delayed_bits) {
   alignas(64) typename Format::Storage codes[square_tiling.rows * square_tiling.columns];
   alignas(64) float buffer[span_size];
-  alignas(64) float inverses[square_tiling.columns];
   const bool by_column = job.scaling == Scaling::column;
-  for (int i = 0; by_column && i < square_tiling.columns; ++i) {
-    const std::int32_t bits = i < tile.columns ? job.amax_bits[tile.column + i] : 0;
-    inverses[i] = inverse_of_power(scale_from<Format>(bits));
-  }
+  const bool was_measured = job.measures && delayed_bits == 0 && !by_column;
+  const std::int64_t pitch = job.transposed == nullptr ? 0 : square_tiling.columns;
+  ColumnScales columns;
+  if (by_column) columns.choose<Format>(job, tile);
   Ints largest{};
-  for (std::int64_t row = 0; row < tile.rows; ++row) {
-    std::int32_t amax_bits = delayed_bits;
-    if (delayed_bits == 0 && !by_column) {
-      amax_bits = job.amax_bits[job.scaling == Scaling::row ? tile.row + row : 0];
-    }
+  for (int row = 0; row < tile.rows; ++row) {
+    const std::int32_t amax_bits = amax_bits_of_row(job, tile.row + row, delayed_bits);
     const float scale = scale_from<Format>(amax_bits);
-    const bool in_range =
-        job.measures && delayed_bits == 0 && !by_column && amax_bits < infinity_bits;
+    const bool in_range = was_measured && amax_bits < infinity_bits;
     if (tile.columns <= square_tiling.columns) prefetch_row(job.input, tile, row + rows_ahead);
-    auto* const row_codes = codes + (job.transposed == nullptr ? 0 : row * square_tiling.columns);
-    for_each_span(job.input, tile, static_cast<int>(row), [&](std::int64_t at, int, int count) {
-      const float* x = read_span(job.input, at, count, input_scale_of(job), buffer);
+    for_each_span(job.input, tile, row, [&](std::int64_t position, int count) {
+      const float* x = read_span(job.input, position, count, input_scale_of(job), buffer);
       if (delayed_bits != 0) largest = largest_in_span(x, count, largest);
-      if (by_column) {
-        for (int i = 0; i < round_up(count, span_step); i += lanes) {
-          store(buffer + i, load(x + i) * load(inverses + i));
-        }
-        x = buffer;
-      }
-      write_payload<Format>(job, x, at, count, scale, in_range, row_codes);
-      if (job.rounded != nullptr) write_rounded<Format>(job, x, at, count, scale);
+      if (by_column) x = columns.apply(x, count, buffer);
+      write_payload<Format>(job, x, position, count, scale, in_range, codes + (row * pitch));
+      if (job.rounded != nullptr) write_rounded<Format>(job, x, position, count, scale);
     });
   }
   if (delayed_bits != 0) raise_to(job.amax_bits, reduce_max(largest));
@@ -239,7 +256,7 @@ void run_cast(const CastJob& job, Stream /*stream*/) {
 void run_sum(const SumJob& job, Stream /*stream*/) {
   for_each_tile(job.first, tiling_by_rows(job.first), [&](const CastTile& tile) {
     for (int row = 0; row < tile.rows; ++row) {
-      for_each_span(job.first, tile, row, [&](std::int64_t position, int, int count) {
+      for_each_span(job.first, tile, row, [&](std::int64_t position, int count) {
         sum_span(job, tile.row + row, position, count);
       });
     }

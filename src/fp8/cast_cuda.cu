@@ -133,7 +133,7 @@ PUMICE_DEVICE_INLINE void store_transposed(const CastJob& job, const CastTile& t
 template <class Format>
 __global__ void __launch_bounds__(tile_threads)
     cast_kernel(__grid_constant__ GridConstant<CastJob> job, CastGrid grid, bool packs_transposed) {
-  using Storage = typename Format::Storage;
+  using Storage = Format::Storage;
   const TilePlace place(job.input, grid);
   ThreadValues x = {};
   load_input(job, place, x);

@@ -12,7 +12,7 @@ constexpr int span_step = 4 * lanes;
 
 template <class Format>
 void widen_span(float* to, const void* from, int count, float scale) {
-  const auto* stored = static_cast<const typename Format::Storage*>(from);
+  const auto* stored = static_cast<const Format::Storage*>(from);
   for (int i = 0; i < count; i += span_step) {
     PUMICE_UNROLL
     for (int j = 0; j < span_step; j += lanes) {
@@ -55,7 +55,7 @@ PUMICE_INLINE float* staging_for(void* output, DType dtype, std::int64_t positio
 inline void write_span(void* output, DType dtype, std::int64_t position, const float* values,
                        int count) {
   with_format(dtype, [&]<class Format>(Format) {
-    auto* to = static_cast<typename Format::Storage*>(output) + position;
+    auto* to = static_cast<Format::Storage*>(output) + position;
     if (static_cast<const void*>(to) == values) return;
     int i = 0;
     for (; i + lanes <= count; i += lanes) Format::store(to + i, load(values + i));
@@ -81,13 +81,13 @@ inline Ints largest_in_span(const float* values, int count, Ints largest) {
   return largest;
 }
 
-// Calls `visit(position, column within the tile, count)` along one row of a tile.
+// Calls `visit(position, count)` along one row of a tile.
 template <class Visit>
 PUMICE_INLINE void for_each_span(const EncodedMatrix& matrix, const CastTile& tile, int row,
                                  Visit visit) {
   const std::int64_t start = ((tile.row + row) * matrix.width) + tile.column;
   for (int column = 0; column < tile.columns; column += span_size) {
-    visit(start + column, column, min(span_size, tile.columns - column));
+    visit(start + column, min(span_size, tile.columns - column));
   }
 }
 

@@ -62,7 +62,7 @@ constexpr int pack_size = sizeof(Storage) == 4 ? 4 : group_size;
 // Gives the plain formats the scaled ones' name for reading.
 template <class Format>
 struct Unscaled {
-  using Storage = typename Format::Storage;
+  using Storage = Format::Storage;
   static PUMICE_DEVICE_INLINE float read(Storage stored) { return Format::decode(stored); }
 };
 
@@ -77,7 +77,7 @@ PUMICE_DEVICE_INLINE auto with_encoding(Encoding encoding, Visit&& visit) {
 // Every load is issued before the first is needed.
 template <class Format>
 PUMICE_DEVICE_INLINE void load_packed(const void* data, const TilePlace& place, ThreadValues& x) {
-  using Storage = typename Format::Storage;
+  using Storage = Format::Storage;
   constexpr int size = pack_size<Storage>;
   Pack<Storage, size> packs[tile_steps][group_size / size] = {};
   PUMICE_UNROLL
@@ -110,7 +110,7 @@ PUMICE_DEVICE_INLINE void load_one_by_one(const EncodedMatrix& matrix, const voi
       const std::int64_t offset = matrix.strides.offset(place.position(step) + (n % group_size));
       value = with_encoding(matrix.encoding, [&](auto format) {
         using Format = decltype(format);
-        return Format::read(static_cast<const typename Format::Storage*>(data)[offset]);
+        return Format::read(static_cast<const Format::Storage*>(data)[offset]);
       });
     }
     PUMICE_UNROLL

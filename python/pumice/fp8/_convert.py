@@ -56,10 +56,10 @@ def convert(
             scaled = scaled_parameter(weight, recipe.weight_format, weight.requires_grad)
             vars(scaled).update(vars(weight))
             scaled.grad = weight.grad
-            torch.utils.swap_tensors(weight, scaled)  # type: ignore[no-untyped-call]
+            torch.utils.swap_tensors(weight, scaled)
     for layer, replacement in layers.items():
         layer.__class__ = replacement
-        Layer._adopt(layer, recipe)  # type: ignore[arg-type]
+        Layer._adopt(layer, recipe)
     for module in model.modules():
         if any(_is_from_transformers(kind, "PreTrainedModel") for kind in type(module).__mro__):
             vars(module)["save_pretrained"] = functools.partial(_save_pretrained, module)
@@ -147,7 +147,7 @@ def _check_replaceable(name: str, weight: torch.Tensor) -> None:
     if weight._backward_hooks or weight._post_accumulate_grad_hooks:
         raise ValueError(f"convert: {name!r} has gradient hooks; register them after converting")
     try:
-        torch.utils.swap_tensors(weight, weight)  # type: ignore[no-untyped-call]
+        torch.utils.swap_tensors(weight, weight)
     except RuntimeError as error:
         raise RuntimeError(
             f"convert: {name!r} is held by a view, a graph or a wrapper such as DDP; "

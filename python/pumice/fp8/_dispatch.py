@@ -125,7 +125,8 @@ def _copy(func: Any, target: Any, source: Any, non_blocking: bool = False) -> An
         store.scale.copy_(source.scale)
         store.amax.copy_(source.amax)
     else:
-        store.write(target, source.expand(target.shape)._encoded(), source._amax_for_recast())
+        expanded: Any = source.expand(target.shape)
+        store.write(target, expanded._encoded(), source._amax_for_recast())
     return target
 
 

@@ -69,13 +69,14 @@ def cast_into(
     if scale is None:
         scale = new_statistic(source.values, per_row)
     given = known_amax is not None
-    if known_amax is not None:
-        amax = known_amax if amax is None else amax.copy_(known_amax)
-    elif amax is None:
-        amax = new_statistic(source.values, per_row)
+    if amax is None:
+        amax = new_statistic(source.values, per_row) if known_amax is None else known_amax
+    elif known_amax is not None:
+        amax.copy_(known_amax)
     if not scale.is_meta:
-        outputs = (amax, scale, payload, transposed, rounded)
-        _C.fp8_cast(*source, format, per_row, given, history, *outputs)
+        _C.fp8_cast(
+            *source, format, per_row, given, history, amax, scale, payload, transposed, rounded
+        )
     return scale, amax
 
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -104,7 +104,7 @@ class Layer(torch.nn.Module):
                 device = state_dict[prefix + "weight"].device
                 state_dict.setdefault(prefix + name, torch.zeros_like(history, device=device))
         scaled = isinstance(self.weight, ScaledTensor) and self.weight.format
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         if scaled and not isinstance(self.weight, ScaledTensor):
             # `assign=True` has put an ordinary weight in its place.
             self.weight = scaled_parameter(self.weight, scaled, self.weight.requires_grad)
@@ -153,10 +153,10 @@ def conv1d_class(original: type) -> type:
     """A subclass of Hugging Face's Conv1D, since transformers and PEFT look for that type."""
 
     def forward(self: Layer, x: Tensor) -> Tensor:
-        return cast(Tensor, self._project(x))
+        return self._project(x)
 
     def reduce(self: Layer, protocol: int) -> tuple[Any, ...]:
-        return _blank_conv1d, (original,), self.__getstate__()  # type: ignore[no-untyped-call]
+        return _blank_conv1d, (original,), self.__getstate__()
 
     members = {
         "forward": forward,

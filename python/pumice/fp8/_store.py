@@ -92,7 +92,7 @@ class Store:
         return _kernels.decode(self.payload, self.scale, self.format, dtype)
 
     def _is_prefix(self, view: Tensor) -> bool:
-        return view.storage_offset() == 0 and view.is_contiguous()
+        return not view.storage_offset() and view.is_contiguous()
 
 
 def _seen_as(whole: Tensor, view: Tensor) -> Tensor:

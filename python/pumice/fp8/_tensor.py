@@ -59,7 +59,7 @@ class ScaledTensor(Tensor):
         cls: type[_Scaled],
         store: Store,
         dtype: torch.dtype,
-        layout: tuple[Sequence[int], Sequence[int], int] | None = None,
+        layout: tuple[Sequence[int], Sequence[int], int | torch.SymInt] | None = None,
     ) -> _Scaled:
         """`layout` holds a view's shape, strides and offset."""
         shape, strides, offset = layout or (store.payload.shape, store.payload.stride(), 0)
@@ -79,7 +79,7 @@ class ScaledTensor(Tensor):
         return self._store.scale
 
     @property
-    def amax(self) -> Any:  # type: ignore[override]
+    def amax(self) -> Any:
         """Hides the method of that name; `torch.amax` still works."""
         return self._store.amax
 
@@ -95,7 +95,7 @@ class ScaledTensor(Tensor):
         """An ordinary copy, through which gradients flow."""
         dtype = self.dtype if dtype is None else dtype
         if self.requires_grad and torch.is_grad_enabled():
-            return cast(Tensor, _Dequantize.apply(self, dtype))  # type: ignore[no-untyped-call]
+            return cast(Tensor, _Dequantize.apply(self, dtype))
         return self._store.read(self, dtype)
 
     def recast(self, format: Format) -> "ScaledTensor":
@@ -149,7 +149,7 @@ class ScaledTensor(Tensor):
     def tolist(self) -> list[Any]:
         return self._store.read(self, self.dtype).tolist()
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         values = self._store.read(self, self.dtype).requires_grad_(self.requires_grad)
         return f"ScaledTensor({self.format}, {values!r})"
 
@@ -186,7 +186,7 @@ class ScaledTensor(Tensor):
         layout: Any = (tuple(self.shape), self.stride(), self.storage_offset())
         if not store.per_row and not store.is_whole(self):
             store, layout = _dispatch.copied_store(self, Tensor.clone), None
-        self._clear_non_serializable_cached_data()  # type: ignore[no-untyped-call]
+        self._clear_non_serializable_cached_data()
         saved = {
             "version": _FORMAT_VERSION,
             "kind": self._kind,
