@@ -24,13 +24,17 @@ float sum_in_floats(const optim::GradientJob& job, std::int64_t chunk) {
   Floats total{};
   for_each_stored_tile(job, chunk, [&]<class Format>(Format, const auto& tile) {
     const auto* stored = tile.read();
+    constexpr bool is_fp8 = sizeof *stored == 1;
+    alignas(64) float widened[is_fp8 ? tile_size : 1];
+    if constexpr (is_fp8) widen_tile<Format>(stored, 1, widened);
     // Summing by tile keeps the chains short, for accuracy as for speed.
     Floats sums[4]{};
     for (int i = 0; i < tile_size; i += 4 * lanes) {
       prefetch<4 * lanes>(stored + i);
       PUMICE_UNROLL
       for (int k = 0; k < 4; ++k) {
-        Floats x = Format::load(stored + i + (k * lanes));
+        const int at = i + (k * lanes);
+        Floats x = is_fp8 ? load(widened + at) : Format::load(stored + at);
         if constexpr (shrunk) x *= optim::overflow_gain;
         sums[k] = fma(x, x, sums[k]);
       }

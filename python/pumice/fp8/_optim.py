@@ -58,7 +58,9 @@ class AdamW(NativeOptimizer):
         loss_scale: float | LossScale | None = None,
     ) -> None:
         loss_scale = _as_loss_scale(loss_scale)
-        super().__init__(params, {**settings(locals()), "state_bits": 8, "percentile_clipping": 100})
+        super().__init__(
+            params, {**settings(locals()), "state_bits": 8, "percentile_clipping": 100}
+        )
         # Each FP8 weight's version when it was last made from its master.
         self._recast_versions: dict[Tensor, int] = {}
 

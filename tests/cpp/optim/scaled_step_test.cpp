@@ -68,6 +68,22 @@ TEST(ScaledStep, EveryCombinationOfFormats) {
   check(adamw, trainees);
 }
 
+TEST(ScaledStep, ReadsEveryFp8CodeExactly) {
+  const Options assign{.rule = Rule::assign};
+  for (const SmallFloat* format : {&e4m3, &e5m2}) {
+    ScaledTrainee before(assign, {.count = 256, .gradient = format, .moments = {plain}});
+    for (int code = 0; code < 256; ++code) before.gradient.set_code(code, code);
+    test::for_each_backend([&](Backend) {
+      const test::ScaledValues read = stepped(assign, {before})[0].moments[0];
+      for (int code = 0; code < 256; ++code) {
+        const double exact = before.gradient.at(code);
+        ASSERT_TRUE(std::isnan(exact) ? !std::isfinite(read.at(code)) : read.at(code) == exact)
+            << code;
+      }
+    });
+  }
+}
+
 TEST(ScaledStep, RulesWithAnyNumberOfMomentsAndWithATrustRatio) {
   const Options rules[] = {
       {.rule = Rule::sgd, .lr = 0.25},

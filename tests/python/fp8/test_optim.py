@@ -18,7 +18,14 @@ from fp8.optim_support import (
     train,
     weight,
 )
-from optim.support import assert_identical, assert_same_change, change_error, draw, gradient, on_backend
+from optim.support import (
+    assert_identical,
+    assert_same_change,
+    change_error,
+    draw,
+    gradient,
+    on_backend,
+)
 from pumice import fp8
 
 FULL = {"exp_avg_format": "float32", "exp_avg_sq_format": "float32"}
@@ -116,7 +123,9 @@ def median_steps(optimizer_class, gradients):
 def test_second_moments_decay_after_gradients_shrink():
     def gradients():
         for step in range(3500):
-            yield 0.01 * draw((2048, 2), step).mul_(torch.tensor([1, 1 if step < 500 else 0.01])).view(-1)
+            yield 0.01 * draw((2048, 2), step).mul_(
+                torch.tensor([1, 1 if step < 500 else 0.01])
+            ).view(-1)
 
     ours, theirs = (median_steps(each, gradients()) for each in (fp8.AdamW, torch.optim.AdamW))
     torch.testing.assert_close(ours, theirs, rtol=0.15, atol=0)

@@ -56,13 +56,17 @@ def take_step(optimizer, step):
 def test_format_version_1_loads_whole_and_resumes_to_the_recorded_weights(device):
     record = torch.load(Path(__file__).with_name("optim_format_1.pt"), weights_only=True)
     formats = ("float16", "e4m3", None)
-    weights = [weight(f, device, v.float()) for f, v in zip(formats, record["weights"], strict=True)]
+    weights = [
+        weight(f, device, v.float()) for f, v in zip(formats, record["weights"], strict=True)
+    ]
     optimizer = fp8.AdamW([{"params": [each]} for each in weights], loss_scale=1)
     optimizer.load_state_dict(record["checkpoint"])
 
     saved = optimizer.state_dict()
     assert_identical(saved["state"], record["checkpoint"]["state"])
-    for ours, theirs in zip(saved["param_groups"], record["checkpoint"]["param_groups"], strict=True):
+    for ours, theirs in zip(
+        saved["param_groups"], record["checkpoint"]["param_groups"], strict=True
+    ):
         assert theirs["pumice_format"] == 1
         assert {key: ours[key] for key in theirs} == theirs
 
@@ -134,7 +138,9 @@ def test_a_damaged_checkpoint_is_refused_and_changes_nothing(cause):
 
 def test_other_rules_checkpoints_are_refused():
     def small(optimizer_class, **settings):
-        return train(optimizer_class([weight(None, values=draw((5,), 0))], **settings), 1, format=None)
+        return train(
+            optimizer_class([weight(None, values=draw((5,), 0))], **settings), 1, format=None
+        )
 
     ours, lamb = small(fp8.AdamW), small(pumice.optim.LAMB)
     with pytest.raises(ValueError, match="other than Adam"):

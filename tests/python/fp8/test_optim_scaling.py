@@ -32,7 +32,9 @@ def test_a_power_of_two_as_loss_scale_cancels_exactly():
     results = []
     for loss_scale in (None, 1024, fp8.LossScale(2.0**20, window=2)):
         model = small_model()
-        results.append(snapshot(fit(model, fp8.AdamW(model.parameters(), loss_scale=loss_scale), 5)))
+        results.append(
+            snapshot(fit(model, fp8.AdamW(model.parameters(), loss_scale=loss_scale), 5))
+        )
     assert_identical(results[1], results[0])
     assert_identical(results[2], results[0])
 
@@ -120,7 +122,9 @@ def test_a_copy_of_the_optimizer_has_a_scale_of_its_own():
 
 
 @pytest.mark.parametrize(
-    "settings", [{"value": 0}, {"value": 1e39}, {"factor": 1}, {"window": 0}, {"minimum": -1}], ids=str
+    "settings",
+    [{"value": 0}, {"value": 1e39}, {"factor": 1}, {"window": 0}, {"minimum": -1}],
+    ids=str,
 )
 def test_a_bad_loss_scale_is_refused_by_name(settings):
     with pytest.raises(ValueError, match=f"^LossScale: expected {next(iter(settings))}"):
@@ -130,7 +134,9 @@ def test_a_bad_loss_scale_is_refused_by_name(settings):
 def with_gradients(device):
     parameters = [weight(None, device) for _ in range(5)]
     for index, format in enumerate(["e4m3", "e5m2", "float16", None]):
-        parameters[index].grad = stored_as((1 + index) * gradient(SHAPE, 0, index).to(device), format)
+        parameters[index].grad = stored_as(
+            (1 + index) * gradient(SHAPE, 0, index).to(device), format
+        )
     return parameters
 
 
