@@ -84,7 +84,7 @@ class AdamW(NativeOptimizer):
 
     def backward(self, loss: Tensor, **options: Any) -> None:
         """`loss.backward(**options)` under the loss scale."""
-        self.scale_loss(loss).backward(**options)  # type: ignore[no-untyped-call]
+        self.scale_loss(loss).backward(**options)
 
     def state_dict(self) -> StateDict:
         self._apply_changed_formats()
@@ -131,7 +131,7 @@ class AdamW(NativeOptimizer):
         return state
 
     def _apply_changed_formats(self) -> None:
-        """Ahead of the next step, since a checkpoint is read in the formats that its groups name."""
+        """Ahead of the next step, as a checkpoint is read in the formats that its groups name."""
         for group in self.param_groups:
             self._check_storage_and_clipping(group)
             moments = self._active_moments(group)

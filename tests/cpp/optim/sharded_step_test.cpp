@@ -83,10 +83,8 @@ void check_shards(const Options& options, const std::vector<test::Shape>& shapes
 }
 
 TEST(ShardedStep, UnevenAndEmptyShardsMoveAsTheWholeTensor) {
-  for (const Options& options : {lamb, lars}) {
-    check_shards(options,
-                 {{.count = 0}, {.count = cuda_chunk_size + 1}, {.count = 5}, {.count = 0}});
-  }
+  check_shards(lamb, {{.count = 0}, {.count = cuda_chunk_size + 1}, {.count = 5}, {.count = 0}});
+  check_shards(lars, {{.count = 777}, {.count = 0}, {.count = 261}});
 }
 
 TEST(ShardedStep, ScalesThatSpanSeveralTilesAreStillFound) {
