@@ -176,6 +176,7 @@ class TileStep {
     }
     const TileNoise noise = noise_for(factors_, span_.index());
     with_codec(moment, [&](auto codec) {
+      using Code = decltype(codec)::Code;
       // Every lane has used the old scale by now, since largest_ depends on all of them.
       float& kept = moment.scales[span_.index() >> moment.scale_shift];
       const bool wide = moment.has_wide_scales();
@@ -184,8 +185,7 @@ class TileStep {
       const float inverse = codec.inverse_of(scale);
       PUMICE_UNROLL
       for (int e = 0; e < lane_elements; ++e) {
-        stored.set(e, static_cast<typename decltype(codec)::Code>(
-                          codec.encode(moments_[e][m], inverse, noise_of(noise, e))));
+        stored.set(e, static_cast<Code>(codec.encode(moments_[e][m], inverse, noise_of(noise, e))));
       }
     });
     if (optim::stored_size(moment.codec) == 1) {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "scaled_trainee.h"
+#include "stepping.h"
 #include "support/backends.h"
 #include "support/errors.h"
 
@@ -27,33 +28,6 @@ constexpr Options adamw{.lr = 0.25,
                         .beta2 = 0.9,
                         .decoupled_weight_decay = true};
 
-std::vector<ScaledTrainee> stepped(const Options& options, std::vector<ScaledTrainee> trainees,
-                                   const Controls& controls = {}) {
-  Step step("test", options, controls, Device{});
-  for (ScaledTrainee& trainee : trainees) step.add(trainee.parameter());
-  step.run(test::Workspace(step.workspace_bytes()).buffer(), nullptr);
-  return trainees;
-}
-
-// The scalar back end follows the reference, and the others have its bits.
-std::vector<ScaledTrainee> check(const Options& options, const std::vector<ScaledTrainee>& before) {
-  std::vector<ScaledTrainee> scalar = [&] {
-    const test::ScopedBackend chosen(Backend::scalar);
-    return stepped(options, before);
-  }();
-  test::for_each_backend([&](Backend backend) {
-    const std::vector<ScaledTrainee> after = stepped(options, before);
-    for (std::size_t i = 0; i < before.size(); ++i) {
-      SCOPED_TRACE("tensor " + std::to_string(i));
-      if (options.trust == Trust::none) after[i].expect_same_bits(scalar[i]);
-      if (options.trust != Trust::none || backend == test::tested_backends().front()) {
-        after[i].expect_one_step_after(before[i], options);
-      }
-    }
-  });
-  return scalar;
-}
-
 TEST(ScaledStep, EveryCombinationOfFormats) {
   std::vector<ScaledTrainee> trainees;
   for (const SmallFloat* weight : {&half, plain}) {
@@ -74,7 +48,7 @@ TEST(ScaledStep, ReadsEveryFp8CodeExactly) {
     ScaledTrainee before(assign, {.count = 256, .gradient = format, .moments = {plain}});
     for (int code = 0; code < 256; ++code) before.gradient.set_code(code, code);
     test::for_each_backend([&](Backend) {
-      const test::ScaledValues read = stepped(assign, {before})[0].moments[0];
+      const test::ScaledValues read = stepped<ScaledTrainee>(assign, {before})[0].moments[0];
       for (int code = 0; code < 256; ++code) {
         const double exact = before.gradient.at(code);
         ASSERT_TRUE(std::isnan(exact) ? !std::isfinite(read.at(code)) : read.at(code) == exact)
@@ -90,7 +64,7 @@ TEST(ScaledStep, RulesWithAnyNumberOfMomentsAndWithATrustRatio) {
       {.rule = Rule::assign},
       {.lr = 0.25, .eps = 0.125, .beta1 = 0.8, .beta2 = 0.9, .amsgrad = true, .maximize = true},
       {.trust = Trust::lamb, .lr = 0.25, .eps = 0.125, .beta1 = 0.8, .beta2 = 0.9}};
-  for (const Options& options : rules) check(options, {ScaledTrainee(options, {})});
+  for (const Options& options : rules) check<ScaledTrainee>(options, {ScaledTrainee(options, {})});
 }
 
 TEST(ScaledStep, TailsStridesAndSeveralChunks) {
@@ -119,7 +93,7 @@ TEST(ScaledStep, TheWeightsScaleFollowsThemUpAndDown) {
   const Options decay{
       .rule = Rule::assign, .lr = 1, .weight_decay = 1 - 0x1p-7, .decoupled_weight_decay = true};
   const ScaledTrainee large(decay, {});
-  EXPECT_LE(check(decay, {large})[0].weight.scales[0], large.weight.scales[0] / 64);
+  EXPECT_LE(check<ScaledTrainee>(decay, {large})[0].weight.scales[0], large.weight.scales[0] / 64);
 }
 
 TEST(ScaledStep, WeightsOfZeroTakeATinyStepInFullPrecision) {
@@ -128,8 +102,8 @@ TEST(ScaledStep, WeightsOfZeroTakeATinyStepInFullPrecision) {
   std::ranges::fill(zeros.weight.bytes, 0);
   zeros.weight.scales = {1};
   zeros.measure_weight();
-  EXPECT_GT(check(sgd, {zeros})[0].amax[0], 1e-13);
-  EXPECT_EQ(check({.rule = Rule::sgd}, {zeros})[0].weight.scales[0], 1);
+  EXPECT_GT(check<ScaledTrainee>(sgd, {zeros})[0].amax[0], 1e-13);
+  EXPECT_EQ(check<ScaledTrainee>({.rule = Rule::sgd}, {zeros})[0].weight.scales[0], 1);
 }
 
 TEST(ScaledStep, ScalesThatAreReadNeedNotBePowersOfTwo) {
@@ -137,7 +111,7 @@ TEST(ScaledStep, ScalesThatAreReadNeedNotBePowersOfTwo) {
   trainee.weight.scales[0] *= -0.7F;
   trainee.gradient.scales[0] *= 0.3F;
   trainee.measure_weight();
-  check(adamw, {trainee});
+  check<ScaledTrainee>(adamw, {trainee});
 }
 
 TEST(ScaledStep, ANonFiniteGradientHarmsOnlyItsOwnElement) {
@@ -153,8 +127,8 @@ TEST(ScaledStep, ASkippedStepWritesNothing) {
   std::vector<float> skip{1};
   const ScaledTrainee before(adamw, {});
   test::for_each_backend([&](Backend) {
-    stepped(adamw, {before}, {.skip = test::buffer_of(skip, DType::float32)})[0].expect_same_bits(
-        before);
+    stepped<ScaledTrainee>(adamw, {before}, {.skip = test::buffer_of(skip, DType::float32)})[0]
+        .expect_same_bits(before);
   });
 }
 
@@ -170,7 +144,7 @@ TEST(ScaledStep, MomentsAreRoundedWithoutBias) {
         const double gradient = i % 256 == 0 ? format->largest : -value;
         before.gradient.set_code(i, std::bit_cast<int>(static_cast<float>(gradient)));
       }
-      const test::ScaledValues after = check(assign, {before})[0].moments[0];
+      const test::ScaledValues after = check<ScaledTrainee>(assign, {before})[0].moments[0];
       int kept_low = 0;
       for (int i = 0; i < 2048; ++i) kept_low += after.at(i) == -low ? 1 : 0;
       EXPECT_NEAR(kept_low, 1530, 80);

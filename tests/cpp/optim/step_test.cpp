@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "stepping.h"
 #include "support/backends.h"
 #include "support/errors.h"
 #include "trainee.h"
@@ -89,33 +90,6 @@ std::vector<Options> every_rule() {
        .t_beta3 = 30},
       {.rule = adamax, .lr = 0.25, .weight_decay = 0.5, .eps = 0.1, .beta1 = 0.8, .beta2 = 0.9},
       {.rule = assign}};
-}
-
-std::vector<Trainee> stepped(const Options& options, std::vector<Trainee> trainees,
-                             const Controls& controls = {}) {
-  Step step("test", options, controls, Device{});
-  for (Trainee& trainee : trainees) step.add(trainee.parameter());
-  step.run(test::Workspace(step.workspace_bytes()).buffer(), nullptr);
-  return trainees;
-}
-
-// One step of all together follows the reference, and has the scalar back end's bits.
-void check(const Options& options, const std::vector<Trainee>& before) {
-  const std::vector<Trainee> scalar = [&] {
-    const test::ScopedBackend chosen(Backend::scalar);
-    return stepped(options, before);
-  }();
-  test::for_each_backend([&](Backend backend) {
-    const std::vector<Trainee> after = stepped(options, before);
-    for (std::size_t i = 0; i < before.size(); ++i) {
-      SCOPED_TRACE("tensor " + std::to_string(i));
-      // Norms are summed in another order on each back end.
-      if (options.trust == Trust::none) after[i].expect_same_bits(scalar[i]);
-      if (options.trust != Trust::none || backend == test::tested_backends().front()) {
-        after[i].expect_one_step_after(before[i], options);
-      }
-    }
-  });
 }
 
 void check_shapes(const Options& options, const std::vector<Shape>& shapes) {
@@ -243,7 +217,8 @@ TEST(Step, ReadsLrAndLossScaleFromTheDevice) {
   for (int i = 0; i < plain.shape.count; ++i) scaled.gradient.set(i, 1024 * plain.gradient.at(i));
   test::for_each_backend([&](Backend) {
     const Options without_lr = adamw_but([](Options& o) { o.lr = 0; });
-    stepped(without_lr, {scaled}, controls)[0].expect_same_bits(stepped(adamw, {plain})[0]);
+    stepped<Trainee>(without_lr, {scaled}, controls)[0].expect_same_bits(
+        stepped<Trainee>(adamw, {plain})[0]);
   });
 }
 
@@ -251,7 +226,8 @@ TEST(Step, ASkippedStepWritesNothing) {
   std::vector<float> skip{1};
   const Trainee before(lamb(), {.storage = Storage::dynamic, .block_size = 0});
   test::for_each_backend([&](Backend) {
-    const Trainee after = stepped(lamb(), {before}, {.skip = buffer_of(skip, DType::float32)})[0];
+    const Trainee after =
+        stepped<Trainee>(lamb(), {before}, {.skip = buffer_of(skip, DType::float32)})[0];
     after.expect_same_bits(before);
     EXPECT_EQ(after.steps, before.steps);
     EXPECT_EQ(after.squared_update_norm, before.squared_update_norm);
@@ -266,7 +242,7 @@ TEST(Step, AWeightListedTwiceIsSteppedTwiceInTurn) {
     step.add(twice.parameter());
     step.add(twice.parameter());
     step.run(test::Workspace(step.workspace_bytes()).buffer(), nullptr);
-    twice.expect_same_bits(stepped(lamb(), stepped(lamb(), {before}))[0]);
+    twice.expect_same_bits(stepped(lamb(), stepped<Trainee>(lamb(), {before}))[0]);
   });
 }
 
