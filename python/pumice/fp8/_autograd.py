@@ -79,7 +79,7 @@ class LinearFunction(torch.autograd.Function):
 
 def _weight_operand(multiplier: Multiplier, weight: Tensor, transposed: bool) -> Operand:
     operands = multiplier.cast(
-        weight, "e4m3", straight=not transposed, transposed=transposed, brief=True
+        weight, "e4m3", straight=not transposed, transposed=transposed, slot="weight"
     )
     return operands.transposed if transposed else operands.straight
 
@@ -90,7 +90,7 @@ def _weight_gradient(
     wide, format = dtype == torch.float32, plan.grad_format
     if format is not None and leaf is not None:
         if leaf.grad is None:
-            product = plan.multiplier.multiply(left, right, wide=wide, brief=True)
+            product = plan.multiplier.multiply(left, right, wide=wide, slot="weight")
             return ScaledGradient._wrap(Store.of(_kernels.cast(product, format), format), dtype)
         # Autograd adds this term to the stored sum, so only that sum is rounded.
         if isinstance(leaf.grad, ScaledTensor):

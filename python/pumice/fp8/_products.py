@@ -58,11 +58,11 @@ class Multiplier(NamedTuple):
         transposed: bool,
         history: Tensor | None = None,
         keep: bool = False,
-        brief: bool = False,
+        slot: str = "activation",
     ) -> Operands:
         """Makes only the operands asked for. With `keep` the transposed one has a payload.
 
-        A `brief` result, here or of `multiply`, lasts only until the next one is made.
+        Decoded values last only until `slot` is next used, here or by `multiply`.
         """
         source = encoded(x)
         if self.per_row:
@@ -85,7 +85,7 @@ class Multiplier(NamedTuple):
         if self.native and transposed:
             flipped = new(x.shape[::-1], dtype=torch.uint8)
         if not self.native:
-            rounded = self._room(source.values, x.shape[0], x.shape[1], brief)
+            rounded = self._room(source.values, x.shape[0], x.shape[1], slot)
         scale, amax = _kernels.cast_into(
             source,
             format,
@@ -105,42 +105,42 @@ class Multiplier(NamedTuple):
         right: Operand,
         bias: Tensor | None = None,
         wide: bool = False,
-        brief: bool = False,
+        slot: str | None = None,
     ) -> Tensor:
         """left @ right.T + bias. `wide` asks for float32 where that costs no arithmetic."""
         if self.native:
             with torch.autocast(left.scale.device.type, enabled=False):
                 product = _scaled_product(left, right, torch.float32 if wide else self.dtype)
             return product if bias is None else product.add_(bias)
-        first, second = self._decoded(left), self._decoded(right).t()
+        first, second = self._decoded(left, "left"), self._decoded(right, "right").t()
         if bias is None:
-            return torch.mm(
-                first, second, out=self._room(first, len(first), second.shape[1], brief)
-            )
+            return torch.mm(first, second, out=self._room(first, len(first), second.shape[1], slot))
         return torch.addmm(bias.to(self.dtype), first, second)
 
-    def _room(self, like: Tensor, rows: int, columns: int, brief: bool) -> Tensor:
+    def _room(self, like: Tensor, rows: int, columns: int, slot: str | None) -> Tensor:
         size = rows * columns * self.dtype.itemsize
-        if not (brief and like.is_cpu and size in _REUSED_BYTES):
+        if not (slot and like.is_cpu and size in _REUSED_BYTES):
             return like.new_empty((rows, columns), dtype=self.dtype)
-        scratch: Tensor | None = getattr(_thread, "scratch", None)
+        scratch: Tensor | None = getattr(_thread, slot, None)
         if scratch is None or len(scratch) < size:
             with torch.inference_mode(False):
-                scratch = _thread.scratch = torch.empty(size, dtype=torch.uint8, device="cpu")
+                scratch = torch.empty(size, dtype=torch.uint8, device="cpu")
+            setattr(_thread, slot, scratch)
         return scratch[:size].view(self.dtype).view(rows, columns)
 
     def _by_rows(self, source: _kernels.Encoded, format: Format) -> Operand:
         payload, scale, _ = _kernels.cast(source, format, per_row=True)
         return Operand(payload, scale, format)
 
-    def _decoded(self, operand: Operand) -> Tensor:
+    def _decoded(self, operand: Operand, slot: str) -> Tensor:
         payload, scale, format, decoded = operand
         if decoded is not None:
             return decoded
         assert payload is not None
-        if payload.is_contiguous():
-            return _kernels.decode(payload, scale, format, self.dtype)
-        return _kernels.decode(payload.t(), scale, format, self.dtype).t()
+        stored = payload if payload.is_contiguous() else payload.t()
+        room = self._room(stored, stored.shape[0], stored.shape[1], slot)
+        _kernels.decode(stored, scale, format, out=room)
+        return room if stored is payload else room.t()
 
 
 def _transpose(matrix: Tensor | None) -> Tensor | None:

@@ -112,16 +112,20 @@ def test_backward_keeps_one_byte_an_input_and_none_if_frozen(products):
     assert saved_bytes() == 0
 
 
-@pytest.mark.parametrize("grad_format", ["float16", None])
-def test_wide_layers_share_scratch_memory_unharmed(grad_format):
-    layers = [fp8.Linear(512, 512, recipe=Recipe(grad_format=grad_format)) for _ in range(2)]
-    x, grad = torch.randn(4, 512, requires_grad=True), torch.randn(4, 512)
+@pytest.mark.parametrize(
+    "recipe", [Recipe(grad_format="float16"), Recipe(grad_format=None, scaling="row")]
+)
+def test_wide_layers_share_scratch_memory_unharmed(recipe):
+    layers = [fp8.Linear(512, 512, recipe=recipe) for _ in range(2)]
+    x, grad = torch.randn(512, 512, requires_grad=True), torch.randn(512, 512)
     with torch.inference_mode():
         layers[0](x)
     outputs = [layer(x) for layer in layers]
     torch.autograd.backward(outputs, [grad, grad * 3])
     for layer, output, each in zip(layers, outputs, [grad, grad * 3], strict=True):
-        expected = reference.linear(x, layer.weight.float(), layer.bias, each)
+        expected = reference.linear(
+            x, layer.weight.float(), layer.bias, each, recipe.scaling == "row"
+        )
         assert error(output, expected[0]) < 1e-6
         assert error(layer.weight.grad, expected[2]) < 2**-11
 
