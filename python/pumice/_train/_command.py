@@ -116,7 +116,7 @@ def _run_steps(
             minutes, seconds = divmod(round(pace * (steps - step)), 60)
             say(
                 f"step {step}/{steps}  epoch {step / job.steps_per_epoch:.2f}  "
-                f"loss {sum(losses) / len(losses):.5g}  {job.batch_size / pace:.3g} examples/s  "
+                f"loss {sum(losses) / len(losses):.5g}  {job.batch_size / pace:,.2f} examples/s  "
                 f"{minutes}:{seconds:02} left"
             )
             reported, losses = now, []
@@ -151,8 +151,9 @@ def _in_any_process(job: Job, *values: int) -> list[int]:
 
 
 def _save(job: Job, step: int) -> None:
-    job.session.gather_weights()
-    if not all(each.isfinite().all() for each in job.session.model.trainable.values()):
+    model = job.session.model
+    own = [each for name, each in model.trainable.items() if name not in model._absent]
+    if _in_any_process(job, not all(each.isfinite().all() for each in own))[0]:
         raise _diverged(step)
     job.session.save(job.checkpoint, {"pumice train": _VERSION, "run": job.identity})
 

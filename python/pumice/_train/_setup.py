@@ -90,6 +90,7 @@ def prepare(options: argparse.Namespace, say: Callable[[str], None]) -> Job:
     if launched_count() not in (1, stages):
         raise ValueError(f"{launched_count()} processes need --stages {launched_count()}")
     batch_size, accumulation = _batching(options, len(training), fixed, stages)
+    model_digest = digest(model.trainable)
     session = graph.TrainingSession(
         model,
         loss,
@@ -109,7 +110,7 @@ def prepare(options: argparse.Namespace, say: Callable[[str], None]) -> Job:
         "--batch-size": batch_size,
         "--accumulation": accumulation,
         "the training data": digest([training.arrays, training.rows]),
-        "the model": digest(model.trainable),
+        "the model": model_digest,
     }
     return Job(session, loss, training, validation, batch_size, accumulation, checkpoint, identity)
 
@@ -196,12 +197,11 @@ def _try_out(
     try:
         batch = next(examples.batches(size, 0, 0))
         if isinstance(loss, str):
-            session._rehearse(batch)
+            session._rehearse(session._plan, batch)
             return
         target, output = str(loss.target), str(loss.output)
         inputs = {name: batch[name] for name in session._plan.feeds}
-        probe = graph.InferenceSession(session.model, outputs=[output])
-        shape = probe.run(inputs)[output].shape
+        shape: Any = session._rehearse(session._make_plan([output]), inputs)[output][1]
         if not shape or shape[0] != size:
             raise ValueError(f"expected {output!r} to have a row an example, got {list(shape)}")
         targets = examples.arrays[target]

@@ -58,7 +58,8 @@ def _runner(node: fx.Node, picks: Sequence[Any]) -> Callable[..., Sequence[Any]]
     assert callable(kernel)
     assert not node.kwargs
     slots = [slot for slot, each in enumerate(node.args) if isinstance(each, fx.Node)]
-    template = list(node.args)
+    # A node would keep its module alive, and with it the constants of every stage.
+    template = [None if slot in slots else each for slot, each in enumerate(node.args)]
 
     def run(*inputs: Any) -> Sequence[Any]:
         arguments = template.copy()

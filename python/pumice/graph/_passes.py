@@ -1,6 +1,7 @@
 """Runs a plan's stages on micro-batches, in this process."""
 
 import contextlib
+import functools
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,18 +11,23 @@ from torch import Tensor
 
 from pumice.graph._plan import GRADIENT, Signature, Values
 from pumice.graph._planner import Plan, Stage
+from pumice.graph._processes import Processes
 
 Reports = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class Work:
-    """One call's micro-batches. `seed` differs from call to call."""
+    """One call's micro-batches. `seed` differs from call to call.
+
+    `statistics` are the weights that this process's forward passes may change.
+    """
 
     plan: Plan
     feeds: Sequence[Values]
     device: torch.device
     seed: tuple[int, int]
+    statistics: Sequence[Tensor]
 
     def forward(
         self, stage: int, micro: int, received: Values, seen: dict[str, Signature] | None = None
@@ -86,21 +92,38 @@ def run_here(work: Work) -> list[Reports]:
     return results
 
 
-def rehearse(work: Work, statistics: Sequence[Tensor]) -> tuple[dict[str, Signature], list[Values]]:
+def rehearse(work: Work, processes: Processes | None) -> tuple[dict[str, Signature], list[Values]]:
     """The first micro-batch's forward pass, which keeps no activations and changes nothing.
 
     Returns every value's type and shape, and what each stage hands on.
     """
     seen: dict[str, Signature] = {}
     handed: list[Values] = [{}]
-    backup = Backup(statistics)
+    for index in range(len(work.plan.stages)):
+        run = functools.partial(_rehearse_stage, work, index, handed[-1])
+        signatures, sent = run() if processes is None else processes.computed_by(index, run)
+        seen |= signatures
+        handed.append(
+            {
+                name: (value if on_host else value.to(work.device)).requires_grad_(requires_grad)
+                for name, (value, on_host, requires_grad) in sent.items()
+            }
+        )
+    return seen, handed[1:]
+
+
+def _rehearse_stage(
+    work: Work, index: int, received: Values
+) -> tuple[dict[str, Signature], dict[str, tuple[Tensor, bool, bool]]]:
+    """What it sends lies on the host, since the next stage may have another card."""
+    seen: dict[str, Signature] = {}
+    backup = Backup(work.statistics)
     try:
         with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):
-            for index, stage in enumerate(work.plan.stages):
-                handed.append(handed_on(stage, work.forward(index, 0, handed[-1], seen)))
+            sent = handed_on(work.plan.stages[index], work.forward(index, 0, received, seen))
     finally:
         backup.restore()
-    return seen, handed[1:]
+    return seen, {n: (t.detach().cpu(), t.is_cpu, t.requires_grad) for n, t in sent.items()}
 
 
 class Backup:

@@ -152,8 +152,8 @@ class _Pass(torch.autograd.Function):
 
 
 class Pipeline:
-    def __init__(self, processes: Processes, statistics: Sequence[Tensor]) -> None:
-        self._processes, self._statistics = processes, statistics
+    def __init__(self, processes: Processes) -> None:
+        self._processes = processes
         self._schedules: dict[Any, tuple[_StageModule, Any]] = {}
 
     def run(self, work: Work) -> list[Reports]:
@@ -167,7 +167,8 @@ class Pipeline:
             raise ValueError("across processes, a step's micro-batches must have equal shapes")
         key = (work.plan, count, *shapes)
         if key not in self._schedules:
-            self._schedules[key] = self._processes.agreed(lambda: self._schedule(work))
+            handed = [{}, *_passes.rehearse(work, self._processes)[1]]
+            self._schedules[key] = self._processes.agreed(lambda: self._schedule(work, handed))
             if len(self._schedules) > _CACHED:
                 del self._schedules[next(iter(self._schedules))]
         module, schedule = self._schedules[key]
@@ -183,9 +184,8 @@ class Pipeline:
             for each in zip(*stages, strict=True)
         ]
 
-    def _schedule(self, work: Work) -> tuple[_StageModule, Any]:
+    def _schedule(self, work: Work, handed: Sequence[Values]) -> tuple[_StageModule, Any]:
         rank, stages = self._processes.rank, self._processes.count
-        handed = [{}, *_passes.rehearse(work, self._statistics)[1]]
         incoming, outgoing = (_Layout(each, work.device) for each in handed[rank : rank + 2])
         module = _StageModule(rank, incoming, outgoing)
         trains, count = work.plan.trains, len(work.feeds)

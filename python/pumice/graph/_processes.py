@@ -62,11 +62,15 @@ class Processes:
         dist.all_reduce(stacked)
         return stacked.unbind()
 
-    def broadcast(self, tensor: Tensor, source: int) -> None:
-        dense = tensor.detach().contiguous()
+    def computed_by(self, source: int, compute: Callable[[], T]) -> T:
+        """What `compute()` returns or raises in that process, in all of them."""
+        box: list[Any] = [self.agreed(lambda: compute() if self.rank == source else None)]
+        dist.broadcast_object_list(box, source)
+        result: T = box[0]
+        return result
+
+    def broadcast(self, dense: Tensor, source: int) -> None:
         dist.broadcast(dense, source)
-        if self.rank != source:
-            tensor.detach().copy_(dense)
 
     def gradient_sum(
         self, stages: Sequence[int]

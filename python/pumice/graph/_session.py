@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pumice.graph import _feeds, _passes, _processes, _stages
+from pumice.graph._division import Division, aim_at
 from pumice.graph._losses import as_names
 from pumice.graph._matmul import Serialization
 from pumice.graph._model import Model, load
@@ -39,15 +40,19 @@ class Session:
         if count > 1 and launched not in (1, count):
             raise ValueError(f"{count} stages run in 1 process or in {count}, not in {launched}")
         spread = count > 1 and launched > 1
+        if not spread:
+            self._model._require_whole()
         if device is not None:
-            self._model.to(_chosen_device(device, spread))
+            (aim_at if spread else Model.to)(self._model, _chosen_device(device, spread))
         self._device = self._model.device
         self._processes = _processes.Processes(self._device) if spread else None
+        self._division: Division | None = None
         self._run_passes = _passes.run_here
         if self._processes is not None:
             from pumice.graph._pipeline import Pipeline  # It takes seconds to import.
 
-            self._run_passes = Pipeline(self._processes, list(self._statistics().values())).run
+            self._division = Division(self._model, self._processes)
+            self._run_passes = Pipeline(self._processes).run
 
     @property
     def model(self) -> Model:
@@ -58,13 +63,20 @@ class Session:
 
         Given one micro-batch, which is run without any effect, the shapes are exact.
         """
+        return self._dump({} if batch is None else self._rehearse(self._plan, batch))
+
+    def gather_weights(self) -> None:
+        """Across processes, makes each one's `model` whole, until the session next computes."""
+        if self._division is not None:
+            self._division.gather()
+
+    def _dump(self, exact: Mapping[str, Signature]) -> str:
         known: dict[str, Signature] = {
             name: (info.dtype, info.shape) for name, info in self._model.tensors.items()
         }
         for stage in self._plan.stages:
             known |= {name: (each.dtype, each.shape) for name, each in stage.stored.items()}
-        if batch is not None:
-            known |= self._rehearse(batch)
+        known |= exact
 
         def signature_of(name: str) -> Signature:
             name = name.removeprefix(GRADIENT).removeprefix(ACCUMULATED)
@@ -87,27 +99,48 @@ class Session:
     def _make_plan(self, anchors: str | Sequence[str], **more: Any) -> Plan:
         names = list(dict.fromkeys(as_names(anchors)))
         with torch.inference_mode(False):
-            return make_plan(Request(self._model, self._stages, self._serialize, names, **more))
+            plan = make_plan(Request(self._model, self._stages, self._serialize, names, **more))
+        for index, stage in enumerate(plan.stages):
+            if self._processes is not None and index != self._processes.rank:
+                stage.stored.clear()
+        return plan
+
+    def _arrange(self, plan: Plan) -> None:
+        if self._division is not None:
+            self._division.arrange(plan.holders)
+        else:
+            self._model._require_whole()
 
     def _work(self, plan: Plan, batch: _feeds.Batch, count: int | None, call: int) -> _passes.Work:
         if self._model.device != self._device:
             raise ValueError(f"the model has left {self._device}, where the session runs")
         feeds = self._agreed(lambda: _feeds.micro_batches(self._model, plan, batch, count))
-        return _passes.Work(plan, feeds, self._device, (self._seed, call))
+        self._arrange(plan)
+        names = self._model._statistics
+        own = [each for stage in plan.stages for n, each in stage.stored.items() if n in names]
+        return _passes.Work(plan, feeds, self._device, (self._seed, call), own)
 
     def _agreed(self, attempt: Callable[[], T]) -> T:
         return attempt() if self._processes is None else self._processes.agreed(attempt)
 
-    def _write(self, write: Callable[[], None]) -> None:
-        """Only one process writes."""
-        self._agreed(write if self._processes is None or not self._processes.rank else lambda: None)
+    def _on_first(self, compute: Callable[[], T]) -> T:
+        """Computes in one process, which has the whole model meanwhile. All get the result."""
+        if self._processes is None or self._division is None:
+            self._model._require_whole()
+            return compute()
+        with self._division.whole_on_first():
+            return self._processes.computed_by(0, compute)
 
-    def _rehearse(self, batch: Mapping[str, Any]) -> dict[str, Signature]:
+    def _assign(self, weights: Mapping[str, Tensor]) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            for name in weights.keys() - self._model._absent:
+                self._model._tensor(name).copy_(weights[name])
+
+    def _rehearse(self, plan: Plan, batch: Mapping[str, Any]) -> dict[str, Signature]:
         """The types and shapes of a micro-batch's values. Nothing changes."""
-        feeds = _feeds.micro_batches(self._model, self._plan, batch, 1)
-        work = _passes.Work(self._plan, feeds, self._device, (self._seed, 0))
-        seen = _passes.rehearse(work, list(self._statistics().values()))[0]
-        return seen | {name: seen[v] for name, v in self._plan.value_of.items() if v in seen}
+        with torch.inference_mode(False):
+            seen = _passes.rehearse(self._work(plan, batch, 1, 0), self._processes)[0]
+        return seen | {name: seen[v] for name, v in plan.value_of.items() if v in seen}
 
     def _statistics(self) -> dict[str, Tensor]:
         """The weights that a forward pass may change."""
@@ -130,6 +163,7 @@ class InferenceSession(Session):
         super().__init__(model, stages, serialize, device, seed)
         self._outputs = as_names(list(self._model.outputs) if outputs is None else outputs)
         self._plan = self._make_plan(self._outputs)
+        self._arrange(self._plan)
         self._calls = 0
 
     def run(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:

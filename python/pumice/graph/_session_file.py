@@ -70,7 +70,7 @@ class SessionFile:
         self._changing = {**model.trainable, **statistics}
 
     @functools.cached_property
-    def _model_digest(self) -> str:
+    def model_digest(self) -> str:
         """Of what training leaves as it is, so that an exported model counts as the same."""
         nodes = [node for node in self._model._graph.nodes if not node.is_a("Constant", "Identity")]
         changing = {*self._changing, *self._model._ties}
@@ -85,7 +85,7 @@ class SessionFile:
         contents = {
             "format": _FORMAT,
             "version": _VERSION,
-            "model": self._model_digest,
+            "model": self.model_digest,
             "optimizer": type(optimizer).__name__,
             "settings": dict(vars(optimizer)),
             "weights": {name: each.detach().cpu() for name, each in self._changing.items()},
@@ -99,7 +99,7 @@ class SessionFile:
             except RuntimeError as error:  # how torch reports a full disk
                 raise OSError(f"cannot write {os.fspath(path)}: {error}") from error
 
-    def read(self, path: str | os.PathLike[str]) -> Contents:
+    def read(self, path: str | os.PathLike[str], model_digest: str) -> Contents:
         where = os.fspath(path)
         saved = _verified(where)
         own = self._updater.optimizer
@@ -115,7 +115,7 @@ class SessionFile:
             )
         for name, weight in self._changing.items():
             check_tensor(where, name, weights[name], weight.shape, weight.dtype)
-        if saved["model"] != self._model_digest:
+        if saved["model"] != model_digest:
             raise ValueError(f"{where} is from another model: operators or frozen weights differ")
 
         optimizer = own._changed(saved["settings"])

@@ -94,10 +94,9 @@ class TrainingSession(Session):
         self._check_trained()
         self._plan_update()
         self._evaluations: dict[tuple[str, ...], Plan] = {}
-        self._running = list(self._statistics().values()) if training_mode else []
         self._steps = 0
-        self._gathered = True
         self._file = _session_file.SessionFile(self._model, self._updater, self._statistics())
+        self._arrange(self._plan)
 
     @property
     def steps(self) -> int:
@@ -126,8 +125,7 @@ class TrainingSession(Session):
             for feeds in work.feeds:
                 feeds[LOSS_SCALE] = scale
             self._drop_gradients()
-            self._gathered = self._processes is None
-            backup = Backup(self._running)
+            backup = Backup(work.statistics)
             try:
                 reports = self._run_passes(work)
                 values: Values = dict(self._trainable)
@@ -139,7 +137,7 @@ class TrainingSession(Session):
                 raise
             finally:
                 self._drop_gradients()
-            if self._running and _updates.SKIPPED in values:
+            if work.statistics and _updates.SKIPPED in values:
                 backup.restore(values[_updates.SKIPPED].bool())
         self._steps += 1
         return StepResult(
@@ -155,53 +153,38 @@ class TrainingSession(Session):
         names = as_names(anchors)
         if names not in self._evaluations:
             self._evaluations[names] = self._make_plan(names, loss=self._loss)
-        self.gather_weights()
         reports = self._run_passes(self._work(self._evaluations[names], batch, None, self._steps))
         return StepResult(_mean_loss(reports), _collected(reports, ANCHOR, names))
 
-    def gather_weights(self) -> None:
-        """Across processes, gives each one's `model` the other stages' current weights."""
-        if self._processes is not None and not self._gathered:
-            for name, weight in (self._trainable | self._statistics()).items():
-                if name in self._plan.holders:
-                    self._processes.broadcast(weight, self._plan.holders[name][0])
-        self._gathered = True
-
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes the model with its current weights as an ONNX file."""
-        self.gather_weights()
-        self._write(lambda: self._model.save(path))
+        self._on_first(lambda: self._model.save(path))
 
     def save(self, path: str | os.PathLike[str], extra: Mapping[str, Any] | None = None) -> None:
         """Writes all that `load` needs to go on bit for bit, with `extra` for it to return."""
-        self.gather_weights()
         states = self._all_states()
         progress = _session_file.Progress(self._steps, self._seed, self._loss_scale, extra or {})
-        self._write(lambda: self._file.write(path, states, progress))
+        self._on_first(lambda: self._file.write(path, states, progress))
 
     def load(self, path: str | os.PathLike[str]) -> dict[str, Any]:
         """Resumes from a file of `save`, or raises and changes nothing. Returns its `extra`."""
-        return self._resume(self._agreed(lambda: self._file.read(path)))
-
-    def _resume(self, contents: _session_file.Contents) -> dict[str, Any]:
+        model_digest = self._on_first(lambda: self._file.model_digest)
+        contents = self._agreed(lambda: self._file.read(path, model_digest))
         self._updater.configure(contents.optimizer)
-        self._restore(contents.weights, contents.states)
+        self._assign(contents.weights)
+        self._assign_states(contents.states)
         self._steps, self._seed = contents.progress.steps, contents.progress.seed
         self._use_scale(contents.progress.loss_scale)
         return dict(contents.progress.extra)
 
-    def _restore(self, weights: Mapping[str, Tensor], states: Mapping[str, _updates.State]) -> None:
-        live = self._model.weights
-        with torch.inference_mode(False), torch.no_grad():
-            for name, value in weights.items():
-                live[name].copy_(value)
+    def _assign_states(self, states: Mapping[str, _updates.State]) -> None:
+        with torch.inference_mode(False):
             self._updater.states = {
                 name: {key: each.to(self._device, copy=True) for key, each in states[name].items()}
                 for name in self._plan.trained
                 if name in states
                 and (self._processes is None or self._processes.rank in self._plan.holders[name])
             }
-        self._gathered = True
 
     def _all_states(self, everywhere: bool = False) -> dict[str, _updates.State]:
         """On the host. Across processes only the first gets them, unless `everywhere`."""

@@ -35,6 +35,7 @@ def trained(stages, accumulation, noisy=False, trainable=None, device=None):
     for step in range(20):
         last = ours.step(batch(step))
     validation = ours.evaluate(batch(20, size=5)).loss
+    ours.gather_weights()
     seen = [last.loss, last.grad_norms, last.anchors, last.gradients, validation]
     return support.snapshot(ours), seen
 
@@ -78,6 +79,40 @@ def test_norms_3_and_4_are_clipped_together():
     assert ranks.run(two_norms, 2, preload=PRELOAD) == expected
 
 
+def held(model):
+    """By their memory, whatever the session says."""
+    return {n for n, w in model.weights.items() if w.untyped_storage().nbytes() >= w.nbytes}
+
+
+def wandering(folder):
+    model = graph.load(support.network(), trainable=["w0", "w1", "b1"])
+    ours = graph.TrainingSession(model, "mse", graph.SGD(0.1), stages=["h1"], accumulation=2)
+    holdings = [held(model)]
+    ours.step(batch(0))
+    ours.save(folder / "saved")
+    ours.load(folder / "saved")
+    ours.evaluate(batch(1))
+    holdings.append(held(model))
+    if dist.is_initialized():
+        for attempt in (model.to_proto, lambda: graph.InferenceSession(model)):
+            with pytest.raises(graph.ModelError, match="gather_weights"):
+                attempt()
+    y = graph.InferenceSession(model, stages=["h2"]).run({"x": batch(1)["x"]})["y"]
+    holdings.append(held(model))
+    ours.step(batch(2))
+    ours.export(folder / "tuned.onnx")
+    return [*holdings, held(model)], y, graph.load(folder / "tuned.onnx").weights
+
+
+def test_a_process_holds_only_the_weights_that_it_runs(tmp_path):
+    first, second = ranks.run(wandering, 2, tmp_path, preload=PRELOAD)
+    early, middle, late = {"w0", "b0"}, {"w1", "b1"}, {"w0", "w2"}
+    assert first[0] == [early, early, early | middle, early]
+    assert second[0] == [middle | late, middle | late, late, middle | late]
+    expected = wandering(tmp_path)[1:]
+    torch.testing.assert_close([first[1:], second[1:]], [expected, expected])
+
+
 def continued(folder, start, end):
     ours = session(stages=["h1"], accumulation=2, clip=support.CLIP)
     ours.load(folder / start)
@@ -116,8 +151,9 @@ def failing(folder):
         ours.save(folder / "missing" / "saved")
     ours.step({"x": x, "labels": [0, 1]})
     ours.gather_weights()
+    weights = support.snapshot(ours)
     inference = graph.InferenceSession(model, stages=2).run_many([{"x": x}, {"x": -x}])
-    return support.snapshot(ours), [each["y"] for each in inference]
+    return weights, [each["y"] for each in inference]
 
 
 def test_a_failure_in_one_process_is_raised_in_all_and_changes_nothing(tmp_path):

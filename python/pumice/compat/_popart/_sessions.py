@@ -76,14 +76,17 @@ class Session:
                 f"the input {name!r} has no fixed shape; give one in inputShapeInfo",
             )
             self._example[name] = torch.zeros(shape, dtype=info.dtype)
-        signatures = self._native._rehearse(self._example)
+        self._signatures = self._native._rehearse(self._native._plan, self._example)
         self._kinds = {}
         for anchor in self._flow._anchors:
-            dtype, shape = signatures[anchor.removeprefix(GRADIENT)]
+            dtype, shape = self._signatures[anchor.removeprefix(GRADIENT)]
             self._kinds[anchor] = (torch.empty(0, dtype=dtype).numpy().dtype, list(shape or ()))
 
     def prepareDevice(self) -> None:
         self._prepared = True
+
+    def setRandomSeed(self, seedValue: int) -> None:
+        self._native._seed = int(seedValue)
 
     def initAnchorArrays(self) -> dict[str, NDArray[Any]]:
         counts = (self._flow._batches, self._accumulation, self._replicas)
@@ -101,6 +104,7 @@ class Session:
         values = self._execute(self._micro_batches(stepio._inputs))
         for name, kind in self._flow._anchors.items():
             if kind._kind == "Final" and name in self._host:
+                self._native.gather_weights()
                 values[name] = [self._weights[name].detach()] * self._replicas
             array = stepio._outputs[name]
             chosen = kind._chosen(values[name], self._accumulation, self._replicas)
@@ -135,12 +139,12 @@ class Session:
         self._upload()
         known = self._weights.keys() - self._state_names()
         extra = {name: each for name, each in self._host.items() if name not in known}
-        self._native._write(lambda: self._model.save(fn, extra))
+        self._native._on_first(lambda: self._model.save(fn, extra))
 
     def _serializeIr(self, format: IrSerializationFormat) -> str:
         require(format is IrSerializationFormat.JSON, f"unknown format {format!r}")
         name = self._model._graph.name
-        ops = json.loads(self._native.dump(self._example))["maingraph"]
+        ops = json.loads(self._native._dump(self._signatures))["maingraph"]
         return json.dumps({"maingraph" if name in ("", DEFAULT_GRAPH_NAME) else name: ops})
 
     def _paired(self, io: PyWeightsIO) -> list[tuple[NDArray[Any], Tensor]]:
@@ -167,11 +171,11 @@ class Session:
         return [{name: each[index] for name, each in feeds.items()} for index in range(count)]
 
     def _upload(self) -> None:
-        with torch.no_grad():
-            for name in self._writable() - self._state_names():
-                self._weights[name].copy_(self._host[name])
+        names = self._writable() - self._state_names()
+        self._native._assign({name: self._host[name] for name in names})
 
     def _download(self) -> None:
+        self._native.gather_weights()
         for name in self._writable() - self._state_names():
             self._host[name].copy_(self._weights[name].detach())
 

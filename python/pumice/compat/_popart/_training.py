@@ -89,10 +89,9 @@ class TrainingSession(Session):
             weight: {k: self._host[_STATE_PREFIXES[k] + weight].to(v.dtype) for k, v in s.items()}
             for weight, s in self._state_layout.items()
         }
-        self._native._restore({}, states)
+        self._native._assign_states(states)
 
     def _download(self) -> None:
-        self._native.gather_weights()
         super()._download()
         for weight, state in self._native._all_states(everywhere=True).items():
             for key, value in state.items():
@@ -107,6 +106,4 @@ class TrainingSession(Session):
                 values[name] += tensors
             for name, tensors in result.gradients.items():
                 values[GRADIENT + name] += [each * scale for each in tensors]
-        if not self._host.keys().isdisjoint(values):
-            self._native.gather_weights()
         return values
