@@ -64,9 +64,19 @@ class Builder:
         if opsets and "ai.onnx" in opsets:
             self._fix_opset(opsets["ai.onnx"])
         self.aiGraphcore = self.aiGraphcoreOpset1 = AiGraphcore(self)
-        self.aiOnnx = AiOnnx(self, self._opset or _DEFAULT_OPSET)
         for version in _OPSETS:
             setattr(self, f"aiOnnxOpset{version}", AiOnnx(self, version))
+
+    @property
+    def aiOnnx(self) -> AiOnnx:
+        return AiOnnx(self, self._opset or _DEFAULT_OPSET)
+
+    def reshape_const(
+        self, aiOnnx: AiOnnx, args: Sequence[str], shape: Sequence[int], debugContext: str = ""
+    ) -> str:
+        sizes = aiOnnx.constant(np.array(shape, np.int64))
+        reshaped: str = aiOnnx.reshape([args[0], sizes], debugContext=debugContext)
+        return reshaped
 
     def addInputTensor(
         self, tensorInfo: TensorInfo | str, debugContext: Any = "input", name: str = ""

@@ -18,9 +18,10 @@ def reservedGradientPrefix() -> str:
 
 
 class AnchorReturnType:
-    def __init__(self, artString: str, returnPeriod: int | None = None) -> None:
-        require(artString.lower() in _KINDS, f"invalid anchor return type {artString!r}")
-        self._kind = _KINDS[artString.lower()]
+    def __init__(self, anchorReturnTypeString: str, returnPeriod: int | None = None) -> None:
+        kind = anchorReturnTypeString.lower()
+        require(kind in _KINDS, f"invalid anchor return type {anchorReturnTypeString!r}")
+        self._kind = _KINDS[kind]
         if self._kind == "EveryN":
             require((returnPeriod or 0) > 0, "EveryN needs a return period above 0")
         else:
@@ -48,11 +49,14 @@ class DataFlow:
         batchesPerStep: int,
         anchorTensors: Mapping[str, AnchorReturnType] | Sequence[str] = (),
         anchorReturnType: AnchorReturnType | None = None,
+        *,
+        anchorIds: Sequence[str] = (),
     ) -> None:
+        require(not (anchorTensors and anchorIds), "expected anchorTensors or anchorIds, not both")
         require(batchesPerStep > 0, f"expected batchesPerStep above 0, got {batchesPerStep}")
-        if not isinstance(anchorTensors, Mapping):
+        if anchorIds or not isinstance(anchorTensors, Mapping):
             anchorTensors = dict.fromkeys(
-                anchorTensors, anchorReturnType or AnchorReturnType("All")
+                anchorTensors or anchorIds, anchorReturnType or AnchorReturnType("All")
             )
         self._batches, self._anchors = batchesPerStep, dict(anchorTensors)
         for name, kind in self._anchors.items():

@@ -1,7 +1,7 @@
 """`builder.aiOnnx` and `builder.aiGraphcore`. The former's methods come from ONNX's schemas."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import onnx
 from numpy.typing import NDArray
 
 from pumice.compat._popart._errors import popart_exception, require
+from pumice.compat._popart._graphcore import DOMAIN
 from pumice.compat._popart._options import ReductionType
 
 if TYPE_CHECKING:
@@ -38,10 +39,15 @@ class AiOnnx:
             raise AttributeError(f"ONNX's opset {self.version} has no operator {name!r}")
         return functools.partial(self._call, schema)
 
-    def constant(self, value: NDArray[Any], debugContext: str = "") -> str:
+    def constant(self, value: NDArray[Any], *more: Any, **named: Any) -> str:
+        order = [*(["is_value_sparse"] if self.version >= 11 else []), "debugContext"]
+        given = _bound("Constant", order, more, named)
+        require(not given.get("is_value_sparse"), "sparse constants are not supported")
         self._builder._fix_opset(self.version)
         tensor = onnx.numpy_helper.from_array(np.asarray(value))
-        return self._builder._add("Constant", [], {"value": tensor}, debugContext)[0]
+        return self._builder._add("Constant", [], {"value": tensor}, given.get("debugContext", ""))[
+            0
+        ]
 
     def _call(
         self, schema: onnx.defs.OpSchema, args: Sequence[str], *values: Any, **named: Any
@@ -51,12 +57,7 @@ class AiOnnx:
         attributes = sorted(set(schema.attributes) - {"auto_pad"})
         attributes.sort(key=lambda name: not schema.attributes[name].required)
         order = [*(["num_outputs"] if varies else []), *attributes, "debugContext"]
-        require(len(values) <= len(order), f"{schema.name} takes the arguments {order}")
-        given = dict(zip(order, values, strict=False)) | named
-        for name in given:
-            require(
-                name in (*order, *schema.attributes), f"{schema.name} has no attribute {name!r}"
-            )
+        given = _bound(schema.name, order, values, named, schema.attributes)
         context, count = given.pop("debugContext", ""), given.pop("num_outputs", schema.min_output)
         converted = {}
         for name, value in given.items():
@@ -68,12 +69,23 @@ class AiOnnx:
                 raise popart_exception(f"{schema.name}: {name} cannot be {value!r}") from None
         self._builder._fix_opset(self.version)
         outputs = self._builder._add(schema.name, args, converted, context, count)
-        if schema.name == "BatchNormalization":
-            # PopART's programs ask for five outputs to train it, and never read the last two.
-            node = self._builder._producers[outputs[0]]
-            for index in range(3, count):
-                node.output[index] = ""
         return outputs if varies or len(outputs) > 1 else outputs[0]
+
+
+def _bound(
+    op_type: str,
+    order: Sequence[str],
+    values: Sequence[Any],
+    named: Mapping[str, Any],
+    others: Collection[str] = (),
+) -> dict[str, Any]:
+    require(len(values) <= len(order), f"{op_type} takes the arguments {order}")
+    given = dict(zip(order, values, strict=False))
+    for name, value in named.items():
+        require(name in order or name in others, f"{op_type} has no attribute {name!r}")
+        require(name not in given, f"{op_type} got {name!r} twice")
+        given[name] = value
+    return given
 
 
 def _attribute(kind: Any, value: Any) -> Any:
@@ -87,8 +99,13 @@ def _attribute(kind: Any, value: Any) -> Any:
     return float(value) if kind == _Type.FLOAT else value
 
 
+def _reduction_name(reduction: ReductionType) -> str:
+    require(isinstance(reduction, ReductionType), f"expected a ReductionType, got {reduction!r}")
+    return "None" if reduction is ReductionType.NoReduction else reduction.name
+
+
 class AiGraphcore:
-    """Its losses are written as standard operators, so that any runtime opens the model."""
+    """Where it can, it writes standard operators, so that any runtime opens the model."""
 
     def __init__(self, builder: "Builder") -> None:
         self._builder = builder
@@ -99,12 +116,34 @@ class AiGraphcore:
         reduction: ReductionType = ReductionType.Mean,
         debugContext: str = "",
     ) -> str:
-        require(
-            isinstance(reduction, ReductionType), f"expected a ReductionType, got {reduction!r}"
-        )
-        if reduction is ReductionType.NoReduction:
+        if _reduction_name(reduction) == "None":
             return self._builder._add("Identity", args, {}, debugContext)[0]
         return self._builder._add(f"Reduce{reduction.name}", args, {"keepdims": 0}, debugContext)[0]
+
+    def nllloss(
+        self,
+        args: Sequence[str],
+        reduction: ReductionType = ReductionType.Mean,
+        ignoreIndex: int | None = None,
+        inputIsLogProbability: bool = False,
+        debugContext: str = "",
+    ) -> str:
+        builder = self._builder
+        attributes = {
+            "reduction": _reduction_name(reduction),
+            "ignoreIndex": ignoreIndex,
+            "inputIsLogProbability": int(inputIsLogProbability),
+        }
+        require(len(args) == 2, "nllloss: expected the probabilities and the labels")
+        kind = builder._inferred(args[0]).type.tensor_type.elem_type
+        shape = builder.getTensorShape(args[1]) if attributes["reduction"] == "None" else []
+        (loss,) = builder._add("Nll", args, attributes, debugContext)
+        builder._producers[loss].domain = DOMAIN
+        if all(each.domain != DOMAIN for each in builder._model.opset_import):
+            builder._model.opset_import.add(domain=DOMAIN, version=1)
+        # ONNX cannot infer it.
+        builder._graph.value_info.append(onnx.helper.make_tensor_value_info(loss, kind, shape))
+        return loss
 
     def l1loss(
         self,

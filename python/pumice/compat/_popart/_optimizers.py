@@ -163,10 +163,10 @@ class SGD(Base):
 
     def __init__(
         self,
-        params: Mapping[str, Value] | None = None,
+        pyd: Mapping[str, Value] | None = None,
         clip_norm_settings: Sequence[ClipNormSettings] = (),
     ) -> None:
-        super().__init__(params, clip_norm_settings)
+        super().__init__(pyd, clip_norm_settings)
 
     def _kind(self) -> str:
         return "SGD"
@@ -214,7 +214,7 @@ class Adam(Base):
 
     def __init__(
         self,
-        params: Mapping[str, Value] | None = None,
+        values: Mapping[str, Value] | None = None,
         mode: AdamMode = AdamMode.Adam,
         weight_decay_mode: WeightDecayMode = WeightDecayMode.Decay,
         *,
@@ -227,7 +227,7 @@ class Adam(Base):
             f"Adam: expected a WeightDecayMode, got {weight_decay_mode!r}",
         )
         self._mode, self._decay_mode = mode, weight_decay_mode
-        super().__init__(params, clip_norm_settings)
+        super().__init__(values, clip_norm_settings)
 
     def _kind(self) -> str:
         return f"{self._mode.name} with {self._decay_mode.name}"

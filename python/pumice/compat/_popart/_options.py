@@ -67,16 +67,17 @@ class SessionOptions:
 
 _PATTERNS = frozenset(
     """
-    AtanOpPattern Atan2Arg0GradOp Atan2Arg1GradOp ConvDataGrad ConvFlipWeightsDoubleFlip
-    ConvFlipWeightsGradOp CosGradOp CoshOp DecomposeBinaryConstScalar DivArg0GradOp DivArg1GradOp
-    ExpGradOp ExpandCast Expm1GradOp FmodArg0GradOp GemmDecomposition InPlace InitAccumulate
+    Atan2Arg0GradOp Atan2Arg1GradOp ConvDataGrad ConvFlipWeightsDoubleFlip ConvFlipWeightsGradOp
+    ConvTranspose CosGradOp CoshOp DecomposeBinaryConstScalar DivArg0GradOp DivArg1GradOp ExpGradOp
+    ExpandCast Expm1GradOp FmodArg0GradOp GemmDecomposition InPlace InitAccumulate LSTMOp
     LambSerialisedWeight Log1pGradOp LogGradOp LoopScanOut MatMulLhsGradOp MatMulOp MatMulRhsGradOp
-    MulArgGradOp NegativeOneScale NlllWithSoftMaxGradDirect OpToIdentity OpToReshape PadSum
-    PostNRepl PowArg0GradOp PowArg1GradOp PreUniRepl RandomNormalLikeOpPattern
-    RandomUniformLikeOpPattern ReciprocalGradOp SinGradOp SoftMaxGradDirect SplitGather
-    SplitGradOpToConcat SplitOp SqrtGradOp SubtractArg1GradOp SumToAdd TanToSinOverCos TiedGather
-    TiedGatherAccumulate UpdateInplacePrioritiesForIpu UpsampleToResize ViewSimplifyPattern
-    ZerosLikeOpPattern
+    MulArgGradOp NegativeOneScale NlllWithSoftMaxGradDirect NlllWithSoftmaxGradDirect OpToIdentity
+    OpToReshape PackedDataBlock PadSum PostNRepl PowArg0GradOp PowArg1GradOp PreUniRepl
+    RandomNormalLikeOpPattern RandomUniformLikeOpPattern ReciprocalGradOp
+    RemoveUnnecessaryLossGradCast ScanToLoop SinGradOp SoftMaxGradDirect SoftmaxGradDirect
+    SplitGather SplitGradOpToConcat SplitOp SqrtGradOp SubtractArg1GradOp SumToAdd TanToSinOverCos
+    TiedGather TiedGatherAccumulate TransposeToIdentityOrReshapePattern
+    UpdateInplacePrioritiesForIpu UpsampleToResize ViewSimplifyPattern ZerosLikeOpPattern
     """.split()  # noqa: SIM905
 )
 
@@ -84,7 +85,9 @@ _PATTERNS = frozenset(
 class Patterns:
     """PopART's graph rewrites. None changes a result, so their names are only checked."""
 
-    def __init__(self, patterns: Sequence[str] | PatternsLevel = PatternsLevel.Default) -> None:
+    def __init__(
+        self, patterns: Sequence[str] | PatternsLevel = (), *, level: PatternsLevel | None = None
+    ) -> None:
         for name in () if isinstance(patterns, PatternsLevel) else patterns:
             self.enablePattern(name, True)
 

@@ -155,6 +155,15 @@ def test_run_needs_the_weights_and_room_for_the_anchors():
     np.testing.assert_equal(support.trained_weights(made), WEIGHTS)
 
 
+def test_the_builder_takes_popart_s_arguments():
+    builder = popart.Builder()
+    ones = builder.aiOnnxOpset11.constant(np.ones(6, np.float32), False, "ones")
+    assert (ones, builder.aiOnnx.version) == ("ones:0", 11)
+    assert builder.getTensorShape(builder.reshape_const(builder.aiOnnx, [ones], [2, 3])) == [2, 3]
+    assert popart.DataFlow(batchesPerStep=1, anchorIds=[ones]).anchors() == [ones]
+    popart.Patterns(["PreUniRepl", "SoftmaxGradDirect", "NlllWithSoftmaxGradDirect"])
+
+
 def test_unknown_options_and_accumulating_inference_are_refused():
     with pytest.raises(AttributeError, match="enableStochasticRounding"):
         popart.SessionOptions().enableStochasticRounding = True
