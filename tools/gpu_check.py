@@ -5,8 +5,10 @@ Each part is stopped before eight minutes. Parts can be run in separate calls, o
 
 import argparse
 import contextlib
+import importlib.util
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -19,25 +21,22 @@ from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
-ROOT = Path(__file__).resolve().parent.parent
+TOOLS = Path(__file__).resolve().parent
+ROOT = TOOLS.parent
 BUILD = ROOT / "build/gpu-check"
 CARD_CHECK = BUILD / "tests/cpp/simt/pumice_card_check"
 SCAN = Path(os.environ.get("PUMICE_TEST_DATA", ROOT.parent / "shared/data"), "spconv_scene.npz")
 CONFORMANCE = Path(os.environ.get("CONFORMANCE", ROOT.parent / "shared/conformance"), "run")
 PART_SECONDS = 470
 REPORTED_LINES = 80
-# The tests of each folder of src/ with kernels. Others need packages that a GPU machine may lack.
+# The tests of each folder of src/ with kernels. All the rest are run as the family `others`.
 TESTS = {
-    "fp8": [
-        "tests/python/fp8",
-        "tests/python/compat/msamp_adapter",
-        "tests/python/distributed/test_fp8_hook.py",
-    ],
-    "graph": ["tests/python/graph", "tests/python/sessions"],
+    "fp8": ["tests/python/fp8", "tests/python/compat/msamp_adapter"],
     "norm": ["tests/python/nn", "tests/python/compat/apex_adapter"],
     "optim": ["tests/python/optim", "tests/python/compat/bitsandbytes_adapter"],
     "sparse": ["tests/python/sparse", "tests/python/compat/spconv_adapter"],
 }
+SUITE_NEEDS = {"msamp": "deepspeed", "popart": "onnx"}
 FIND_CARD = """
 import torch
 from pumice import _C
@@ -51,6 +50,10 @@ class PartFailedError(Exception):
     pass
 
 
+class PartLeftOutError(Exception):
+    """This machine lacks an optional package."""
+
+
 @dataclass
 class Part:
     """One part as it runs: its log, and the time that it has left."""
@@ -61,12 +64,16 @@ class Part:
     scan: Path | None = None
     deadline: float = field(default_factory=lambda: time.monotonic() + PART_SECONDS)
 
+    @property
+    def marker(self) -> str:
+        return "simt" if self.rehearsal else "cuda"
+
     def file(self, suffix: str) -> Path:
         return self.folder / f"{self.name}.{suffix}"
 
     def attempt(self, *command: str | Path, **variables: str) -> tuple[int, str]:
         """The command's exit status and output, which is logged as it comes."""
-        paths = filter(None, [str(ROOT / "python"), os.environ.get("PYTHONPATH")])
+        paths = filter(None, [str(ROOT / "python"), str(TOOLS), os.environ.get("PYTHONPATH")])
         variables |= {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
         with self.file("log").open("a+", errors="replace") as log:
             shown = ("..." if word == FIND_CARD else str(word) for word in command)
@@ -120,20 +127,30 @@ def primitives(part: Part, prefix: tuple[str, ...] = ()) -> None:
 
 
 def pytest(part: Part, *options: str, prefix: tuple[str, ...] = (), **variables: str) -> None:
+    """The quick tests for a card, unless `options` choose other marks."""
     part.require_card()
     results = part.file("xml")
     results.unlink(missing_ok=True)
-    marker = "simt" if part.rehearsal else "cuda"
-    command = [sys.executable, "-m", "pytest", "-q", "-rfEs", "--tb=short", f"--junitxml={results}"]
-    part.run(*prefix, *command, "-m", f"{marker} and not slow", *options, **variables)
+    command = [sys.executable, "-m", "pytest", "-q", "-rfE", "--tb=short", f"--junitxml={results}"]
+    command += ["-p", "skip_missing", "--continue-on-collection-errors"]
+    part.run(*prefix, *command, "-m", f"{part.marker} and not slow", *options, **variables)
     cases = ElementTree.parse(results).iter("testcase")
     if all(case.find("skipped") is not None for case in cases):
         raise PartFailedError("every test was skipped")
 
 
-def huge_tests(part: Part) -> list[str]:
-    """Options that choose the tests of 64-bit sizes, which the executor is too slow for."""
-    return ["-k", "2_to_the", "-m", "not cuda" if part.rehearsal else "cuda"]
+def quick_tests(part: Part, family: str, options: tuple[str, ...] = ()) -> None:
+    others = [f"--ignore={folder}" for folders in TESTS.values() for folder in folders]
+    pytest(part, *TESTS.get(family, others), *options)
+
+
+def slow_tests(part: Part) -> None:
+    pytest(part, "-k", "not 2_to_the", "-m", f"{part.marker} and slow")
+
+
+def huge_tests(part: Part) -> None:
+    """The tests of 64-bit sizes, which the executor is too slow for."""
+    pytest(part, "-k", "2_to_the", "-m", "not cuda" if part.rehearsal else "cuda")
 
 
 def sanitizer(part: Part, tool: str) -> tuple[str, ...]:
@@ -156,7 +173,8 @@ def sanitize(part: Part, tool: str, family: str) -> None:
         return
     # Torch's cache would hide overruns inside its own large blocks. Graphs cannot do without it,
     # and tests that a call does not wait cannot pass under a tool that waits for each kernel.
-    options = [*TESTS[family], "-k", "not test_card and not graph and not compile"]
+    # The sanitizer would also follow each rank into NCCL.
+    options = [*TESTS[family], "-k", "not (test_card or graph or compile or test_ddp)"]
     pytest(part, *options, prefix=prefix, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
 
 
@@ -165,31 +183,39 @@ def bench(part: Part, family: str) -> None:
     where = ["--small", "--skip-slow"] if part.rehearsal else ["--device", "cuda"]
     if family == "sparse" and part.scan is not None:
         where += ["--scan", str(part.scan)]
-    part.run(sys.executable, "-m", "pumice", "bench", family, *where, "--json", part.file("json"))
+    command = [sys.executable, "-m", "pumice", "bench", family, *where]
+    try:
+        part.run(*command, "--json", part.file("json"))
+    except PartFailedError:
+        log = part.file("log").read_text(errors="replace")
+        if found := re.search(rf"The {family} family is left out: it (needs .*)\.", log):
+            raise PartLeftOutError(found[1]) from None
+        raise
 
 
-def conformance(part: Part) -> None:
-    """spconv's own test, which compares each algorithm on the card with the CPU."""
+def conformance(part: Part, suite: str) -> None:
+    """A replaced library's own test file, which runs as written where there is a card."""
     part.require_card()
-    part.run(sys.executable, CONFORMANCE, "spconv")
+    if suite in SUITE_NEEDS and importlib.util.find_spec(SUITE_NEEDS[suite]) is None:
+        raise PartLeftOutError(f"needs {SUITE_NEEDS[suite]}")
+    part.run(sys.executable, CONFORMANCE, suite)
 
 
 def all_parts() -> dict[str, Callable[[Part], None]]:
-    families = sorted({kernel.parent.name for kernel in ROOT.glob("src/*/*_cuda.cu")})
-    folders = [folder for family in families for folder in TESTS[family]]
-    parts: dict[str, Callable[[Part], None]] = {
-        "build": build,
-        "primitives": primitives,
-        "tests": lambda part: pytest(part, *folders),
-        "side-stream": lambda part: pytest(part, *folders, "--side-stream"),
-        "huge": lambda part: pytest(part, *folders, *huge_tests(part)),
-    }
-    if CONFORMANCE.is_file():
-        parts["conformance-spconv"] = conformance
+    parts: dict[str, Callable[[Part], None]] = {"build": build, "primitives": primitives}
+    for name, options in ("tests", ()), ("side-stream", ("--side-stream",)):
+        for family in (*TESTS, "others"):
+            parts[f"{name}-{family}"] = partial(quick_tests, family=family, options=options)
+    parts |= {"slow": slow_tests, "huge": huge_tests}
+    for file in sorted(CONFORMANCE.parent.glob("upstream/*.py.txt")):
+        suite = file.name.removesuffix(".py.txt")
+        parts[f"conformance-{suite}"] = partial(conformance, suite=suite)
     for tool in ("memcheck", "racecheck"):
-        for family in ("primitives", *families):
+        for family in ("primitives", *TESTS):
             parts[f"{tool}-{family}"] = partial(sanitize, tool=tool, family=family)
-    return parts | {f"bench-{family}": partial(bench, family=family) for family in families}
+    for file in sorted(ROOT.glob("python/pumice/_bench/[!_]*.py")):
+        parts[f"bench-{file.stem}"] = partial(bench, family=file.stem)
+    return parts
 
 
 def run_part(part: Part, body: Callable[[Part], None]) -> bool:
@@ -200,6 +226,8 @@ def run_part(part: Part, body: Callable[[Part], None]) -> bool:
     try:
         body(part)
         verdict = "rehearsed without a card" if part.rehearsal else "passed"
+    except PartLeftOutError as error:
+        verdict = f"left out: {error}"
     except (PartFailedError, OSError) as error:
         verdict = f"FAILED: {error}"
     seconds = round(time.monotonic() - start)
@@ -211,6 +239,7 @@ def run_part(part: Part, body: Callable[[Part], None]) -> bool:
 def write_report(folder: Path, names: list[str]) -> None:
     table = ["# GPU check", "", "| Part | Result | Seconds |", "|---|---|---|"]
     logs = []
+    left_out: dict[str, list[str]] = {}
     for name in names:
         if not (folder / f"{name}.result").exists():
             table.append(f"| {name} | not run | |")
@@ -218,9 +247,17 @@ def write_report(folder: Path, names: list[str]) -> None:
         result = json.loads((folder / f"{name}.result").read_text())
         table.append(f"| {name} | {result['verdict']} | {result['seconds']} |")
         lines = (folder / f"{name}.log").read_text(errors="replace").splitlines()
+        for line in lines:
+            if line.startswith("left out: "):
+                left_out.setdefault(line.removeprefix("left out: "), []).append(name)
         if len(lines) > 2 * REPORTED_LINES and not name.startswith("bench"):
             lines[REPORTED_LINES:-REPORTED_LINES] = [f"[{name}.log has the rest]"]
         logs += ["", f"## {name}", "", "```", *lines, "```"]
+    if not CONFORMANCE.is_file():
+        table.append(f"| conformance | left out: {CONFORMANCE} is missing; set CONFORMANCE | |")
+    if left_out:
+        table += ["", "## Tests left out", ""]
+        table += [f"- {what} ({', '.join(where)})" for what, where in sorted(left_out.items())]
     draft = folder / "report.md.partial"
     draft.write_text("\n".join(table + logs) + "\n")
     draft.replace(folder / "report.md")
@@ -230,7 +267,7 @@ def main() -> int:
     parts = all_parts()
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"parts: {', '.join(parts)}")
     add = parser.add_argument
-    add("parts", nargs="*", metavar="PART", help="a part, or its first word (default: all)")
+    add("parts", nargs="*", metavar="PART", help="a part, or its first words (default: all)")
     add("--out", type=Path, default=ROOT / "build/gpu-report", help="for report.md and the logs")
     add("--rehearse", action="store_true", help="let the executor and the CPU stand in for a card")
     add("--scan", type=Path, help=f"for bench-sparse (default: {SCAN}, if it is there)")
@@ -238,7 +275,7 @@ def main() -> int:
     if options.scan is not None and not options.scan.is_file():
         parser.error(f"--scan: {options.scan} is not a file")
     scan = options.scan or (SCAN if SCAN.is_file() and not options.rehearse else None)
-    matches = {word: [n for n in parts if word in (n, n.split("-")[0])] for word in options.parts}
+    matches = {word: [n for n in parts if f"{n}-".startswith(f"{word}-")] for word in options.parts}
     for word, names in matches.items():
         if not names:
             parser.error(f"no part is called {word!r}; choose from: {', '.join(parts)}")

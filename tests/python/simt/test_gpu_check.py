@@ -1,6 +1,7 @@
 """The GPU check must not pass where it has checked nothing."""
 
 import importlib.util
+import os
 import sys
 from pathlib import Path
 
@@ -31,7 +32,7 @@ def test_a_part_fails_without_a_card(check, monkeypatch):
     status, report = check("primitives")
     assert status == 1
     assert "| primitives | FAILED: no card was found |" in report
-    assert "| tests | not run |" in report
+    assert "| tests-norm | not run |" in report
 
 
 def test_separate_calls_add_to_one_report_that_admits_a_rehearsal(check):
@@ -51,14 +52,62 @@ def test_a_sanitizer_that_finds_nothing_is_not_trusted(tool, check, tmp_path, mo
     assert "missed a planted overrun" in report
 
 
-def test_skipped_tests_are_not_a_pass(tool, check, tmp_path, monkeypatch):
-    (tmp_path / "test_absent.py").write_text(
-        "import pytest\n@pytest.mark.simt\ndef test_absent(): pytest.skip()\n"
-    )
-    monkeypatch.setattr(tool, "ROOT", tmp_path)  # which has no kernels, so all of it is collected
-    status, report = check("--rehearse", "tests")
+@pytest.fixture
+def check_tests(tool, check, tmp_path, monkeypatch):
+    """Runs some test files as the family `others`, on a machine without onnx."""
+
+    def run(**bodies):
+        (tmp_path / "conftest.py").write_text("import sys; sys.modules['onnx'] = None")
+        for name, body in bodies.items():
+            text = f"import pytest\npytestmark = pytest.mark.simt\n{body}\n"
+            (tmp_path / f"test_{name}.py").write_text(text)
+        monkeypatch.setattr(tool, "ROOT", tmp_path)
+        monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+        return check("--rehearse", "tests-others")
+
+    return run
+
+
+def test_skipped_tests_are_not_a_pass(check_tests):
+    status, report = check_tests(absent="def test_it(): pytest.skip()")
     assert status == 1
     assert "every test was skipped" in report
+
+
+def test_the_report_names_the_tests_left_out(check_tests):
+    status, report = check_tests(
+        file="import onnx",
+        body="def test_it(): import onnx",
+        pair="def test_it(): pytest.skip('needs two cards')",
+        rest="def test_it(): pass",
+    )
+    assert status == 0
+    assert "- test_file.py: needs onnx (tests-others)" in report
+    assert "- test_body.py: needs onnx (tests-others)" in report
+    assert "- test_pair.py: needs two cards (tests-others)" in report
+
+
+def test_a_missing_module_that_is_not_optional_fails(check_tests):
+    status, report = check_tests(file="import mistyped", rest="def test_it(): pass")
+    assert status == 1
+    assert "Tests left out" not in report
+
+
+def test_a_benchmark_without_its_packages_is_left_out(check, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['onnx'] = None")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    status, report = check("--rehearse", "bench-graph")
+    assert status == 0
+    assert "| bench-graph | left out: needs onnx" in report
+
+
+def test_every_quick_test_is_in_one_family(tool, check, monkeypatch):
+    chosen = []
+    monkeypatch.setattr(tool, "pytest", lambda _, *options: chosen.append(options))
+    check("side-stream")
+    *families, others = (options[:-1] for options in chosen)
+    assert list(others) == [f"--ignore={folder}" for each in families for folder in each]
+    assert {options[-1] for options in chosen} == {"--side-stream"}
 
 
 def test_a_part_is_stopped_at_its_deadline(tool, tmp_path, monkeypatch):
@@ -87,11 +136,16 @@ def test_the_sparse_benchmark_gets_the_scan(tool, check, tmp_path, monkeypatch):
 
 def test_a_failing_conformance_run_fails_its_part(tool, check, tmp_path, monkeypatch):
     monkeypatch.setattr(tool, "CONFORMANCE", tmp_path / "run")
-    assert "conformance-spconv" not in tool.all_parts()
+    assert "| conformance | left out: " in check("--rehearse", "primitives")[1]
     tool.CONFORMANCE.write_text("import sys; sys.exit(f'no {sys.argv[1]}')")
+    (tmp_path / "upstream").mkdir()
+    for suite in "spconv", "popart":
+        (tmp_path / f"upstream/{suite}.py.txt").touch()
+    monkeypatch.setitem(sys.modules, "onnx", None)
     status, report = check("--rehearse", "conformance")
     assert status == 1
     assert "no spconv" in report
+    assert "| conformance-popart | left out: needs onnx |" in report
 
 
 def test_each_family_with_kernels_has_test_folders(tool):
