@@ -155,22 +155,27 @@ def with_torch(weights: Sequence[Tensor], keep_maps: bool = False) -> tuple[Netw
         if keep_maps:
             kept[:] = pairs
         remaining = iter(parameters)
-        for layer, (taps, cells) in zip(LAYERS, pairs, strict=True):
-            y = x.new_zeros(len(cells.indices), layer.outputs)
+        for layer, own in zip(LAYERS, pairs, strict=True):
             if layer.kind == "pool":
-                sources, targets = map(torch.cat, zip(*taps, strict=True))
-                x = y.scatter_reduce(
-                    0, targets[:, None].expand(-1, layer.outputs), x[sources], "amax"
-                )
-                continue
-            for (sources, targets), weight in zip(
-                taps, next(remaining).flatten(1, 3).unbind(1), strict=True
-            ):
-                y.index_add_(0, targets, x.index_select(0, sources) @ weight.T)
-            x = y
-        return x, cells.indices
+                x = _pool_pairs(x, own)
+            else:
+                x = convolve_pairs(x, next(remaining), own)
+        return x, pairs[-1].output.indices
 
     return network, parameters
+
+
+def convolve_pairs(x: Tensor, weight: Tensor, pairs: Pairs) -> Tensor:
+    y = x.new_zeros(len(pairs.output.indices), len(weight))
+    for (sources, targets), tap in zip(pairs.taps, weight.flatten(1, 3).unbind(1), strict=True):
+        y.index_add_(0, targets, x.index_select(0, sources) @ tap.T)
+    return y
+
+
+def _pool_pairs(x: Tensor, pairs: Pairs) -> Tensor:
+    y = x.new_zeros(len(pairs.output.indices), x.shape[1])
+    sources, targets = map(torch.cat, zip(*pairs.taps, strict=True))
+    return y.scatter_reduce(0, targets[:, None].expand(-1, x.shape[1]), x[sources], "amax")
 
 
 def find_pairs(scan: Scan) -> list[Pairs]:

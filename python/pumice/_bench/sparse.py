@@ -15,13 +15,15 @@ from pumice._bench import _sparse_network as networks
 from pumice._bench._case import Case, Contender, Count, Settings, Trial, require_close
 from pumice._bench._scan import Scan, load_scan, street_scan
 from pumice._bench._sparse_counts import network_counts
+from pumice.sparse._convolve import convolve
 from pumice.sparse._maps import Algorithm, NeighbourMap
 
 _TORCH = "torch gather, matmul, scatter"
 _Builder = Callable[[Sequence[Tensor]], tuple[networks.Network, list[Tensor]]]
 # For the output and for the gradients. Rounding can change which row wins a max pool, and so where
-# its gradient goes.
+# its gradient goes. That would hide a lost tap in fp16, so `_check_layers` adds to it.
 _TOLERANCES = {torch.float32: (1e-5, 1e-2), torch.float16: (1e-2, 2e-1)}
+_ONE_HALF_ROUNDING = 2**-11
 # As in any fp16 training, the loss is scaled: here so that the largest gradient has this size.
 _LARGEST_HALF_GRADIENT = 1024
 
@@ -77,6 +79,25 @@ def _map_contenders(scan: Scan) -> list[Contender]:
     ]
 
 
+def _check_layers(scan: Scan, weights: list[Tensor], algorithm: Algorithm | None) -> None:
+    """Each fp16 convolution alone, whose output and gradients are then rounded just once."""
+    layers = zip(networks.LAYERS, networks.find_maps(scan), networks.find_pairs(scan), strict=True)
+    convolutions = [(map, pairs) for layer, map, pairs in layers if layer.kind != "pool"]
+    for (map, pairs), weight in zip(convolutions, weights, strict=True):
+        features = weight.new_empty(len(map.input), weight.shape[-1]).normal_()
+        grad = weight.new_empty(len(map.output), len(weight)).normal_()
+        results = []
+        for dtype, function in [
+            (torch.float16, partial(convolve, bias=None, map=map, algorithm=algorithm)),
+            (torch.float32, partial(networks.convolve_pairs, pairs=pairs)),
+        ]:
+            leaves = [each.to(dtype).detach().requires_grad_() for each in (features, weight)]
+            output = function(*leaves)
+            results.append([output, *torch.autograd.grad(output, leaves, grad.to(dtype))])
+        for actual, expected in zip(*results, strict=True):
+            require_close(actual, expected, _ONE_HALF_ROUNDING)
+
+
 @dataclass(frozen=True)
 class _Workload:
     scan: Callable[[], Scan]
@@ -120,7 +141,7 @@ class _Workload:
         with_pumice = partial(
             networks.with_pumice, keep_maps=self.keep_maps, algorithm=self.algorithm
         )
-        ours = Contender("pumice", partial(trial, with_pumice))
+        ours = Contender("pumice", partial(trial, with_pumice, layer_by_layer=scale is not None))
         if self.copies > 1 or self.algorithm is not None:
             return [ours]
         with_torch = partial(networks.with_torch, keep_maps=self.keep_maps)
@@ -157,6 +178,7 @@ class _Workload:
         reference: list[Tensor],
         build: _Builder,
         races: bool = False,
+        layer_by_layer: bool = False,
     ) -> Trial:
         """A contender that `races` is right on one thread only, and is checked so."""
         run = partial(self._results, *build(weights), features, scan, loss_scale)
@@ -180,5 +202,7 @@ class _Workload:
             require_close(output[order], expected, for_output)
             for grad, expected_grad in zip(grads, expected_grads, strict=True):
                 require_close(grad, expected_grad, for_grads)
+            if layer_by_layer:
+                _check_layers(scan, weights, self.algorithm)
 
         return Trial(run, check)

@@ -42,6 +42,18 @@ def test_the_check_catches_a_wrong_convolution(monkeypatch):
     assert "wrong result" in ours.error
 
 
+def test_the_fp16_check_catches_a_weight_gradient_that_is_one_percent_off(monkeypatch):
+    right = _C.sparse_conv_weight_gradient
+
+    def wrong(input, grad_output, grad_weight, *route):
+        right(input, grad_output, grad_weight, *route)
+        grad_weight *= 0.99
+
+    monkeypatch.setattr(_C, "sparse_conv_weight_gradient", wrong)
+    (ours,) = measure(next(sparse.card_cases(lambda: _scan.street_scan(small=True))), SMALL)
+    assert "wrong result" in ours.error
+
+
 def test_the_cases_for_a_card_run_on_the_cpu():
     scan = _scan.street_scan(small=True)
     ran = {}
