@@ -95,18 +95,18 @@ def test_bits_do_not_depend_on_the_order_of_blocks(backend, device, algorithm, g
     assert all(map(torch.equal, results(layer, tensors, algorithm), first))
 
 
-def check_one_tap(features, sources, implicit, outputs=8):
+def check_one_tap(features, sources, implicit, outputs=8, tolerance=2**-8, allow_tf32=False):
     """Through the operators, so that a table can be far sparser than any map of its size."""
     table = sources.int()[None].to(features.device)
-    route = [table], [None], False, implicit
+    route = [table], [None], False, implicit, allow_tf32
     weight = torch.randn(1, outputs, 1, features.shape[1]).to(features)
     output = torch.ops.pumice.sparse_conv(features, weight, None, *route)
     grad = torch.ops.pumice.sparse_conv_weight_gradient(features, output, weight, *route)
     present = table[0] >= 0
     gathered = features[table[0, present]].double()
-    assert relative_error(output[present], gathered @ weight[0, :, 0].double().T) < 2**-8
+    assert relative_error(output[present], gathered @ weight[0, :, 0].double().T) < tolerance
     assert not output[~present].any()
-    assert relative_error(grad[0, :, 0], output[present].double().T @ gathered) < 2**-8
+    assert relative_error(grad[0, :, 0], output[present].double().T @ gathered) < tolerance
 
 
 @pytest.mark.parametrize("implicit", [False, True])
@@ -120,6 +120,24 @@ def test_more_spans_than_copies_of_the_weight_gradient(device):
     sources = torch.full((140_000,), -1)
     sources[torch.randperm(len(sources))[:300]] = torch.arange(300)
     check_one_tap(torch.randn(300, 8).to(device, torch.bfloat16), sources, implicit=True)
+
+
+@on_cuda_kernels_once
+@pytest.mark.parametrize("implicit", [False, True])
+@pytest.mark.parametrize("outputs", [64, 96, 128, 216])
+@pytest.mark.parametrize(
+    ("dtype", "allow_tf32", "tolerance"),
+    [(torch.float16, False, 2**-11), (torch.bfloat16, False, 2**-8), (torch.float32, False, 1e-5),
+     (torch.float32, True, 2**-10)],
+)  # fmt: skip
+def test_tiles_of_every_width(backend, device, dtype, allow_tf32, tolerance, outputs, implicit):
+    """A tile is wide only if that leaves a block for every multiprocessor."""
+    columns, pairs = (100_000, 60_000) if backend == "cuda" else (257 if implicit else 1025, 140)
+    sources = torch.full((columns,), -1)
+    # Most of the executor's blocks are left with nothing to multiply.
+    sources[torch.randperm(pairs * 3 // 2)[:pairs]] = torch.arange(pairs)
+    features = torch.randn(pairs, 24).to(device, dtype)
+    check_one_tap(features, sources, implicit, outputs, tolerance, allow_tf32)
 
 
 @pytest.mark.parametrize("implicit", [False, True])
