@@ -1,19 +1,14 @@
 // The convolution's kernels that need no tiles: copies into and out of the tiles' layouts,
 // depthwise layers, and the bias's gradient.
 #include "sparse/conv_rows.h"
+#include "sparse/threads_cuda.h"
 
 namespace pumice::PUMICE_TARGET {
 namespace {
 
-constexpr int block_threads = 256;
-
-LaunchShape thread_for_each(std::int64_t count) {
-  return {.blocks = ceil_div(count, block_threads), .threads = block_threads};
-}
-
 // This thread's number, from which coordinates are taken innermost first.
 struct Position {
-  std::int64_t index = (std::int64_t{blockIdx.x} * block_threads) + threadIdx.x;
+  std::int64_t index = thread_number();
   std::int64_t rest = index;
 
   PUMICE_DEVICE_INLINE std::int64_t take(std::int64_t size) {
@@ -165,24 +160,24 @@ __global__ void depthwise_gradient_pieces(__grid_constant__ GridConstant<DeviceG
 void pack_device_weight(const DeviceShape& shape, const StridedWeight& weight, void* packed,
                         Stream stream) {
   const std::int64_t count = shape.all_weight_rows() * shape.inputs.pieces * shape.piece_size();
-  launch("sparse_conv", pack_weight_elements, thread_for_each(count), stream, shape, weight,
+  launch("sparse_conv", pack_weight_elements, one_thread_each(count), stream, shape, weight,
          packed);
 }
 
 void resize_runs(DType dtype, std::int64_t count, const void* from, int from_length, void* to,
                  int to_length, Stream stream) {
-  launch("sparse_conv", resize_elements, thread_for_each(count * to_length), stream, dtype, count,
+  launch("sparse_conv", resize_elements, one_thread_each(count * to_length), stream, dtype, count,
          from, from_length, to, to_length);
 }
 
 void sum_partials(const DeviceShape& shape, const float* partials, int copies,
                   const StridedWeight& gradient, Stream stream) {
-  launch("sparse_conv_weight_gradient", sum_partial_elements, thread_for_each(shape.partial_size()),
+  launch("sparse_conv_weight_gradient", sum_partial_elements, one_thread_each(shape.partial_size()),
          stream, shape, partials, copies, gradient);
 }
 
 void run_depthwise(const DeviceConvJob& job, Stream stream) {
-  const LaunchShape shape = thread_for_each(job.table.columns * job.shape.outputs.pieces);
+  const LaunchShape shape = one_thread_each(job.table.columns * job.shape.outputs.pieces);
   with_format(job.shape.dtype, [&]<class Format>(Format) {
     launch("sparse_conv", depthwise_pieces<Format>, shape, stream, job);
   });
