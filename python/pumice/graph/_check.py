@@ -2,7 +2,7 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import onnx
 import onnx.inliner
@@ -16,6 +16,7 @@ from pumice.graph._tensors import ONNX_TYPES, to_proto
 INFERRED_ELEMENTS = 256
 # Functions that call each other twice double with each level.
 _MOST_NODES = 1_000_000
+_MOST_BYTES = 2**31
 
 _ONNX_ERRORS = (
     onnx.checker.ValidationError,
@@ -26,9 +27,11 @@ _ONNX_ERRORS = (
 
 
 def opsets(model: ModelProto) -> dict[str, int]:
-    versions = {domain_of(each.domain): each.version for each in model.opset_import}
-    if not versions:
+    """The version of each domain. One that only functions use need not be the model's import."""
+    if not model.opset_import:
         raise ModelError("the model imports no opset: it is truncated, or not an ONNX model")
+    imports = (each for body in (*model.functions, model) for each in body.opset_import)
+    versions = {domain_of(each.domain): each.version for each in imports}
     newest = onnx.defs.onnx_opset_version()
     if not 1 <= versions.get("", newest) <= newest:
         raise ModelError(
@@ -52,7 +55,7 @@ def reads(node: NodeProto) -> list[str]:
     """The node's inputs, then the outer tensors that its subgraphs use."""
     captured: dict[str, None] = {}
     for graph in subgraphs(node):
-        local = _given(graph) | {name for inner in graph.node for name in inner.output}
+        local = defined(graph)
         used = [name for inner in graph.node for name in reads(inner)]
         used += [each.name for each in graph.output]
         captured.update(dict.fromkeys(name for name in used if name and name not in local))
@@ -61,6 +64,10 @@ def reads(node: NodeProto) -> list[str]:
 
 def _given(graph: GraphProto) -> set[str]:
     return {each.name for each in (*graph.input, *graph.initializer)}
+
+
+def defined(graph: GraphProto) -> set[str]:
+    return _given(graph) | {name for node in graph.node for name in node.output}
 
 
 def sort_nodes(graph: GraphProto) -> None:
@@ -123,7 +130,7 @@ def skeleton(model: ModelProto, stored: Mapping[str, Tensor]) -> ModelProto:
     copy.ir_version = max(copy.ir_version, 4)
     graph = copy.graph
     inputs = [each for each in model.graph.input if each.name not in stored]
-    for field in (graph.input, graph.initializer, graph.node):
+    for field in (graph.input, graph.initializer, graph.node, copy.opset_import):
         del field[:]
     graph.input.extend(inputs)
     graph.node.extend(node for node in model.graph.node if stored.keys().isdisjoint(node.output))
@@ -134,7 +141,9 @@ def skeleton(model: ModelProto, stored: Mapping[str, Tensor]) -> ModelProto:
         else:
             kind = ONNX_TYPES[tensor.dtype]
             graph.input.append(helper.make_tensor_value_info(name, kind, tensor.shape))
-    for each in (*graph.node, *copy.opset_import):
+    for domain, version in opsets(model).items():
+        copy.opset_import.add(domain=domain, version=version)
+    for each in graph.node:
         each.domain = domain_of(each.domain)
     for value in (*graph.input, *graph.output, *graph.value_info):
         for dim in value.type.tensor_type.shape.dim:
@@ -151,20 +160,34 @@ def skeleton(model: ModelProto, stored: Mapping[str, Tensor]) -> ModelProto:
 
 def _require_finite_inlining(model: ModelProto) -> None:
     bodies = {(each.domain, each.name, each.overload): each.node for each in model.functions}
-    sizes: dict[tuple[str, str, str], int] = {}
+    sizes: dict[tuple[str, str, str], tuple[int, int]] = {}
 
-    def size(node: NodeProto, callers: tuple[object, ...]) -> int:
-        key = (node.domain, node.op_type, node.overload)
-        if key not in bodies:
-            return 1 + sum(size(each, callers) for graph in subgraphs(node) for each in graph.node)
-        if key in callers or len(callers) > 100:
-            raise ModelError(f"function {node.op_type!r} is in a cycle of calls, or over 100 deep")
-        if key not in sizes:
-            sizes[key] = 1 + sum(size(each, (*callers, key)) for each in bodies[key])
-        return sizes[key]
+    def size(nodes: Iterable[NodeProto], callers: tuple[object, ...]) -> tuple[int, int]:
+        """Bounds on the number of nodes and on their bytes."""
+        all_nodes = all_bytes = 0
+        for node in nodes:
+            count, length = size((n for graph in subgraphs(node) for n in graph.node), callers)
+            count, length = count + 1, length + sum(each.ByteSize() for each in node.attribute)
+            key = (node.domain, node.op_type, node.overload)
+            if key in bodies:
+                if key in callers or len(callers) > 100:
+                    raise ModelError(
+                        f"function {node.op_type!r} is in a cycle of calls, or over 100 deep"
+                    )
+                if key not in sizes:
+                    sizes[key] = size(bodies[key], (*callers, key))
+                # Each node of the body may take a copy of the call's attributes.
+                body_nodes, body_bytes = sizes[key]
+                count, length = 1 + body_nodes * count, body_bytes + body_nodes * length
+            all_nodes, all_bytes = all_nodes + count, all_bytes + length
+        return all_nodes, all_bytes
 
-    if sum(size(node, ()) for node in model.graph.node) > _MOST_NODES:
-        raise ModelError(f"the model's functions expand to over {_MOST_NODES:,} nodes, the limit")
+    count, length = size(model.graph.node, ())
+    if count > _MOST_NODES or length > _MOST_BYTES:
+        raise ModelError(
+            f"the model's functions expand to over {_MOST_NODES:,} nodes or {_MOST_BYTES:,} bytes, "
+            "the limits"
+        )
 
 
 def check(model: ModelProto) -> None:

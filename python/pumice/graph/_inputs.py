@@ -18,7 +18,7 @@ def check_inputs(given: Mapping[str, Tensor], expected: Mapping[str, TensorInfo]
         if not isinstance(tensor, Tensor):
             raise TypeError(f"input {name!r} must be a torch.Tensor, got {type(tensor).__name__}")
         dtype, shape = expected[name].dtype, expected[name].shape
-        if dtype is not None and tensor.dtype != dtype and not _is_autocast(tensor, dtype):
+        if dtype is not None and tensor.dtype != dtype and not is_autocast(tensor, dtype):
             raise ValueError(f"input {name!r} must have type {dtype}, got {tensor.dtype}")
         if shape is None:
             continue
@@ -38,7 +38,7 @@ def check_inputs(given: Mapping[str, Tensor], expected: Mapping[str, TensorInfo]
                     )
 
 
-def _is_autocast(tensor: Tensor, dtype: torch.dtype) -> bool:
+def is_autocast(tensor: Tensor, dtype: torch.dtype) -> bool:
     """Whether autocast may have narrowed the tensor on its way here."""
     kind = tensor.device.type
     return (

@@ -2,8 +2,8 @@
 
 import difflib
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -84,6 +84,20 @@ def consumers(nodes: Iterable[Node]) -> defaultdict[str, list[tuple[Node, int]]]
             if name:
                 readers[name].append((node, slot))
     return readers
+
+
+def flattened(nodes: Iterable[Node]) -> Iterator[Node]:
+    """For following a tensor's uses: a branch or loop comes after the nodes of its bodies, and
+    reads their results instead of what they capture."""
+    for node in nodes:
+        bodies = [each for each in node.attributes.values() if isinstance(each, Graph)]
+        if not bodies:
+            yield node
+            continue
+        for body in bodies:
+            yield from flattened(body.nodes)
+        own = node.inputs[: 1 if node.is_a("If") else len(bodies[0].inputs)]
+        yield replace(node, inputs=(*own, *(name for body in bodies for name in body.outputs)))
 
 
 def needed_for(nodes: Sequence[Node], outputs: Iterable[str]) -> list[Node]:

@@ -9,6 +9,8 @@ from pumice.graph._match import Matcher, NoMatch, both_orders, expect
 
 # A fused node's type, inputs and attributes.
 Fusion = tuple[str, list[str], dict[str, Any]]
+# Adding a number as low as this to a score is the same as putting it in the score's place.
+_SWAMPING = -1e30
 
 
 def linear(m: Matcher, name: str) -> Fusion:
@@ -46,6 +48,8 @@ def gelu(m: Matcher, name: str) -> Fusion:
     outer = m.product(name)
     expect(len(outer.factors) == 2 and outer.coefficient == 0.5)
     x, gate = outer.factors
+    # Constants of shape [1] would give a scalar a dimension.
+    expect(m.rank(x) != 0 and m.rank(gate) != 0)
     if not _is_one_plus_curve(m, gate):
         x, gate = gate, x
     curve_name, one = m.offset(gate)
@@ -154,18 +158,36 @@ def attention(m: Matcher, name: str) -> Fusion:
         expect(m.scalar(zero) == 0 and m.take(is_nan, "IsNaN").inputs[0] == weights)
         zeroes_nan = True
     softmax = m.take(weights, "Softmax")
-    scores, mask = softmax.inputs[0], ""
     axis = softmax.attributes.get("axis", -1 if softmax.opset >= 13 else 1)
-    expect(axis == -1 or axis + 1 == m.rank(scores))
-    if m.made_by(scores, "Add"):
-        scores, mask = m.take(scores, "Add").inputs
-        if not m.made_by(scores, "MatMul", "Mul", "Div"):
-            scores, mask = mask, scores
-    scores, scale = m.scaled(scores)
-    (query, query_scale), (key, key_scale) = map(m.scaled, m.take(scores, "MatMul").inputs)
-    scale *= query_scale * key_scale
-    attributes = {"scale": scale, "dropout": ratio, "zeroes_nan": int(zeroes_nan)}
-    return "Attention", [query, key, value, mask], attributes
+    expect(axis == -1 or axis + 1 == m.rank(softmax.inputs[0]))
+    readings = [(softmax.inputs[0], "")]
+    if m.made_by(softmax.inputs[0], "Add"):
+        readings = both_orders(m.take(softmax.inputs[0], "Add"))
+    taken = list(m.members)
+    for masked, mask in readings:
+        try:
+            scores, condition, selection = _selection(m, masked)
+            scores, scale = m.scaled(scores)
+            product = m.take(scores, "MatMul")
+        except NoMatch:
+            m.members = list(taken)
+            continue
+        (query, query_scale), (key, key_scale) = map(m.scaled, product.inputs)
+        scale *= query_scale * key_scale
+        attributes = {"scale": scale, "dropout": ratio, "zeroes_nan": int(zeroes_nan)}
+        return "Attention", [query, key, value, mask, condition], attributes | selection
+    raise NoMatch
+
+
+def _selection(m: Matcher, name: str) -> tuple[str, str, dict[str, Any]]:
+    """Takes a Where that masks scores, if `name` is one. Returns them and the condition."""
+    if not m.made_by(name, "Where"):
+        return name, "", {}
+    condition, *choices = m.take(name, "Where").inputs
+    for keeps, (scores, other) in ((1, choices), (0, choices[::-1])):
+        if (fill := m.scalar(other)) is not None and fill <= _SWAMPING:
+            return scores, condition, {"fill": fill, "condition_keeps": keeps}
+    raise NoMatch
 
 
 def _dropout_ratio(m: Matcher, node: Node) -> float:

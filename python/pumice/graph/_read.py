@@ -15,6 +15,7 @@ from torch import Tensor
 from pumice.graph import _check
 from pumice.graph._ir import Graph, ModelError, Node, TensorInfo
 from pumice.graph._ops import Target, Unsupported, build, is_supported
+from pumice.graph._protos import embedded_protos, hoist_weights, nested_graphs, stored_protos
 from pumice.graph._tensors import (
     DTYPES,
     TensorReader,
@@ -47,25 +48,18 @@ class Parsed:
     files: set[Path]
 
 
-def stored_protos(graph: GraphProto) -> dict[str, TensorProto]:
-    protos = {each.name: each for each in graph.initializer}
-    for node in graph.node:
-        is_constant = node.op_type == "Constant" and not _check.domain_of(node.domain)
-        if is_constant and node.output and [each.name for each in node.attribute] == ["value"]:
-            protos[node.output[0]] = node.attribute[0].t
-    return protos
-
-
 def read(source: Source, limit: int) -> Parsed:
     proto, path = _parse(source)
     reader = TensorReader(path and path.parent.resolve(), limit)
     versions = _check.opsets(proto)
-    for name, count in Counter(each.name for each in proto.graph.initializer).items():
-        if count > 1:
-            raise ModelError(f"initializer {name!r} is defined twice")
+    for body in (proto.graph, *nested_graphs(proto.graph.node)):
+        for name, count in Counter(each.name for each in body.initializer).items():
+            if count > 1:
+                raise ModelError(f"initializer {name!r} is defined twice")
+        if body.sparse_initializer:
+            raise ModelError("the model uses what Pumice does not support: sparse initializers")
     converter = _Converter(reader, versions)
-    if proto.graph.sparse_initializer:
-        raise ModelError("the model uses what Pumice does not support: sparse initializers")
+    hoist_weights(proto.graph)
     _check.sort_nodes(proto.graph)
 
     stored = {}
@@ -73,7 +67,11 @@ def read(source: Source, limit: int) -> Parsed:
         if (tensor := converter.tensor(each, name)) is not None:
             stored[name] = tensor
             clear_data(each)
-    _embed_attributes(proto.graph, converter)
+    # A saved file must hold the other external tensors itself.
+    for each in embedded_protos(proto):
+        is_external = each.data_location == TensorProto.EXTERNAL
+        if is_external and (tensor := converter.tensor(each, each.name)) is not None:
+            each.CopyFrom(to_proto(tensor, each.name))
     # Only a copy frees what protobuf's arena holds.
     hollow = ModelProto.FromString(proto.SerializeToString())
     del proto
@@ -128,20 +126,6 @@ def _parse(source: Source) -> tuple[ModelProto, Path | None]:
     if not proto.HasField("graph"):
         raise ModelError(f"{path or 'the model'} has no graph: it is truncated, or not ONNX")
     return proto, path
-
-
-def _embed_attributes(graph: GraphProto, converter: "_Converter") -> None:
-    """Brings in the external data of attributes and subgraphs, which a saved file must hold."""
-    for node in graph.node:
-        protos = [each.t for each in node.attribute if each.HasField("t")]
-        for inner in _check.subgraphs(node):
-            protos += inner.initializer
-            _embed_attributes(inner, converter)
-        for proto in protos:
-            if proto.data_location == TensorProto.EXTERNAL:
-                tensor = converter.tensor(proto, proto.name or node.name)
-                if tensor is not None:
-                    proto.CopyFrom(to_proto(tensor, proto.name))
 
 
 class _Converter:

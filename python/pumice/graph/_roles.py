@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pumice.graph._ir import Graph, Node, consumers, producers
+from pumice.graph._ir import Graph, Node, TensorInfo, consumers, flattened, producers
 from pumice.graph._ops import definition
 from pumice.graph._sharing import is_statistic
 
@@ -64,31 +64,38 @@ def assign_roles(graph: Graph, stored: dict[str, Tensor], literals: set[str]) ->
 class _Judge:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.readers = consumers(graph.nodes)
-        self.makers = producers(graph.nodes)
+        self.nodes = list(flattened(graph.nodes))
+        self.readers = consumers(self.nodes)
+        self.makers = producers(self.nodes)
         self.differentiable = self._reaching_an_end(blocked=())
         self.aperiodic = self._reaching_an_end(blocked=("Sin", "Cos"))
+
+    def _info(self, name: str) -> TensorInfo:
+        """Nothing is known of a subgraph's tensors."""
+        return self.graph.tensors.get(name, TensorInfo())
 
     def _reaching_an_end(self, blocked: tuple[str, ...]) -> set[str]:
         """The tensors that a gradient can reach. Any tensor can be a loss, so only the use of a
         tensor as a shape, an index or a condition stops it, not the lack of a use."""
         reached = set(self.graph.outputs)
-        for node in reversed(self.graph.nodes):
+        for node in reversed(self.nodes):
             is_end = not any(self.readers[name] for name in node.outputs)
             if (is_end or not reached.isdisjoint(node.outputs)) and not node.is_a(*blocked):
                 for slot, name in enumerate(node.inputs):
-                    dtype = self.graph.tensors[name].dtype if name else torch.bool
+                    dtype = self._info(name).dtype if name else torch.bool
                     is_real = dtype is None or dtype.is_floating_point
                     if is_real and definition(node).differentiates(slot):
                         reached.add(name)
         return reached
 
     def _uses(self, name: str) -> Iterator[tuple[Node, int]]:
-        pending = [name]
+        # Two branches may use the same names in opposite orders.
+        pending, seen = [name], {name}
         while pending:
             for node, slot in self.readers[pending.pop()]:
                 if slot == 0 and node.is_a(*_CARRIERS):
-                    pending += node.outputs
+                    pending += [each for each in node.outputs if each not in seen]
+                    seen.update(node.outputs)
                 else:
                     yield node, slot
 
@@ -118,13 +125,16 @@ class _Judge:
         for node, slot in uses:
             if slot in definition(node).weights:
                 return Role(Kind.WEIGHT, f"weight of {node}")
+        # Attention's mask is added to a product, as a bias is.
+        if tensor.numel() > 1 and (_is_additive_mask(tensor) or self._masks_nothing(tensor, uses)):
+            return Role(Kind.CONSTANT, "mask")
         for node, slot in uses:
             maker = self.makers.get(self._other_operand(node, slot))
             if node.is_a("Add") and maker and self._takes_bias(maker, tensor):
                 return Role(Kind.WEIGHT, f"bias of {maker}")
         if tensor.numel() == 1:
             return Role(Kind.CONSTANT, "scalar")
-        if _is_mask(tensor):
+        if _is_binary_mask(tensor):
             return Role(Kind.CONSTANT, "mask")
         if name.endswith(_STATISTICS_NAMES):
             return Role(Kind.CONSTANT, "running statistic, by its name")
@@ -136,8 +146,18 @@ class _Judge:
     def _takes_bias(self, maker: Node, bias: Tensor) -> bool:
         if not maker.is_a("MatMul", "Conv", "Gemm") or bias.numel() != max(bias.shape):
             return False
-        shape = self.graph.tensors[maker.outputs[0]].shape or (None, None)
+        shape = self._info(maker.outputs[0]).shape or (None, None)
         return bias.numel() > 1 or shape[1 if maker.is_a("Conv") else -1] == 1
+
+    def _masks_nothing(self, tensor: Tensor, uses: list[tuple[Node, int]]) -> bool:
+        """Whether it is what an exporter leaves of an attention mask that allows everything."""
+        readers = [reader for node, _ in uses for reader, _ in self.readers[node.outputs[0]]]
+        return (
+            tensor.ndim > 2
+            and all(node.is_a("Add") for node, _ in uses)
+            and {reader.op_type for reader in readers} == {"Softmax"}
+            and not tensor.any()
+        )
 
     def _normalizes_input(self, node: Node, slot: int) -> bool:
         if not node.is_a("Sub", "Div") or slot != 1:
@@ -147,9 +167,12 @@ class _Judge:
         return source in self.graph.inputs
 
 
-def _is_mask(tensor: Tensor) -> bool:
+def _is_additive_mask(tensor: Tensor) -> bool:
+    low = float(tensor.min())
+    return low == -torch.inf or (low <= _MASKING and bool(((tensor == low) | (tensor == 0)).all()))
+
+
+def _is_binary_mask(tensor: Tensor) -> bool:
     """A gain of all ones or a bias of all zeros is no mask."""
     low, high = (float(each) for each in tensor.aminmax())
-    if low <= _MASKING:
-        return bool(((tensor == low) | (tensor == 0)).all()) or low == -torch.inf
     return (low, high) == (0, 1) and bool(((tensor == 0) | (tensor == 1)).all())

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from pumice.graph._check import domain_of
 from pumice.graph._ir import Node, consumers
 from pumice.graph._read import Parsed
 from pumice.graph._tensors import declare
@@ -60,7 +61,11 @@ def _split_readers(parsed: Parsed, every_alias: bool) -> None:
     """torch's newer exporter merges without Identity. Only a weight that still holds its initial
     zeros or ones is surely merged by chance, and not shared on purpose."""
     nodes, stored = parsed.graph.nodes, parsed.stored
-    in_file = {tuple(each.output): each for each in parsed.hollow.graph.node}
+    # A node that came from a function may have the outputs of the call, but not its inputs.
+    in_file = {
+        (domain_of(each.domain), each.op_type, *each.output): each
+        for each in parsed.hollow.graph.node
+    }
     initializers = {each.name for each in parsed.hollow.graph.initializer}
     readers = consumers(nodes)
     position = {node: index for index, node in enumerate(nodes)}
@@ -71,15 +76,15 @@ def _split_readers(parsed: Parsed, every_alias: bool) -> None:
             (node, slot)
             for node, slot in uses
             if (is_untrained or is_statistic(node, slot))
-            and node.outputs in in_file
-            and slot < len(in_file[node.outputs].input)
+            and (proto := in_file.get((node.domain, node.op_type, *node.outputs))) is not None
+            and slot < len(proto.input)
         ]
         for node, slot in apart[1:] if len(apart) == len(uses) else apart:
             index, name = position[node], shared
             while name in parsed.graph.tensors:
                 name += f"_{index}"
             _store(parsed, name, shared)
-            in_file[node.outputs].input[slot] = name
+            in_file[(node.domain, node.op_type, *node.outputs)].input[slot] = name
             inputs = nodes[index].inputs
             nodes[index] = replace(node, inputs=(*inputs[:slot], name, *inputs[slot + 1 :]))
 

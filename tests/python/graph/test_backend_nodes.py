@@ -90,9 +90,11 @@ def test_onnx_node_tests_pass(cases, operator):
 
 @pytest.mark.slow
 def test_expanded_functions_pass(all_cases):
-    # Bernoulli is random, and LogSoftmax's body rounds away the digits that its tests ask for. One
-    # test holds a chain of float16 operators to the rounding of NumPy's softmax.
-    impossible = re.compile("bernoulli|logsoftmax_small_log_probability|attention_4d_causal_fp16")
+    # Bernoulli is random. Before opset 29, LogSoftmax's body rounds away the digits that its tests
+    # ask for, in ONNX's reference too. A chain of float16 operators misses by one last place.
+    impossible = re.compile(
+        "bernoulli|logsoftmax_small_log_probability.*_expanded(_ver18)?$|attention_4d_causal_fp16"
+    )
     passed = 0
     for case in all_cases:
         if "_expanded" in case.name and not impossible.search(case.name):

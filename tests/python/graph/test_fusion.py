@@ -101,17 +101,46 @@ def test_a_mask_that_enlarges_the_scores():
     require_same_when_unfused(model, torch.randn(3, 4, 4))
 
 
-def test_a_fully_masked_row_attends_evenly_in_both_passes():
+@pytest.mark.parametrize("fill", [torch.finfo(torch.float32).min, -1e8])
+def test_a_fully_masked_row_attends_evenly_in_both_passes(fill):
     mask = torch.zeros(4, 4)
-    mask[1], mask[2, 1:] = torch.finfo(torch.float32).min, torch.finfo(torch.float32).min
+    mask[1], mask[2, 1:] = fill, fill
     text = """(float[N,4,4] q, float[N,4,4] v) => (float[N,4,4] y) {
         s = MatMul(q, q) u = Add(s, mask) p = Softmax(u) y = MatMul(p, v) }"""
     model = graph.load(make(text, mask=mask))
     assert fused(model) == ["Attention"]
-    q, v = torch.randn(2, 4, 4), torch.randn(2, 4, 4, requires_grad=True)
+    q, v = torch.rand(2, 4, 4) - 0.5, torch.randn(2, 4, 4, requires_grad=True)
     ours, plain = model(q, v), (q @ q + mask).softmax(-1) @ v
     require_close(ours, plain, 1e-5)
     require_close(*(torch.autograd.grad(y.square().sum(), v)[0] for y in (ours, plain)), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("masking", "fill", "fuses"),
+    [
+        ("u = Where(c, t, fill)", -3e38, True),
+        ("u = Where(c, fill, t)", -3e38, True),
+        ("k = Where(c, t, fill) u = Add(bias, k)", -3e38, True),
+        ("k = Where(c, fill, zero) u = Add(k, t)", -3.0, True),
+        ("k = Unsqueeze(c, axes) u = Where(k, t, fill)", -3e38, True),
+        ("u = Where(c, t, fill)", -3.0, False),
+    ],
+)
+def test_attention_that_is_masked_by_where(masking, fill, fuses):
+    allowed = torch.ones(4, 4).tril().bool()
+    allowed[1] = False
+    text = f"""(float[N,4,4] x) => (float y) {{
+        {SCORES} {masking} p = Softmax(u) y = MatMul(p, x) }}"""
+    weights = {"w": torch.randn(4, 4), "bias": torch.randn(4, 4), "axes": [0, 1]}
+    proto = make(text, c=allowed, fill=fill, two=2.0, zero=0.0, **weights)
+    proto.graph.output[0].type.tensor_type.ClearField("shape")
+    model, x = graph.load(proto), torch.randn(3, 4, 4)
+    assert fused(model) == ["Attention"] * fuses
+    require_same_as_onnxruntime(model, proto, {"x": x})
+    require_same_when_unfused(model, x)
+    with torch.no_grad():
+        expected = model(x)
+        require_close(model.half()(x.half()), expected, 2e-2)
 
 
 def test_attention_keeps_its_dropout():

@@ -239,6 +239,19 @@ def test_gradients_reach_statistics_that_the_graph_computes():
     assert torch.autograd.gradcheck(model, x.requires_grad_())
 
 
+def test_gradients_reach_a_padding_that_the_graph_computes():
+    text = "(double[3] x) => (double[5] y) { v = ReduceMean<keepdims = 0>(x) y = Pad(x, pads, v) }"
+    model = graph.load(make(text, pads=[3, -1]))
+    assert torch.autograd.gradcheck(model, torch.randn(3).double().requires_grad_())
+
+
+def test_rms_normalization_gives_the_type_of_its_scale():
+    text = "(float16[N, 4] x) => (float[N, 4] y) { y = RMSNormalization(x, g) }"
+    model, x = graph.load(make(text, 23, g=torch.randn(4))), torch.randn(3, 4).half()
+    assert model(x).dtype == torch.float32
+    require_close(model(x), nn.functional.rms_norm(x.float(), [4], model.g, 1e-5), 2e-3)
+
+
 def test_the_gradient_of_trilu():
     model = graph.load(make("(double[3, 4] x) => (double[3, 4] y) { y = Trilu(x, k) }", k=1))
     assert torch.autograd.gradcheck(model, torch.randn(3, 4).double().requires_grad_())

@@ -59,6 +59,13 @@ def test_the_default_choice():
     }
 
 
+@pytest.mark.parametrize("mask", [torch.tensor([[[0, 0, -1e9]]]), torch.zeros(1, 3, 3)])
+def test_a_mask_that_is_added_to_a_product_is_no_bias(mask):
+    text = """(float[N, 3, 3] x) => (float[N, 3, 3] y) {
+        s = MatMul(x, x) u = Add(s, mask) p = Softmax(u) y = MatMul(p, x) }"""
+    assert reasons(graph.load(make(text, mask=mask))) == {"mask": "mask"}
+
+
 def test_choosing_by_name_and_pattern():
     model, inputs = graph.load(dense(), trainable="*2"), {"x": torch.randn(3, 6)}
     assert list(model.trainable) == ["w2", "b2"]

@@ -31,10 +31,10 @@ def _attend(
         mask = mask[(None,) * (4 - mask.ndim)]
         # A row that is masked everywhere by a huge finite number loses its scores to rounding, and
         # attends evenly. The fused backward pass would take each of its probabilities for 1.
-        if mask.numel() and torch.is_grad_enabled():
+        if mask.numel() and (torch.is_grad_enabled() or mask.dtype != query.dtype):
             top = mask.detach().amax(-1, keepdim=True)
             precision = torch.finfo(torch.promote_types(mask.dtype, torch.float32)).eps
-            swamped = (top < -16 / precision) & top.isfinite()
+            swamped = (top < -4 / precision) & top.isfinite()
             if not mask.is_cpu or swamped.any():
                 query, mask = torch.where(swamped, 0, query), mask - torch.where(swamped, top, 0)
         if mask.dtype != query.dtype:
@@ -48,12 +48,29 @@ def _attend(
 def fused_attention(op: Op) -> Kernel:
     scale, ratio = op["scale"], op["dropout"] if op.target.training else 0.0
 
-    def run(query: Tensor, transposed_key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        if _fits_kernel(query, transposed_key, value, mask):
+    def select(condition: Tensor, scores: Tensor) -> Tensor:
+        # The model may have been converted to a narrower type than the file's.
+        fill = op["fill"]
+        fill = fill if math.isinf(fill) else max(fill, torch.finfo(scores.dtype).min)
+        return torch.where(condition if op["condition_keeps"] else ~condition, scores, fill)
+
+    def run(
+        query: Tensor,
+        transposed_key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        condition: Tensor | None,
+    ) -> Tensor:
+        if all(_fits_kernel(query, transposed_key, value, each) for each in (mask, condition)):
+            if condition is not None:
+                wide = torch.promote_types(query.dtype, torch.float32)
+                blocked = select(condition, query.new_zeros((), dtype=wide))
+                mask = blocked if mask is None else blocked + mask
             heads = [x if x.ndim == 4 else x[None] for x in (query, transposed_key.mT, value)]
             output = _attend(heads[0], heads[1], heads[2], mask, scale, dropout_p=ratio)
             return output if query.ndim == 4 else output[0]
         scores = query @ transposed_key * scale
+        scores = scores if condition is None else select(condition, scores)
         weights = (scores if mask is None else scores + mask).softmax(-1)
         weights = weights.nan_to_num(0) if op["zeroes_nan"] else weights
         return functional.dropout(weights, ratio) @ value

@@ -146,7 +146,7 @@ def _sources(mode: str, size: int, before: int, after: int, device: torch.device
     return size - 1 - (positions % (2 * size - 2) - size + 1).abs()
 
 
-@operator("Pad", host=(1, 2, 3), former=("pads", "value"))
+@operator("Pad", host=(1, 3), scalars=(2,), former=("pads", "value"))
 def pad(op: Op) -> Kernel:
     mode = op.choice("mode", "constant", "reflect", "edge", "wrap")
 
@@ -159,9 +159,14 @@ def pad(op: Op) -> Kernel:
         crop = [min(each, 0) for each in before], [min(each, 0) for each in after]
         op.require_size(map(sum, zip(x.shape, *growth, strict=True)), x.dtype)
         if mode == "constant":
-            value = 0 if value in (None, []) else number(value)
+            if not isinstance(value, Tensor):
+                x = pad_with(x, *growth, value or 0)
+            else:
+                # The value may have a gradient, and may lie on the device.
+                inside = pad_with(torch.ones_like(x, dtype=torch.bool), *growth)
+                fill = value.reshape(()).to(x.dtype) if value.numel() else x.new_zeros(())
+                x = torch.where(inside, pad_with(x, *growth), fill)
             # Cropping may reach into the other side's padding.
-            x = pad_with(x, *growth, value)
             return pad_with(x, *crop) if min(pads, default=0) < 0 else x
         x = pad_with(x, *crop) if min(pads, default=0) < 0 else x
         for axis, (first, last) in enumerate(zip(*growth, strict=True)):

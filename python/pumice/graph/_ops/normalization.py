@@ -5,6 +5,7 @@ from onnx import TensorProto
 from torch import Tensor
 from torch.nn import functional
 
+from pumice.graph._inputs import is_autocast
 from pumice.graph._ops.layout import pad_with
 from pumice.graph._ops.registry import FUSED, Kernel, Op, operator
 from pumice.nn import functional as kernels
@@ -46,6 +47,9 @@ def layer_norm(op: Op) -> Kernel:
             output = normalize(wide, None, None).to(x.dtype)
             output = output if scale is None else output * scale
             output = output if bias is None else output + bias
+        # RMSNormalization's output has the type of its scale, unless autocast made them differ.
+        if not centered and scale is not None and not is_autocast(x, scale.dtype):
+            output = output.to(scale.dtype)
         if not with_statistics:
             return output
         wide = wide.to(torch.promote_types(wide.dtype, torch.float32))
