@@ -49,6 +49,14 @@ class Parsed:
 
 
 def read(source: Source, limit: int) -> Parsed:
+    try:
+        return _read(source, limit)
+    except UnicodeDecodeError as error:
+        # Protobuf parses such a name, and refuses it only when it is copied.
+        raise ModelError(f"the name {error.object!r} is not UTF-8: the model is damaged") from error
+
+
+def _read(source: Source, limit: int) -> Parsed:
     proto, path = _parse(source)
     reader = TensorReader(path and path.parent.resolve(), limit)
     versions = _check.opsets(proto)

@@ -42,6 +42,11 @@ def test_a_damaged_byte_loads_or_gets_a_model_error():
     assert 0 < refused < len(data)
 
 
+def test_a_name_that_is_not_text():
+    with pytest.raises(ModelError, match="not UTF-8"):
+        graph.load(dense().SerializeToString().replace(b"graph", b"gr\xffph"))
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [
