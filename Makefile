@@ -166,7 +166,11 @@ test-install: $(HAS)/group-build
 	"$(BIN)/cmake" -S examples/cpp -B build/example -G Ninja -DCMAKE_PREFIX_PATH="$(CURDIR)/build/moved"
 	$(BUILD) build/example
 	build/example/segment_shapes build/example/checkpoint
-	build/example/segment_shapes build/example/checkpoint
+	build/example/segment_shapes build/example/checkpoint | grep "from step 300"
+	mkdir build/example/sample && cp examples/cpp/CMakeLists.txt build/example/sample
+	sed -n '/^```cpp/,/^```$$/{/^```/!p}' docs/cpp.md >build/example/sample/main.cpp
+	cd build/example/sample && "$(BIN)/cmake" -G Ninja -DCMAKE_PREFIX_PATH="$(CURDIR)/build/moved" . && \
+		$(BUILD) . && ./segment_shapes
 
 # For a GPU machine, which may have no network: it uses the packages that $(PYTHON) already has.
 gpu-check:

@@ -6,7 +6,8 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 
 
 def samples_in(page, language):
-    """Each code block, padded with blank lines so that an error gives the page's line number."""
+    """Each whole sample, padded with blank lines so that an error gives the page's line number."""
     text = page.read_text()
-    blocks = re.finditer(rf"^```{language}\n(.*?)^```$", text, re.MULTILINE | re.DOTALL)
+    pattern = rf"(?<!<!-- fragment -->\n)^```{language}\n(.*?)^```$"
+    blocks = re.finditer(pattern, text, re.MULTILINE | re.DOTALL)
     return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in blocks]
