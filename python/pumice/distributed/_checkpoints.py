@@ -54,7 +54,16 @@ def _begin(root: Path) -> str:
 
 
 def _commit(partial: Path, keep: int) -> None:
-    for path in (*partial.rglob("*"), partial):
+    written = list(partial.rglob("*"))
+    # torch.distributed.checkpoint writes its metadata last.
+    begun = {path.parent for path in written if path.suffix == ".distcp"}
+    finished = {path.parent for path in written if path.name.endswith(".metadata")}
+    if not written or begun - finished:
+        raise OSError(
+            f"new_checkpoint: {partial} is empty or still being written, so the previous "
+            "checkpoint stays the latest; wait for async_save's result inside the block"
+        )
+    for path in (*written, partial):
         _sync(path)
     partial.rename(partial.with_suffix(""))
     _sync(partial.parent)

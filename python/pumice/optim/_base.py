@@ -10,7 +10,7 @@ from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT, StateDict
 
 from pumice import _C
-from pumice.optim import _checkpoint, _deepspeed, _engine, _sharded_checkpoint, _shards
+from pumice.optim import _checkpoint, _deepspeed, _engine, _sharded_checkpoint, _shards, _wrappers
 from pumice.optim._clipping import HISTORY_LENGTH
 from pumice.optim._moments import FLOAT32, SMALLEST_CODED, Moment, is_coded
 
@@ -31,11 +31,13 @@ class NativeOptimizer(torch.optim.Optimizer):
 
     _report = _engine.StepReport()
     _loans: Sequence[_sharded_checkpoint.Loan] = ()
+    _redundancy_group: "torch.distributed.ProcessGroup | None" = None
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         defaults = {"clip_group": "default", **defaults}
         self._check_group(defaults)
         super().__init__(params, defaults)
+        self._redundancy_group = _wrappers.redundancy_group()
 
     def _rule_options(self, group: Group) -> dict[str, Any]:
         """The group's fields of `_C.StepOptions`, other than lr, weight_decay and maximize."""
@@ -99,6 +101,7 @@ class NativeOptimizer(torch.optim.Optimizer):
         # State made in inference mode could not be updated outside it.
         with torch.inference_mode(False), torch.no_grad(), _engine.scaler_released_on_error(self):
             _deepspeed.check_caller(self)
+            _wrappers.check_step(self)
             self._check_clip_groups(self.param_groups)
             _sharded_checkpoint.check_loans(self._name, self._loans)
             self._loans = ()
@@ -117,6 +120,7 @@ class NativeOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> StateDict:
         """With DTensor parameters, every rank must call."""
+        _wrappers.check_state_dict(self)
 
         def finish(_: torch.optim.Optimizer, state_dict: StateDict) -> None:
             _checkpoint.mark_version(self, state_dict)
@@ -143,7 +147,9 @@ class NativeOptimizer(torch.optim.Optimizer):
     def _run(
         self, batches: list[_engine.Batch], grad_scale: Tensor | None, found_inf: Tensor | None
     ) -> _engine.StepReport:
-        return _engine.run_step(self._name, batches, grad_scale, found_inf)
+        return _engine.run_step(
+            self._name, batches, grad_scale, found_inf, _wrappers.peers_of(self)
+        )
 
     def _options(self, group: Group, lr: float | Tensor) -> _C.StepOptions:
         try:
@@ -221,12 +227,15 @@ class NativeOptimizer(torch.optim.Optimizer):
 
         for identity, parameter in enumerate(group["params"], first_identity):
             gradient = _engine.dense_gradient(op, parameter)
-            if gradient is None:
+            if gradient is None and not _shards.may_step_elsewhere(parameter):
                 continue
             device = parameter.device
             batch = batches.get(device)
             if batch is None:
                 batch = batches[device] = self._new_batch(group, device)
+            if gradient is None:
+                batch.add_idle(op, parameter, len(moments))
+                continue
             state = self.state.get(parameter, {})
             try:
                 enter(batch, parameter, gradient, identity, state)

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from pumice import _C
-from pumice.optim import _shards
+from pumice.optim import _shards, _wrappers
+from pumice.optim._exchange import Exchange
 
 HISTORY_LENGTH = 100
 TORCH_EPSILON = 1e-6
@@ -27,8 +28,8 @@ def sum_squares(op: str, gradients: list[Tensor]) -> Tensor:
     return sums
 
 
-def clip_factor(norm: Tensor, max_norm: float, epsilon: float = TORCH_EPSILON) -> Tensor:
-    return (max_norm / (norm + epsilon)).clamp(max=1)
+def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
+    return (max_norm / (norm + TORCH_EPSILON)).clamp(max=1)
 
 
 def percentile_factors(
@@ -76,11 +77,16 @@ def clip_grad_norm_(
     owners: dict[torch.device, list[Tensor]] = {}
     by_device: dict[torch.device, list[Tensor]] = {}
     # A parameter that is listed twice counts, and is scaled, once.
-    for parameter in dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters):
-        if parameter.grad is not None:
-            device = parameter.grad.device
+    parameters = dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters)
+    _wrappers.check_not_sliced(op, "the norm", parameters)
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is None and _shards.may_step_elsewhere(parameter):
+            gradient = torch.empty(0, dtype=torch.float32, device=parameter.device)
+        if gradient is not None:
+            device = gradient.device
             owners.setdefault(device, []).append(parameter)
-            by_device.setdefault(device, []).append(_shards.local(parameter.grad))
+            by_device.setdefault(device, []).append(_shards.local(gradient))
     if not by_device:
         return torch.zeros((), dtype=torch.float32)
 
@@ -111,12 +117,12 @@ def _global_norms(
         gradients.append([])
         for parameter in parameters:
             shard, gradient = None, parameter.grad
-            assert gradient is not None
             if _shards.is_distributed(parameter):
                 shard, _, gradient = _shards.unwrap(op, parameter, gradient)
+            assert gradient is not None
             shards.append(shard)
             gradients[-1].append(gradient)
-    exchange = _shards.Exchange(shards)
+    exchange = Exchange(shards)
     exchange.complete([gradient for each in gradients for gradient in each])
     norms = torch.cat([_norms(op, each, norm_type).to(home) for each in gradients])[:, None]
     if norm_type == math.inf:

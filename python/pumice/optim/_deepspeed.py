@@ -4,8 +4,9 @@ ZeRO hands the optimizer one flat slice of one group at a time. Element-wise rul
 """
 
 import sys
-from types import FrameType
 from typing import TYPE_CHECKING, Any
+
+from pumice.optim._wrappers import callers
 
 if TYPE_CHECKING:
     from pumice.optim._base import NativeOptimizer
@@ -46,14 +47,9 @@ def check_caller(optimizer: "NativeOptimizer") -> None:
 
 def _deepspeed_caller() -> Any:
     """The engine or wrapper whose method is running. It leaves no mark on what it passes in."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if str(frame.f_globals.get("__name__")).startswith("deepspeed.runtime."):
-            caller = frame.f_locals.get("self")
-            if hasattr(caller, "optimizer"):
-                return caller
-        frame = frame.f_back
-    return None
+    return next(
+        (each for each in callers("deepspeed.runtime.") if hasattr(each, "optimizer")), None
+    )
 
 
 def _option_that_cuts_state(caller: Any) -> str | None:

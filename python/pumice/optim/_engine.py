@@ -18,6 +18,7 @@ import contextlib
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -26,6 +27,8 @@ from torch import Tensor
 
 from pumice import _C
 from pumice.optim import _clipping, _shards
+from pumice.optim._exchange import Exchange
+from pumice.optim._wrappers import Peers
 
 Entry = tuple[Any, ...]
 
@@ -52,15 +55,13 @@ class Batch:
     def clips(self) -> bool:
         return self.max_grad_norm is not None or self.percentile < 100
 
-
-@dataclass
-class Stages:
-    """Processes that each step other parameters of one model, and clip or skip together."""
-
-    group: "dist.ProcessGroup | None"
-    # The clip groups of all of them, in one order.
-    clip_groups: Sequence[str]
-    device: torch.device
+    def add_idle(self, op: str, parameter: Any, moment_count: int) -> None:
+        """An empty entry for a DTensor without a gradient, so that all ranks' collectives match."""
+        self.shards[len(self.entries)], nothing, _ = _shards.unwrap(op, parameter, None)
+        moments = [(int(_C.Codec.float32), nothing, None)] * moment_count
+        self.entries.append((nothing, nothing, 0, 1, moments, None))
+        if self.percentile < 100:
+            self.histories.append(nothing.new_zeros(_clipping.HISTORY_LENGTH))
 
 
 @dataclass
@@ -104,6 +105,16 @@ def split_lr(lr: float | Tensor, device: torch.device) -> tuple[float | Tensor, 
     return lr, None
 
 
+def plain_gradient(op: str, parameter: Tensor) -> Tensor | None:
+    """`dense_gradient` for the adapters, whose originals' checkpoints have no room for shards."""
+    if type(parameter) is not torch.nn.Parameter and _shards.is_distributed(parameter):
+        raise ValueError(
+            f"{op}: this adapter cannot step a DTensor; under FSDP2 or tensor parallelism use the "
+            "rule's class in pumice.optim, such as pumice.optim.AdamW"
+        )
+    return dense_gradient(op, parameter)
+
+
 def dense_gradient(op: str, parameter: Tensor) -> Tensor | None:
     gradient = parameter.grad
     if gradient is not None and gradient.layout is not torch.strided:
@@ -130,14 +141,12 @@ def run_step(
     batches: Sequence[Batch],
     grad_scale: Tensor | None = None,
     found_inf: Tensor | None = None,
-    *,
-    clip_epsilon: float = _clipping.TORCH_EPSILON,
-    stages: Stages | None = None,
+    peers: Peers | None = None,
 ) -> StepReport:
     """Unscales, clips and updates. Every batch is checked before any is written."""
     batches = [batch for batch in batches if batch.entries]
     sharded = any(batch.shards for batch in batches)
-    clips = stages is not None or any(batch.clips for batch in batches)
+    clips = peers is not None or any(batch.clips for batch in batches)
     decides = clips or (sharded and found_inf is not None)
     devices = {batch.device for batch in batches}
     scales = {device: _single(grad_scale, device) for device in devices}
@@ -152,18 +161,18 @@ def run_step(
         _clipping.workspace(step, batch.device) for step, batch in zip(steps, batches, strict=True)
     ]
 
-    exchange = None
-    if sharded:
-        exchange = _exchange_for(batches)
-        exchange.complete([entry[1] for batch in batches for entry in batch.entries])
+    exchange = _exchange_for(batches) if sharded else None
     report = StepReport(skipped=found_inf if batches else None)
     if clips:
         squares, flag = _squares(op, batches, grad_scale, found_inf, exchange)
-        report = _norms(batches, squares, flag, stages)
-        _fill_factors(batches, factors, squares, report, clip_epsilon)
+        report = _norms(batches, squares, flag, peers)
+        _fill_factors(batches, factors, squares, report)
     elif exchange is not None and found_inf is not None:
-        nothing = found_inf.new_zeros(sum(len(batch.entries) for batch in batches))
-        _, report.skipped = exchange.with_flag(nothing, found_inf)
+        gradients = _gradients(batches)
+        nothing = found_inf.new_zeros(len(gradients), dtype=torch.float64)
+        _, report.skipped = exchange.complete_and_total(gradients, nothing, found_inf)
+    elif exchange is not None:
+        exchange.complete(_gradients(batches))
     if decides:
         for skip in skips.values():
             assert skip is not None
@@ -177,13 +186,17 @@ def run_step(
         else:
             step.run(space)
         written = [entry[0] for entry in batch.entries]
-        written += [shard.parameter for shard in batch.shards.values()]
+        written += [shard.parameter for shard in batch.shards.values() if not shard.idle]
         torch.autograd.graph.increment_version(written)
     return report
 
 
-def _exchange_for(batches: Iterable[Batch]) -> _shards.Exchange:
-    return _shards.Exchange([b.shards.get(i) for b in batches for i in range(len(b.entries))])
+def _exchange_for(batches: Iterable[Batch]) -> Exchange:
+    return Exchange([b.shards.get(i) for b in batches for i in range(len(b.entries))])
+
+
+def _gradients(batches: Iterable[Batch]) -> list[Any]:
+    return [entry[1] for batch in batches for entry in batch.entries]
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
@@ -214,18 +227,24 @@ def _squares(
     batches: Sequence[Batch],
     grad_scale: Tensor | None,
     found_inf: Tensor | None,
-    exchange: _shards.Exchange | None,
+    exchange: Exchange | None,
 ) -> tuple[list[Tensor], Tensor | None]:
     """The squared norm of each whole, unscaled gradient, and whether someone wants to skip."""
-    squares = [_clipping.sum_squares(op, [entry[1] for entry in b.entries]) for b in batches]
-    if grad_scale is not None:
-        squares = [each / grad_scale.to(each).square() for each in squares]
+
+    def measure(gradients: list[Tensor]) -> Tensor:
+        squares = _clipping.sum_squares(op, gradients)
+        return squares if grad_scale is None else squares / grad_scale.to(squares).square()
+
+    def measure_anywhere(gradients: list[Tensor]) -> Tensor:
+        return _joined([measure(list(run)) for _, run in groupby(gradients, lambda g: g.device)])
+
+    squares = [measure(_gradients([batch])) for batch in batches]
     if exchange is None:
         return squares, found_inf
     own = _joined(squares)
     # The sums carry a shard's overflow to all ranks, but not that of one replica alone.
     flag = _either(~own.sum().isfinite(), found_inf)
-    totals, flag = exchange.with_flag(own, flag)
+    totals, flag = exchange.complete_and_total(_gradients(batches), own, flag, measure_anywhere)
     return _split_like(totals, squares), flag
 
 
@@ -234,11 +253,11 @@ def _either(flag: Tensor, other: Tensor | None) -> Tensor:
 
 
 def _norms(
-    batches: Sequence[Batch], squares: Sequence[Tensor], flag: Tensor | None, stages: Stages | None
+    batches: Sequence[Batch], squares: Sequence[Tensor], flag: Tensor | None, peers: Peers | None
 ) -> StepReport:
-    home = stages.device if stages else batches[0].device
+    home = batches[0].device if batches or not peers else torch.device(peers.device_type)
     totals = [each.sum().to(home) for each in squares]
-    members: dict[str, list[Tensor]] = {name: [] for name in stages.clip_groups} if stages else {}
+    members: dict[str, list[Tensor]] = {name: [] for name in peers.clip_groups} if peers else {}
     for batch, total in zip(batches, totals, strict=True):
         if batch.max_grad_norm is not None:
             members.setdefault(batch.clip_group, []).append(total)
@@ -249,10 +268,11 @@ def _norms(
         return sum(chosen[1:], chosen[0])
 
     sums = [total_of(chosen) for chosen in (totals, *members.values())]
-    if stages:
+    if peers:
         shared = torch.stack([*sums, _either(~sums[0].isfinite(), flag).double()])
-        dist.all_reduce(shared, group=stages.group)
-        *sums, flag = shared.unbind()
+        shared = shared.to(peers.device_type)
+        dist.all_reduce(shared, group=peers.group)
+        *sums, flag = shared.to(home).unbind()
     grad_norm, *norms = (each.sqrt().float() for each in sums)
     skipped = _either(~grad_norm.isfinite(), flag)
     return StepReport(skipped, grad_norm, dict(zip(members, norms, strict=True)))
@@ -263,7 +283,6 @@ def _fill_factors(
     factors: Sequence[Tensor | None],
     squares: Sequence[Tensor],
     report: StepReport,
-    epsilon: float,
 ) -> None:
     assert report.skipped is not None
     for batch, factor, each in zip(batches, factors, squares, strict=True):
@@ -273,7 +292,7 @@ def _fill_factors(
             factor.fill_(1)
         else:
             norm = report.clip_group_norms[batch.clip_group]
-            factor.copy_(_clipping.clip_factor(norm, batch.max_grad_norm, epsilon))
+            factor.copy_(_clipping.clip_factor(norm, batch.max_grad_norm))
         if batch.percentile < 100:
             steps = torch.stack([_step_number(entry[3], batch.device) for entry in batch.entries])
             _, own = _clipping.percentile_factors(

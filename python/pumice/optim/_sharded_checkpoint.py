@@ -16,6 +16,7 @@ from torch.optim.optimizer import StateDict
 
 from pumice.optim import _blocks, _checkpoint, _shards
 from pumice.optim._checkpoint import SHARDED_VERSION, VERSION_KEY
+from pumice.optim._exchange import Exchange
 from pumice.optim._moments import Moment, block_count
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ def publish(optimizer: "NativeOptimizer", state_dict: StateDict) -> list[Loan]:
             owners.append((index, key, name, cuts))
             lent.append((state[moment.codes_key], True))
 
-    _shards.Exchange(shards).add_up(joined)
+    Exchange(shards).add_up(joined)
     groups = state_dict["param_groups"]
     packings: dict[int, dict[int, Packing]] = {}
     for shard, every, (index, key, name, cuts) in zip(shards, joined, owners, strict=True):

@@ -60,6 +60,16 @@ def test_one_process_keeps_the_last_few_and_leaves_other_files(tmp_path):
         pass
 
 
+@pytest.mark.parametrize("names", [[], ["__0_0.distcp", "run.pt"]])
+def test_a_save_that_is_still_running_does_not_replace_the_last(tmp_path, names):
+    with new_checkpoint(tmp_path) as path:
+        (path / "__0_0.distcp").touch()
+        (path / ".metadata").touch()
+    with pytest.raises(OSError, match="wait for async_save"), new_checkpoint(tmp_path) as path:
+        [(path / name).touch() for name in names]
+    assert (latest_checkpoint(tmp_path) / ".metadata").exists()
+
+
 def save_into_bad_folders(root):
     with pytest.raises(OSError, match="shared folder"), new_checkpoint(root / str(dist.get_rank())):
         pass

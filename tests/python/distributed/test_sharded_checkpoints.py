@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_optimizer_state_dict,
@@ -16,6 +17,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
     set_state_dict,
 )
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import ranks
 from distributed.sharding import (
@@ -33,6 +35,7 @@ from distributed.sharding import (
     wholes,
 )
 from optim.support import ADAMW, CLASSES, Case, assert_identical, assert_same_change, through_file
+from pumice.distributed import latest_checkpoint, new_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -184,6 +187,37 @@ def test_a_model_resumes_under_any_engine(engine, size, others, cuda, tmp_path):
     for other, other_size in others:
         loss, _ = ranks.run(train_a_model, other_size, other, tmp_path, False, cuda=cuda)[0]
         assert loss == pytest.approx(expected[0], rel=0.01)
+
+
+def save_while_training(path):
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(101, 67), nn.Linear(67, 67), nn.Linear(67, 101))
+        model[2].weight = model[0].weight
+        model[1].weight.requires_grad_(False)
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+        fully_shard(model, mesh=mesh_of(2), mp_policy=policy)
+        return model, ADAMW.build(list(model.parameters())[::-1], max_grad_norm=0.1)
+
+    def step(model, optimizer):
+        model(torch.arange(40) + dist.get_rank()).float().square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return wholes(model.parameters())
+
+    trained, resumed = build(), build()
+    step(*trained)
+    with new_checkpoint(path) as folder:
+        state = dict(zip(("model", "optimizer"), get_state_dict(*trained), strict=True))
+        saving = dcp.async_save(state, checkpoint_id=folder, process_group=dist.new_group())
+        expected = step(*trained)
+        saving.result()
+    load(*resumed, latest_checkpoint(path))
+    assert_identical(step(*resumed), expected)
+
+
+def test_async_save_of_tied_and_frozen_weights_in_mixed_precision(tmp_path):
+    ranks.run(save_while_training, 2, tmp_path)
 
 
 def gather_into_one_file(shape):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import pumice.optim
 import ranks
@@ -32,7 +32,6 @@ from optim.support import (
     change_error,
     draw,
 )
-from pumice.optim import _engine
 
 each_mesh = pytest.mark.parametrize("shape", [(3,), GRID], ids=str)
 
@@ -112,13 +111,13 @@ def count_collectives(shape):
     return [
         calls(ADAMW, 1),
         calls(ADAMW, 1, max_grad_norm=1.0),
-        calls(ADAMW, 5, max_grad_norm=1.0),
-        calls(Case("LAMB"), 5),
-        calls(Case("LAMB"), 5, max_grad_norm=1.0),
+        calls(ADAMW, 2, max_grad_norm=1.0),
+        calls(Case("LAMB"), 1),
+        calls(Case("LAMB"), 2, max_grad_norm=1.0),
     ]
 
 
-@pytest.mark.parametrize("shape", [(2,), (2, 2)], ids=str)
+@pytest.mark.parametrize("shape", [(2,), GRID], ids=str)
 def test_a_clipped_step_makes_one_call_for_each_mesh_dimension(shape):
     for counts in ranks.run(count_collectives, math.prod(shape), shape):
         assert counts == [len(shape) * each for each in (0, 1, 1, 1, 2)]
@@ -193,11 +192,69 @@ def step_on_partial_gradients():
     optimizer = ADAMW.build(replicas, max_grad_norm=1.0)
     with Collectives() as seen:
         optimizer.step()
-    assert len(replicas) > len(seen.calls) == 2
+    assert len(replicas) > len(seen.calls) == 1
 
 
 def test_partial_gradients_are_summed_together_and_left_alone():
     ranks.run(step_on_partial_gradients, 3)
+
+
+def step_on_partial_grids():
+    mesh = mesh_of(2, 2)
+    split, partial = Shard(0), Partial()
+    across, along = (split, partial), (partial, split)
+    for layouts, calls, size in [
+        ([across, (partial, partial), (split, split)], 2, 1.0),
+        ([along, (split, split)], 2, 1e25),
+        ([across, along], 3, 1.0),
+    ]:
+        totals = [size * draw((8, 3), index) for index in range(len(layouts))]
+        parameters = []
+        for total, layout in zip(totals, layouts, strict=True):
+            cuts = [None if each is partial else 0 for each in layout]
+            parameters.append(nn.Parameter(place(torch.zeros(8, 3), mesh, cuts)))
+            term = local(place(total, mesh, cuts))
+            for dim in (dim for dim, cut in enumerate(cuts) if cut is None):
+                term = term * (3, -2)[mesh.get_local_rank(dim)]
+            parameters[-1].grad = DTensor.from_local(term, mesh, layout)
+        optimizer = pumice.optim.SGD(parameters, lr=1.0, max_grad_norm=1.0)
+        with Collectives() as seen:
+            optimizer.step()
+        assert len(seen.calls) == calls
+        norm = torch.stack(totals).double().norm().float()
+        torch.testing.assert_close(optimizer.grad_norm, norm, rtol=1e-5, atol=0)
+        expected = [-each / norm for each in totals]
+        assert_same_change(wholes(parameters), expected, [0 * each for each in totals])
+
+
+def test_partial_gradients_on_a_grid_share_the_norms_calls():
+    ranks.run(step_on_partial_grids, 4)
+
+
+def lack_gradients_on_one_rank():
+    mesh = mesh_of(2)
+    # Each rank lacks another shard's; a plain tensor's as well; then all of them.
+    for missing in [([0], [2]), ([0], [2, 7]), ([], range(11))]:
+        parameters = parameters_on(mesh)
+        set_gradients(parameters, 0)
+        idle = [parameters[index] for index in missing[dist.get_rank()]]
+        for parameter in idle:
+            local(parameter.grad).zero_()
+        norm = pumice.optim.clip_grad_norm_(parameters, math.inf)
+        for parameter in idle:
+            parameter.grad = None
+        before = [(local(each).clone(), each._version) for each in idle]
+
+        torch.testing.assert_close(pumice.optim.clip_grad_norm_(parameters, math.inf), norm)
+        optimizer = Case("LAMB").build(parameters, max_grad_norm=1.0, percentile_clipping=5)
+        optimizer.step()
+        torch.testing.assert_close(optimizer.grad_norm, norm)
+        assert len(optimizer.state) == len(parameters) - len(idle)
+        assert_identical([(local(each), each._version) for each in idle], before)
+
+
+def test_a_shard_without_a_gradient_sits_the_step_out():
+    ranks.run(lack_gradients_on_one_rank, 2, timeout=30)
 
 
 def clip_in_place(shape):
@@ -242,17 +299,3 @@ def refuse_odd_parameters():
 
 def test_a_partial_parameter_and_a_plain_gradient_are_refused():
     ranks.run(refuse_odd_parameters, 2)
-
-
-def clip_across_stages():
-    weight, gradient = torch.zeros(2), torch.full((2,), [3e-7, 4e-7, 0][dist.get_rank()])
-    options = _engine.step_options(rule=pumice._C.Rule.sgd, lr=1.0)
-    entries = [(weight, gradient, 0, 1, [], None)] if gradient.any() else []
-    batch = _engine.Batch(options, weight.device, entries, max_grad_norm=1e-7 * math.sqrt(2))
-    stages = _engine.Stages(None, ["default"], weight.device)
-    _engine.run_step("test", [batch], clip_epsilon=0, stages=stages)
-    return weight[0].item()
-
-
-def test_stages_share_a_norm_even_if_one_has_no_weights():
-    assert ranks.run(clip_across_stages, 3) == pytest.approx([-6e-8, -8e-8, 0], rel=1e-5, abs=0)

@@ -118,7 +118,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         group_step: int | Tensor = taken if self.capturable else int(taken) + 1
         own: dict[torch.device, _engine.Batch] = {}
         for identity, parameter in enumerate(group["params"], first_identity):
-            gradient = _engine.dense_gradient(self._name, parameter)
+            gradient = _engine.plain_gradient(self._name, parameter)
             if gradient is None:
                 continue
             device = parameter.device

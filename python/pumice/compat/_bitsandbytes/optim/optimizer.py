@@ -201,7 +201,7 @@ class Optimizer8bit(torch.optim.Optimizer):
         # New state joins the optimizer, and steps are counted, only once the step is taken.
         states: dict[Tensor, layout.State] = {}
         for group, parameter, gindex, pindex in places:
-            gradient = _engine.dense_gradient(op, parameter)
+            gradient = _engine.plain_gradient(op, parameter)
             if gradient is None:
                 raise ValueError(f"{op}: expected a parameter with a gradient")
             overrides = self._settings_beyond_group(lookup, (group, parameter, gindex, pindex))
