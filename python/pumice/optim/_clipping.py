@@ -28,8 +28,8 @@ def sum_squares(op: str, gradients: list[Tensor]) -> Tensor:
     return sums
 
 
-def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
-    return (max_norm / (norm + TORCH_EPSILON)).clamp(max=1)
+def clip_factor(norm: Tensor, max_norm: float, epsilon: float = TORCH_EPSILON) -> Tensor:
+    return (max_norm / (norm + epsilon)).clamp(max=1)
 
 
 def percentile_factors(
