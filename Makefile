@@ -122,7 +122,7 @@ test-fuzz: $(HAS)/group-build
 	$(BUILD) build/fuzz --target fuzz_checkpoint fuzz_maps
 	cd build/fuzz && for name in checkpoint maps; do mkdir -p $$name && \
 		tests/cpp/fuzz/fuzz_$$name $$name -seed=1 -max_len=256 -max_total_time=$(FUZZ_SECONDS) \
-			-verbosity=0 -print_final_stats=1 || exit; \
+			-verbosity=0 -print_funcs=0 -print_final_stats=1 || exit; \
 	done
 
 # $(call on,BACK END) has the C++ tests use that back end, and fail unless it is the fastest there.
