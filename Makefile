@@ -84,14 +84,17 @@ bench: build $(HAS)/extra-bench $(HAS)/extra-examples
 
 FOR_PYTEST := $(HAS)/pumice $(HAS)/extra-examples $(HAS)/group-test
 
+# Most tests use one core. Idle threads must not spin while the other process needs theirs.
+PYTEST := OMP_WAIT_POLICY=passive "$(BIN)/python" -m pytest --numprocesses 2 --dist loadfile
+
 test-cpp: build-tests
 	$(CTEST) build/dev
 
 test: test-cpp $(FOR_PYTEST)
-	"$(BIN)/python" -m pytest -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: build $(FOR_PYTEST)
-	"$(BIN)/python" -m pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 SUITES ?= $(foreach suite,$(patsubst %.py.txt,%,$(notdir $(wildcard $(CONFORMANCE)/upstream/*.py.txt))),\
 	$(if $(wildcard python/pumice/compat/_$(suite)/*.py),$(suite)))

@@ -1,3 +1,6 @@
+import fcntl
+import re
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -25,6 +28,17 @@ if torch.cuda.is_available():
 @pytest.fixture(autouse=True)
 def _fixed_draws():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _one_huge_test_at_a_time(request):
+    """Tests run in two processes, and two of these together could use up the memory."""
+    if not re.search("2_to_the|2_gib", request.node.name):
+        yield
+        return
+    with open(__file__) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 @pytest.fixture(params=BACKENDS)
