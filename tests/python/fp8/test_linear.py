@@ -23,7 +23,13 @@ def products(request, monkeypatch):
         assert b.dtype == torch.float8_e4m3fn
         assert scale_a.numel() == scale_b.numel() == 1 or out_dtype == torch.bfloat16
         calls.append(a.dtype)
-        return real(a, b, scale_a, scale_b, out_dtype=out_dtype)
+        if a.is_cuda or scale_a.numel() == scale_b.numel() == 1:
+            return real(a, b, scale_a, scale_b, out_dtype=out_dtype)
+        # In torch 2.10 only cards take a scale for each row.
+        for scale, shape in ((scale_a, (len(a), 1)), (scale_b, (1, b.shape[1]))):
+            assert (scale.shape, scale.dtype, scale.is_contiguous()) == (shape, torch.float32, True)
+        one = torch.ones(())
+        return (real(a, b, one, one, out_dtype=torch.float32) * scale_a * scale_b).to(out_dtype)
 
     monkeypatch.setattr(
         _products, "has_fp8", lambda device: native and (device.type == "cpu" or has_fp8(device))
