@@ -114,10 +114,10 @@ def share_of_float32_bytes():
     with torch.profiler.profile(record_shapes=True) as profile:
         ddp(torch.randn(4, 2, 96)).sum().backward()
     passes = {"gloo:all_to_all": (world_size - 1) / world_size, "gloo:all_gather": world_size - 1}
-    for event in profile.events():
-        if event.name.startswith("gloo:"):
-            assert event.input_dtypes[0] == "unsigned char"
-            sent.append(torch.Size(event.input_shapes[0]).numel() * passes[event.name])
+    for event in profile.profiler.kineto_results.events():
+        if event.name().startswith("gloo:"):
+            assert event.dtypes()[0] == "unsigned char"
+            sent.append(torch.Size(event.shapes()[0]).numel() * passes[event.name()])
     weights = sum(each.numel() for each in model.parameters())
     return sum(sent) / (4 * weights * 2 * (world_size - 1) / world_size)
 
