@@ -15,6 +15,16 @@ class InputError(Exception):
 
 
 @contextmanager
+def from_the_extra() -> Iterator[None]:
+    """For imports of what Pumice itself does not need."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        advice = f"this example needs {error.name}: pip install 'pumice[examples]'"
+        raise ModuleNotFoundError(advice, name=error.name) from error
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file to write. What was at `path` stays whole until the new contents are on the disk."""
     partial = path.with_suffix(".partial")

@@ -24,11 +24,13 @@ import checkpoint
 import engines
 import pumice.nn
 import pumice.optim
-import report
-from common import MAX_GRAD_NORM, InputError
+from common import MAX_GRAD_NORM, InputError, from_the_extra
 from corpus import Corpus, python_reference, read_text
 from models import ByteModel, PretrainedModel
-from training import train
+
+with from_the_extra():
+    import report
+    from training import train
 
 
 def with_pumice_norms(create_model: Callable[[], nn.Module]) -> nn.Module:

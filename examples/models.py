@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from common import InputError
+from common import InputError, from_the_extra
 from small_gpt import SmallGPT
 
 
@@ -32,7 +32,8 @@ class PretrainedModel:
         if name.startswith((".", "/")) and not Path(name).is_dir():
             raise InputError(f"cannot load the model {name}: there is no such folder")
         try:
-            import transformers  # takes seconds, so the default run does without it
+            with from_the_extra():
+                import transformers  # takes seconds, so the default run does without it
 
             transformers.logging.disable_progress_bar()
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)

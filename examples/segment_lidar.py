@@ -12,13 +12,16 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from common import InputError, replacing
-from lidar import files, report, scene
-from lidar.cloud import CLASSES, Area, hold_out
-from lidar.learning import predict, train
+from common import InputError, from_the_extra, replacing
+
+with from_the_extra():
+    import numpy as np
+
+    from lidar import files, report, scene
+    from lidar.cloud import CLASSES, Area, hold_out
+    from lidar.learning import predict, train
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:

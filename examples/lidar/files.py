@@ -58,7 +58,7 @@ def read_las(path: Path) -> Arrays:
     try:
         import laspy
     except ImportError:
-        raise InputError('LAS and LAZ files need laspy: pip install "laspy[lazrs]"') from None
+        raise InputError("LAS and LAZ files need laspy: pip install 'pumice[examples]'") from None
     try:
         with laspy.open(path) as reader:
             promised = reader.header.point_count

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import pumice
+from pumice._extras import MissingExtraError
 from pumice._train import _arguments as train_arguments
 from pumice._train._arguments import positive_integer as _positive
 
@@ -102,14 +103,10 @@ def _train(options: argparse.Namespace) -> int:
         from pumice._train._command import train
 
         return train(options)
-    except ModuleNotFoundError as error:
-        if error.name not in ("onnx", "numpy"):
-            raise
-        return _refuse("train", f"{error.name} is missing: pip install 'pumice[onnx]'")
     except OSError as error:
         named = error.filename is not None and error.strerror
         return _refuse("train", f"{error.filename}: {error.strerror}" if named else str(error))
-    except ValueError as error:
+    except (MissingExtraError, ValueError) as error:
         return _refuse("train", str(error))
     except KeyboardInterrupt:
         print("\npumice train: interrupted", file=sys.stderr)

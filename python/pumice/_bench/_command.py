@@ -15,6 +15,7 @@ from pumice import _bench, _info
 from pumice._bench import _report
 from pumice._bench._case import Case, Count, Settings, UsageError
 from pumice._bench._measure import copy_bandwidth, matmul_rate, measure
+from pumice._files import replacing
 
 
 def run_benchmarks(
@@ -60,12 +61,8 @@ def run_benchmarks(
             "cases": records,
             "counts": counts,
         }
-        partial = json_path.with_name(f".{json_path.name}.{os.getpid()}")
-        try:
-            partial.write_text(json.dumps({"format": 1, **report}, indent=2) + "\n")
-            partial.replace(json_path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(json_path) as file:
+            file.write(json.dumps({"format": 1, **report}, indent=2).encode() + b"\n")
     return all(record["pumice"]["status"] == "ok" for record in records)
 
 

@@ -69,9 +69,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("--schedule", choices=["linear", "constant"], default="linear", help="(default: linear)")
     add("--weight-decay", type=_amount, default=0.0, metavar="X", help="(default: 0)")
     add("--momentum", type=_fraction, metavar="X", help="of sgd (default: 0.9)")
-    add(
-        "--clip", type=_amount, default=1.0, metavar="X", help="gradient norm (default: 1; 0: none)"
-    )
+    add("--max-grad-norm", type=_amount, default=1.0, metavar="X", help="(default: 1; 0: none)")
     add("--loss-scale", type=_positive, default=1.0, metavar="X", help="for float16 models")
     add(
         "--state-bits", type=int, choices=[8, 32], default=32, help="of the optimizer (default: 32)"

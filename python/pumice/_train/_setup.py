@@ -25,7 +25,7 @@ _DECISIVE = (
     "schedule",
     "weight_decay",
     "momentum",
-    "clip",
+    "max_grad_norm",
     "loss_scale",
     "seed",
     "eval_mode",
@@ -95,7 +95,7 @@ def prepare(options: argparse.Namespace, say: Callable[[str], None]) -> Job:
         model,
         loss,
         _optimizer(options),
-        clip=options.clip or None,
+        max_grad_norm=options.max_grad_norm or None,
         accumulation=accumulation,
         loss_scale=options.loss_scale,
         stages=stages,
@@ -123,7 +123,7 @@ def _check_destinations(options: argparse.Namespace, model: graph.Model, checkpo
                 raise ValueError(f"{option} would overwrite {used}, the file of {other}")
         if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
             raise ValueError(f"{option}: cannot write a file at {path}")
-        model.check_destination(path)
+        model._check_destination(path)
         taken[option] = path
 
 

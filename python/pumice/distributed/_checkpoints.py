@@ -21,7 +21,7 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> Path | None:
 
 
 @contextlib.contextmanager
-def new_checkpoint(folder: str | os.PathLike[str], keep: int = 1) -> Iterator[Path]:
+def new_checkpoint(folder: str | os.PathLike[str], *, keep: int = 1) -> Iterator[Path]:
     """An empty directory to save into. Every rank enters, and all must see the same `folder`.
 
     It becomes the latest checkpoint only when every rank has left the block without an error.

@@ -1,13 +1,10 @@
 """Loads, trains and saves ONNX models."""
 
-try:
-    import onnx as _onnx  # noqa: F401
-except ModuleNotFoundError as _error:
-    if _error.name != "onnx":
-        raise
-    raise ModuleNotFoundError(
-        "pumice.graph needs the onnx package: pip install 'pumice[onnx]'", name="onnx"
-    ) from None
+from pumice import _extras
+
+_extras.require("pumice.graph", "onnx", "onnx", "numpy")
+
+# ruff: noqa: E402
 
 from pumice.graph._ir import ModelError, TensorInfo
 from pumice.graph._losses import Loss

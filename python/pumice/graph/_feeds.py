@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pumice.graph._inputs import check_inputs
 from pumice.graph._losses import moved
 from pumice.graph._model import Model
 from pumice.graph._planner import Plan
@@ -59,7 +60,7 @@ def micro_batches(
         )
     for part in parts:
         part |= {name: moved(part[name], model.device) for name in plan.feeds}
-        model.check_inputs({name: part[name] for name in plan.feeds})
+        check_inputs({name: part[name] for name in plan.feeds}, model.inputs)
     return parts
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
@@ -27,6 +27,7 @@ class Serialization:
 
     mode: str
     factor: int
+    _: KW_ONLY
     keep_precision: bool = True
 
     def __post_init__(self) -> None:

@@ -115,7 +115,7 @@ class Model(nn.Module):
         self._require_whole()
         outputs = [outputs] if isinstance(outputs, str) else outputs
         names = tuple(self._graph.outputs if outputs is None else outputs)
-        self.check_inputs(inputs)
+        check_inputs(inputs, self.inputs)
         target = self._target(self.training)
         program = self._program(names, target)
         arguments = []
@@ -158,11 +158,7 @@ class Model(nn.Module):
         live = {name: self._tensor(name) for name in self._roles if name in self._paths}
         return {n: t for n, t in live.items() if isinstance(t, nn.Parameter) and t.requires_grad}
 
-    def check_inputs(self, inputs: Mapping[str, Tensor]) -> None:
-        """Raises ValueError unless the tensors have the names, types and shapes of inputs."""
-        check_inputs(inputs, self.inputs)
-
-    def set_trainable(self, names: Names, exclude: Names = ()) -> None:
+    def set_trainable(self, names: Names, *, exclude: Names = ()) -> None:
         """Trains the tensors that `names` means and `exclude` does not, and freezes the rest.
 
         Each is an exact name or a pattern such as "encoder.*". A scalar or a mask trains only if it
@@ -189,29 +185,19 @@ class Model(nn.Module):
             rows.append(WeightInfo(name, tuple(tensor.shape), tensor.dtype, trains, reason))
         return rows
 
-    def to_proto(self, extra: Mapping[str, Tensor] | None = None) -> ModelProto:
-        """The ONNX model with the present weights, and `extra` as further initializers."""
-        draft = self._draft(extra or {})
+    def to_proto(self) -> ModelProto:
+        """The ONNX model with the present weights."""
+        draft = self._draft({})
         if not draft.fits_one_file():
             raise ModelError("the model is over 2 GB, protobuf's limit; use save")
         return draft.fill()
 
-    def save(
-        self,
-        path: str | os.PathLike[str],
-        extra: Mapping[str, Tensor] | None = None,
-        *,
-        external_data: bool = False,
-    ) -> None:
-        """Writes `to_proto(extra)` atomically, and never over the files that were loaded.
+    def save(self, path: str | os.PathLike[str], *, external_data: bool = False) -> None:
+        """Writes `to_proto()` atomically, and never over the files that were loaded.
 
         The weights go into a second file if `external_data` is set or the model is over 2 GB.
         """
-        _save.save(self._draft(extra or {}), Path(path), self._files, external_data)
-
-    def check_destination(self, path: str | os.PathLike[str]) -> None:
-        """Raises the ModelError that `save` would, for use before training."""
-        _save.check_destination(Path(path), self._files)
+        self._save_with(path, {}, external_data)
 
     def extra_repr(self) -> str:
         return f"inputs={self._graph.inputs}, outputs={self._graph.outputs}"
@@ -225,6 +211,16 @@ class Model(nn.Module):
                 f"{min(self._absent)!r} lies in another process of the pipeline; call "
                 "gather_weights() of the session in all of them first"
             )
+
+    def _check_destination(self, path: str | os.PathLike[str]) -> None:
+        """Raises the ModelError that `save` would, for use before training."""
+        _save.check_destination(Path(path), self._files)
+
+    def _save_with(
+        self, path: str | os.PathLike[str], extra: Mapping[str, Tensor], external_data: bool = False
+    ) -> None:
+        """`extra` holds further initializers."""
+        _save.save(self._draft(extra), Path(path), self._files, external_data)
 
     def _draft(self, extra: Mapping[str, Tensor]) -> _save.Draft:
         self._require_whole()

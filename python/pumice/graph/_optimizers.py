@@ -34,10 +34,8 @@ class Optimizer:
             object.__setattr__(self, setting.name, _plain(getattr(self, setting.name)))
         if self.state_bits not in (8, 32):
             raise ValueError(f"{name}: expected state_bits to be 8 or 32, got {self.state_bits!r}")
-        try:
+        with _engine.errors_named(name):
             options = self._options()
-        except ValueError as error:
-            raise ValueError(f"{name}: {error}") from None
         _C.check_step_options(name, options)
         for overrides in self.per_weight.values():
             self._changed({**overrides, "per_weight": {}})

@@ -11,7 +11,7 @@ import torch
 from onnx import ModelProto, TensorProto
 from torch import Tensor
 
-from pumice.graph._files import replacing
+from pumice._files import replacing
 from pumice.graph._ir import ModelError
 from pumice.graph._protos import stored_protos
 from pumice.graph._tensors import DTYPES, declare, raw_bytes

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pumice.graph._files import replacing
+from pumice._files import replacing
 from pumice.graph._model import Model
 from pumice.graph._optimizers import Optimizer
 from pumice.graph._updates import State, Updater
@@ -80,7 +80,7 @@ class SessionFile:
     def write(
         self, path: str | os.PathLike[str], states: Mapping[str, State], progress: Progress
     ) -> None:
-        self._model.check_destination(path)
+        self._model._check_destination(path)
         optimizer = self._updater.optimizer
         contents = {
             "format": _FORMAT,

@@ -58,7 +58,7 @@ class TrainingSession(Session):
         loss: str | Loss | Callable[..., Tensor],
         optimizer: Optimizer,
         *,
-        clip: float | Sequence[ClipGroup] | None = None,
+        max_grad_norm: float | Sequence[ClipGroup] | None = None,
         accumulation: int = 1,
         reduction: str = "mean",
         loss_scale: float = 1.0,
@@ -83,7 +83,7 @@ class TrainingSession(Session):
         self._loss = resolved_loss(self._model, loss)
         self._trainable = dict(self._model.trainable)
         self._updater = _updates.Updater(self._trainable, optimizer)
-        self._groups = _updates.clip_groups(clip, self._trainable)
+        self._groups = _updates.clip_groups(max_grad_norm, self._trainable)
         self._plan = self._make_plan(
             self._anchors,
             loss=self._loss,

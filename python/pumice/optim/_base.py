@@ -152,15 +152,13 @@ class NativeOptimizer(torch.optim.Optimizer):
         )
 
     def _options(self, group: Group, lr: float | Tensor) -> _C.StepOptions:
-        try:
+        with _engine.errors_named(self._name):
             return _engine.step_options(
                 lr=lr,
                 weight_decay=group["weight_decay"],
                 maximize=bool(group["maximize"]),
                 **self._rule_options(group),
             )
-        except ValueError as error:
-            raise ValueError(f"{self._name}: {error}") from None
 
     def _check_group(self, group: Group) -> None:
         self._check_storage_and_clipping(group)

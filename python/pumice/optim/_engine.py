@@ -80,6 +80,15 @@ def loss_from(closure: Callable[[], float] | None) -> float | None:
         return closure()
 
 
+@contextlib.contextmanager
+def errors_named(op: str) -> Iterator[None]:
+    """For checks of settings that do not know whose they are."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{op}: {error}") from None
+
+
 def step_options(**values: Any) -> _C.StepOptions:
     options = _C.StepOptions()
     for name, value in values.items():

@@ -2,10 +2,12 @@
 
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,6 +15,7 @@ import onnxruntime
 import pytest
 
 import ranks
+from accuracy import relative_error
 from pumice import graph
 from pumice._cli import main
 from sessions import support
@@ -168,7 +171,7 @@ def test_refusals_come_before_training(arguments, arrays, message, capsys, folde
 
 def test_a_run_that_diverges_writes_no_model(capsys):
     np.savez("data.npz", x=X, labels=X)
-    more = ["--loss", "mse", "--optimizer", "sgd", "--lr", "1e6", "--clip", "0"]
+    more = ["--loss", "mse", "--optimizer", "sgd", "--lr", "1e6", "--max-grad-norm", "0"]
     assert "diverged" in train(capsys, *BASIC, *more, status=2)
     assert not os.path.exists("tuned.onnx")
 
@@ -238,3 +241,14 @@ def test_under_torchrun(capsys):
     assert done.stdout.count("wrote tuned.onnx") == 1
     train(capsys, *CLASSIFY, "--out", "whole.onnx")
     support.assert_same_training(weights("tuned.onnx"), weights("whole.onnx"))
+
+
+def test_a_checkpoint_of_version_1_resumes(capsys):
+    """The fixture is this command's, after 3 steps. It must never be written again."""
+    shutil.copytree(Path(__file__).with_name("train_version_1"), ".", dirs_exist_ok=True)
+    command = [*CLASSIFY, "--schedule", "constant", "--steps", "6"]
+    assert "after step 3" in train(capsys, *command, "--resume")
+    resumed = weights("tuned.onnx")
+    train(capsys, *command, "--restart")
+    for name, unbroken in weights("tuned.onnx").items():
+        assert relative_error(resumed[name], unbroken) < 1e-4

@@ -47,12 +47,12 @@ def test_the_saved_file_is_valid_and_has_the_new_weights(source, tmp_path, how, 
 
 def test_extra_initializers(source):
     model = graph.load(source)
-    again = graph.load(model.to_proto({"step": torch.tensor(3)}))
-    assert graph.load(again.to_proto({"step": torch.tensor(4)})).weights["step"] == 4
+    again = graph.load(model._draft({"step": torch.tensor(3)}).fill())
+    assert graph.load(again._draft({"step": torch.tensor(4)}).fill()).weights["step"] == 4
     with pytest.raises(graph.ModelError, match="'p' is an input or a node's output"):
-        model.to_proto({"p": torch.ones(1)})
+        model._draft({"p": torch.ones(1)}).fill()
     with pytest.raises(graph.ModelError, match=r"'b' has shape \[1\]"):
-        model.to_proto({"b": torch.ones(1)})
+        model._draft({"b": torch.ones(1)}).fill()
 
 
 @pytest.mark.parametrize("name", ["in.onnx", "in.data"])
@@ -71,7 +71,7 @@ def test_the_input_is_never_overwritten(source, tmp_path, name, link, monkeypatc
 @pytest.mark.parametrize(("name", "message"), [(".", "regular file"), ("no/out.onnx", "folder")])
 def test_impossible_destinations(source, tmp_path, name, message):
     with pytest.raises(graph.ModelError, match=message):
-        graph.load(source).check_destination(tmp_path / name)
+        graph.load(source)._check_destination(tmp_path / name)
 
 
 @pytest.mark.parametrize("failing", [0, 1])

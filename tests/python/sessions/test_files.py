@@ -28,12 +28,12 @@ def wide():
     ],
 )
 def test_resumes_bit_for_bit(optimizer, model, device, tmp_path):
-    first = session(optimizer, model, clip=0.1, seed=5, device=device)
+    first = session(optimizer, model, max_grad_norm=0.1, seed=5, device=device)
     for step in range(3):
         first.step(batch(step))
     first.set(lr=0.005, loss_scale=24)
     first.save(tmp_path / "saved", {"epoch": 1, "order": torch.arange(2)})
-    second = session(optimizer, model, clip=0.1, device=device)
+    second = session(optimizer, model, max_grad_norm=0.1, device=device)
     second.step(batch(9))
     assert second.load(tmp_path / "saved")["order"].tolist() == [0, 1]
     for step in range(3, 6):
@@ -44,7 +44,7 @@ def test_resumes_bit_for_bit(optimizer, model, device, tmp_path):
 
 
 def test_a_file_of_version_1_resumes():
-    resumed = session(graph.Adam(0.5), clip=support.CLIP)
+    resumed = session(graph.Adam(0.5), max_grad_norm=support.CLIP)
     assert resumed.load(FIXTURE) == {"epoch": 2}
     for step in range(10, 20):
         resumed.step(batch(step))

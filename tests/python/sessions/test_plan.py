@@ -33,7 +33,7 @@ class Recorder(TorchDispatchMode):
 
 def elaborate():
     return session(
-        clip=support.CLIP,
+        max_grad_norm=support.CLIP,
         stages=support.THREE_STAGES,
         serialize={"m1": graph.Serialization("reducing_dim", 2)},
         anchors=["h2"],
@@ -87,7 +87,7 @@ def test_what_leaves_the_plan_leaves_the_dump_and_the_step():
 
 
 def test_the_dump_has_shapes_and_current_settings():
-    trained = session(model=support.network(noisy=True), clip=1)
+    trained = session(model=support.network(noisy=True), max_grad_norm=1)
     before = support.snapshot(trained)
     trained.set(lr=0.25)
     assert dumped(trained)[0]["inputs"][0]["shape"] == "[batch 6]"
@@ -125,7 +125,7 @@ def test_keep_precision_sums_in_float32():
     weights = {"w": torch.tensor([[2048.0], [1], [1], [1], [1]]).numpy()}
     proto = support.build([("MatMul", "x w", "y")], {"x": [1, 5]}, {"y": [1, 1]}, weights)
     for keep, expected in ((True, 2052), (False, 2048)):
-        serialize = {"y": graph.Serialization("reducing_dim", 5, keep)}
+        serialize = {"y": graph.Serialization("reducing_dim", 5, keep_precision=keep)}
         y = graph.InferenceSession(graph.load(proto).half(), serialize=serialize).run(
             {"x": torch.ones(1, 5)}
         )["y"]

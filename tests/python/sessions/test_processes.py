@@ -23,7 +23,7 @@ def trained(stages, accumulation, noisy=False, trainable=None, device=None):
         model,
         "mse",
         graph.LAMB(0.02, weight_decay=0.2),
-        clip=0.01 if trainable else support.CLIP,
+        max_grad_norm=0.01 if trainable else support.CLIP,
         accumulation=accumulation,
         loss_scale=32,
         stages=stages,
@@ -66,7 +66,9 @@ def two_norms():
     nodes = [("Mul", "x u", "xu"), ("Add", "xu v", "both"), ("MatMul", "both z", "loss")]
     weights = {name: np.zeros((1, 2), np.float32) for name in "uv"}
     proto = support.build(nodes, {"x": [1, 2], "z": [2, 1]}, {"loss": [1, 1]}, weights)
-    ours = graph.TrainingSession(graph.load(proto), "loss", graph.SGD(1), clip=4.5, stages=["xu"])
+    ours = graph.TrainingSession(
+        graph.load(proto), "loss", graph.SGD(1), max_grad_norm=4.5, stages=["xu"]
+    )
     skipped = ours.step({"x": [[np.inf, 0.0]], "z": [[4.0], [0.0]]}).skipped
     ours.step({"x": [[0.75, 0.0]], "z": [[4.0], [0.0]]})
     ours.gather_weights()
@@ -114,7 +116,7 @@ def test_a_process_holds_only_the_weights_that_it_runs(tmp_path):
 
 
 def continued(folder, start, end):
-    ours = session(stages=["h1"], accumulation=2, clip=support.CLIP)
+    ours = session(stages=["h1"], accumulation=2, max_grad_norm=support.CLIP)
     ours.load(folder / start)
     for step in range(ours.steps, ours.steps + 3):
         ours.step(batch(step))
@@ -127,7 +129,7 @@ def test_files_pass_between_one_process_and_two(tmp_path):
     continued(tmp_path, "0", "3")
     ranks.run(continued, 2, tmp_path, "3", "6", preload=PRELOAD)
     continued(tmp_path, "6", "9")
-    expected = session(accumulation=2, clip=support.CLIP)
+    expected = session(accumulation=2, max_grad_norm=support.CLIP)
     for step in range(9):
         expected.step(batch(step))
         if step in (5, 8):

@@ -58,7 +58,7 @@ def reference(optimizer, accumulation, reduction):
 
 def compare(optimizer, layout, device="cpu"):
     options = LAYOUTS[layout]
-    ours = session(OPTIMIZERS[optimizer][0], clip=CLIP, device=device, **options)
+    ours = session(OPTIMIZERS[optimizer][0], max_grad_norm=CLIP, device=device, **options)
     results = [ours.step(batch(step)) for step in range(20)]
     weights, history = reference(
         optimizer, options.get("accumulation", 1), options.get("reduction", "mean")
@@ -90,7 +90,7 @@ def test_per_weight_settings_and_changes_between_steps():
             group["lr"] = 0.02 / (1 + step)
 
     per_weight = {"b*": {"weight_decay": 0}, "w1": {"lr": 0.03}}
-    ours = session(graph.Adam(0.01, weight_decay=0.02, per_weight=per_weight), clip=CLIP)
+    ours = session(graph.Adam(0.01, weight_decay=0.02, per_weight=per_weight), max_grad_norm=CLIP)
     for step in range(20):
         ours.set(lr=0.02 / (1 + step), loss_scale=2 ** (step % 3))
         if step == 10:
@@ -118,24 +118,26 @@ def fall(trained):
 
 
 def test_unscales_before_clipping():
-    trained = linear(clip=1, loss_scale=1024)
+    trained = linear(max_grad_norm=1, loss_scale=1024)
     trained.step({"x": [[3.0, 4.0]], "z": [[0.0, 0.0]]})
     assert fall(trained) == pytest.approx([0.6, 0.8, 0, 0], rel=2e-7)
 
 
 def test_clips_once_after_accumulating():
-    trained = linear(clip=1, accumulation=2, reduction="sum")
+    trained = linear(max_grad_norm=1, accumulation=2, reduction="sum")
     trained.step({"x": [[10.0, 0.0], [-9.5, 0.0]], "z": np.zeros((2, 2))})
     assert fall(trained) == [0.5, 0, 0, 0]
 
 
 def test_stages_share_one_norm():
-    trained = linear(clip=4.5, stages=["xu"])
+    trained = linear(max_grad_norm=4.5, stages=["xu"])
     trained.step({"x": [[3.0, 0.0]], "z": [[0.0, 4.0]]})
     assert fall(trained) == pytest.approx([2.7, 0, 0, 3.6])
 
 
-@pytest.mark.parametrize("options", [{"loss_scale": 8}, {"clip": [graph.ClipGroup("u", 9)]}])
+@pytest.mark.parametrize(
+    "options", [{"loss_scale": 8}, {"max_grad_norm": [graph.ClipGroup("u", 9)]}]
+)
 def test_a_non_finite_gradient_skips_the_whole_step(options):
     trained = linear(**options)
     assert trained.step({"x": [[1.0, 2.0]], "z": [[np.inf, 0.0]]}).skipped
@@ -149,7 +151,9 @@ def test_anchors_on_tensors_and_gradients(stages):
     model = graph.load(support.network(), trainable=["w*", "b1"])
     names = ["h1", "w0", "x", "b0"]
     options = {"anchors": names, "gradients": names, "accumulation": 2, "loss_scale": 64}
-    ours = graph.TrainingSession(model, "mse", graph.SGD(1), clip=0.01, stages=stages, **options)
+    ours = graph.TrainingSession(
+        model, "mse", graph.SGD(1), max_grad_norm=0.01, stages=stages, **options
+    )
     result = ours.step(batch(0))
     for micro in range(2):
         x, labels = (torch.tensor(each).double().chunk(2)[micro] for each in batch(0).values())

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional as dense
 
+from accuracy import relative_error
 from pumice.sparse import SparseTensor, functional
 
 KINDS = ["submanifold", "strided", "transposed", "inverse"]
@@ -22,13 +23,6 @@ def random_indices(shape, batch_size, rows):
 def random_tensor(shape=(7, 8, 9), batch_size=2, rows=300, channels=4, dtype=torch.float32):
     indices = random_indices(shape, batch_size, rows)
     return SparseTensor(torch.randn(len(indices), channels).to(dtype), indices, shape, batch_size)
-
-
-def relative_error(actual, expected):
-    assert actual.shape == expected.shape
-    expected = expected.detach().cpu().double()
-    error = (actual.detach().cpu().double() - expected).norm()
-    return float(error / expected.norm()) if error != 0 else 0.0
 
 
 def to_dense(features, indices, shape, batch_size):

@@ -6,10 +6,10 @@ import sys
 import pytest
 import torch
 
+from accuracy import relative_error
 from compat.spconv_adapter.support import results, scene, small_unet
 from pumice import _C, sparse
 from pumice.compat._spconv import pytorch as spconv
-from sparse.conv_reference import relative_error
 
 pytestmark = pytest.mark.cuda
 

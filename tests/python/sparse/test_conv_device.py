@@ -6,10 +6,11 @@ import itertools
 import pytest
 import torch
 
+from accuracy import relative_error
 from pumice import _C
 from pumice.compat._spconv import constants
 from pumice.compat._spconv import pytorch as spconv
-from sparse.conv_reference import ALGORITHMS, random_indices, relative_error
+from sparse.conv_reference import ALGORITHMS, random_indices
 from sparse.devices import CARD, _executor, the_cpu
 from sparse.test_conv_values import plane
 

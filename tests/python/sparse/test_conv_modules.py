@@ -10,11 +10,12 @@ import pytest
 import torch
 from torch import nn
 
+from accuracy import relative_error
 from pumice import sparse
 from pumice.sparse import SparseTensor, _maps, functional
 from pumice.sparse._convolve import convolve
 from pumice.sparse._sites import Sites
-from sparse.conv_reference import ALGORITHMS, random_tensor, relative_error, to_dense
+from sparse.conv_reference import ALGORITHMS, random_tensor, to_dense
 from sparse.devices import on_cpu_and_cuda, on_hardware
 
 

@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from sparse.conv_reference import ALGORITHMS, KINDS, Layer, relative_error
+from accuracy import relative_error
+from sparse.conv_reference import ALGORITHMS, KINDS, Layer
 
 # Rounding the result once errs by at most half a unit in the last place.
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2**-8, torch.float16: 2**-11}

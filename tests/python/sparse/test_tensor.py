@@ -4,9 +4,10 @@ import pickle
 import pytest
 import torch
 
+from accuracy import relative_error
 from pumice import _C
 from pumice.sparse import Conv3d, SparseTensor, SubmanifoldConv2d, SubmanifoldConv3d, functional
-from sparse.conv_reference import random_tensor, relative_error
+from sparse.conv_reference import random_tensor
 from sparse.devices import on_cpu_and_cuda, skip_where_it_would_stop_the_card
 
 CELLS = torch.tensor([[0, 2, 7], [1, 0, 0], [0, 1, 3], [1, 2, 8]])

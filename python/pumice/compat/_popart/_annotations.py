@@ -44,7 +44,7 @@ def serializations(model: graph.Model) -> Mapping[str, graph.Serialization]:
         require(ranks in ({2}, {3}, set()), f"{node}: serializing needs equal ranks, 2 or 3")
         factor = node.attributes.get(_builder.SERIALIZE_FACTOR, 0)
         precise = bool(node.attributes.get(_builder.SERIALIZE_PRECISION))
-        found[node.outputs[0]] = graph.Serialization(mode, factor, precise)
+        found[node.outputs[0]] = graph.Serialization(mode, factor, keep_precision=precise)
     return found
 
 

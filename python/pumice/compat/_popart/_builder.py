@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from pumice import graph
+from pumice._files import replacing
 from pumice.compat._popart._errors import as_popart_errors, popart_exception, require
 from pumice.compat._popart._operators import AiGraphcore, AiOnnx
-from pumice.graph._files import replacing
 
 DEVICE, STAGE = "__ipu_number", "__pipeline_stage"
 SERIALIZE_MODE, SERIALIZE_FACTOR = "__serialize_matmul_mode", "__serialize_matmul_factor"

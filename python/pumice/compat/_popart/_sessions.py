@@ -133,13 +133,13 @@ class Session:
 
     @as_popart_errors()
     def modelToHost(self, fn: str | os.PathLike[str]) -> None:
-        self._model.check_destination(fn)
+        self._model._check_destination(fn)
         if self._loaded:
             self._download()
         self._upload()
         known = self._weights.keys() - self._state_names()
         extra = {name: each for name, each in self._host.items() if name not in known}
-        self._native._on_first(lambda: self._model.save(fn, extra))
+        self._native._on_first(lambda: self._model._save_with(fn, extra))
 
     def _serializeIr(self, format: IrSerializationFormat) -> str:
         require(format is IrSerializationFormat.JSON, f"unknown format {format!r}")

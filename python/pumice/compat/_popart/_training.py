@@ -55,7 +55,7 @@ class TrainingSession(Session):
             self._model,
             loss,
             optimizer._native(),
-            clip=optimizer._native_clip(),
+            max_grad_norm=optimizer._native_clip(),
             accumulation=self._accumulation * self._replicas,
             reduction=reduction.name.lower(),
             loss_scale=optimizer.getLossScalingVal(),

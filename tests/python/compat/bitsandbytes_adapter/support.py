@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from accuracy import relative_error
 from compat import scripts
 
 HERE = Path(__file__).parent
@@ -38,10 +39,7 @@ def decoded(state, number, block_size=256):
 
 
 def assert_near(actual, expected, tolerance):
-    """Relative to the expected norm, so that an all-zero result fails."""
-    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
-    assert actual.shape == expected.shape
-    assert (actual - expected).norm() <= tolerance * expected.norm()
+    assert relative_error(actual, expected) <= tolerance
 
 
 def assert_same(first, second):

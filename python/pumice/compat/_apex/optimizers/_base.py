@@ -65,12 +65,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         return type(self).__name__
 
     def _options(self, group: Group, lr: float | Tensor) -> _C.StepOptions:
-        try:
+        with _engine.errors_named(self._name):
             return _engine.step_options(
                 lr=lr, weight_decay=group["weight_decay"], **self._rule_options(group)
             )
-        except ValueError as error:
-            raise ValueError(f"{self._name}: {error}") from None
 
     def _check_group(self, group: Group) -> None:
         lr = 0.0 if group["lr"] is None else _engine.lr_of(group)

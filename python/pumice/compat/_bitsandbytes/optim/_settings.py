@@ -74,7 +74,7 @@ def step_options(
         values |= {name: bool(config[name]) for name in switches}
     # Unlike torch's, bitsandbytes' Adam decays as AdamW does.
     decouples = family in (layout.ADAM, layout.ADEMAMIX, layout.LION)
-    try:
+    with _engine.errors_named(op):
         options = _engine.step_options(
             rule=family.rule,
             lr=lr,
@@ -85,7 +85,5 @@ def step_options(
             trust_coefficient=config["max_unorm"],
             **values,
         )
-    except ValueError as error:
-        raise ValueError(f"{op}: {error}") from None
     _C.check_step_options(op, options)
     return options
