@@ -4,8 +4,9 @@ import os
 import re
 
 import pytest
-import ranks
 import torch
+
+import ranks
 from docs.samples import PAGES, samples_in
 
 # Those need a launcher, and test_recipes.py gives them one.
@@ -13,9 +14,11 @@ WITH_PYTHON = [page for page in PAGES if samples_in(page, "python") and page.ste
 
 
 def run_alone(page, folder):
-    torch.distributed.destroy_process_group()
-    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
-        del os.environ[name]
+    # That page is for torchrun, which the process group stands in for.
+    if page.stem != "deepspeed":
+        torch.distributed.destroy_process_group()
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+            del os.environ[name]
     os.chdir(folder)
     names = {"__name__": "__main__"}
     for sample in samples_in(page, "python"):
