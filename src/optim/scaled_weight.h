@@ -46,7 +46,10 @@ class ScaledWeight {
   [[nodiscard]] PUMICE_INLINE float& tile_scale(std::int64_t tile) const { return peak_[1 + tile]; }
 
   [[nodiscard]] PUMICE_INLINE float final_scale() const { return ScaledFloat16::scale_for(peak()); }
-  [[nodiscard]] PUMICE_INLINE bool is_settled() const { return final_scale() == expected_scale_; }
+  // A tile that just outgrew the expected scale may have been rounded down to its very limit.
+  [[nodiscard]] PUMICE_INLINE bool is_settled() const {
+    return final_scale() == expected_scale_ && peak() < expected_scale_ * ScaledFloat16::largest;
+  }
 
   // Exact, but for values that become subnormal: 2^-29 of the largest, or less.
   template <class F>

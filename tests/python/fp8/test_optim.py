@@ -175,6 +175,16 @@ def test_the_scale_follows_weights_that_start_at_zero(device):
         assert_identical(snapshot(optimizer)[0][0], [again.payload, again.scale, again.amax])
 
 
+def test_a_weight_that_rounds_back_into_the_old_scale_leaves_its_neighbours_alone(device):
+    start = torch.full((2, 256), 0.5)
+    start[0, 0] = 65504 / 65536
+    parameter = weight(device=device, values=start)
+    parameter.grad = torch.full_like(start, -1, device=device)
+    fp8.AdamW([parameter], lr=1e-6, weight_decay=0).step()
+    assert decoded(parameter)[0, 0] == start[0, 0]
+    torch.testing.assert_close(decoded(parameter), start, rtol=2**-10, atol=0)
+
+
 def test_gradients_may_be_strided_or_scaled_by_row():
     values = gradient(SHAPE, 0)
     for scaled in (fp8.quantize(values.T.contiguous()).T, fp8.quantize(values, per_row=True)):
