@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from pumice.fp8 import _kernels
 from pumice.fp8._kernels import Format
@@ -50,8 +49,12 @@ class LinearFunction(torch.autograd.Function):
         return multiplier.multiply(inputs.straight, operand, bias)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            # `once_differentiable` would let a gradient penalty leave out the last layer unnoticed.
+            raise NotImplementedError(
+                "fp8.Linear: create_graph=True is not supported; leave the layer out with skip="
+            )
         plan: Plan = ctx.plan
         multiplier = plan.multiplier
         weight, input_amax, payload, scale = ctx.saved_tensors
@@ -93,6 +96,6 @@ def _weight_gradient(
             product = plan.multiplier.multiply(left, right, wide=wide, slot="weight")
             return ScaledGradient._wrap(Store.of(_kernels.cast(product, format), format), dtype)
         # Autograd adds this term to the stored sum, so only that sum is rounded.
-        if isinstance(leaf.grad, ScaledTensor):
+        if isinstance(leaf.grad, ScaledTensor) and not leaf.grad._store.cleared:
             leaf.grad.recast_(plan.accumulation_format)
     return plan.multiplier.multiply(left, right, wide=wide)

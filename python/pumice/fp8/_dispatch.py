@@ -61,6 +61,14 @@ def _refuse(func: Any, /, *args: Any, **kwargs: Any) -> None:
     raise RuntimeError(f"{func} cannot be applied to a ScaledTensor; call dequantize() first")
 
 
+def _refuse_bytes(func: Any, /, *args: Any, **kwargs: Any) -> None:
+    raise RuntimeError(
+        "a ScaledTensor cannot be viewed as another dtype; call dequantize() first. If this is "
+        "deepspeed.initialize, use msamp.deepspeed.initialize, or convert with "
+        "Recipe(weight_format=None)"
+    )
+
+
 def _view(func: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
     # In inference mode, operators such as `to` and `reshape` arrive whole.
     result = func.decompose(tensor, *args, **kwargs)
@@ -121,9 +129,7 @@ def _copy(func: Any, target: Any, source: Any, non_blocking: bool = False) -> An
         values = values if values.dtype in DTYPES else values.float()
         store.write(target, Encoded(values.resolve_neg().expand(target.shape)))
     elif source.format == store.format and store.is_covered_by(target):
-        store.writable_payload_of(target).copy_(source._store.payload_of(source))
-        store.scale.copy_(source.scale)
-        store.amax.copy_(source.amax)
+        store.assign(target, source._store.payload_of(source), source.scale, source.amax)
     else:
         expanded: Any = source.expand(target.shape)
         store.write(target, expanded._encoded(), source._amax_for_recast())
@@ -133,9 +139,7 @@ def _copy(func: Any, target: Any, source: Any, non_blocking: bool = False) -> An
 def _zero(func: Any, tensor: "ScaledTensor") -> Any:
     if not tensor._store.is_covered_by(tensor):
         return _in_place(func, tensor)
-    tensor._store.payload.zero_()
-    tensor._store.scale.fill_(1)
-    tensor._store.amax.zero_()
+    tensor._store.clear()
     return tensor
 
 
@@ -215,7 +219,7 @@ _SPECIAL: dict[Any, Handler] = {
     aten.detach.default: _detach,
     aten.alias.default: _detach,
     aten.as_strided.default: _as_strided,
-    aten.view.dtype: _refuse,
+    aten.view.dtype: _refuse_bytes,
     aten._neg_view.default: _refuse,
     aten.clone.default: _copy_out,
     aten._to_copy.default: _copy_out,

@@ -81,6 +81,11 @@ class Layer(torch.nn.Module):
                     return torch.zeros_like(tensor, device=result.device)
                 return tensor.to(result.device)
             if isinstance(tensor, ScaledTensor) and not isinstance(result, ScaledTensor):
+                if result.dtype not in DTYPES:
+                    raise ValueError(
+                        "fp8.Linear: expected a conversion to float32, bfloat16 or float16, "
+                        f"got {result.dtype}"
+                    )
                 return tensor.to(result.device, result.dtype)
             return result
 

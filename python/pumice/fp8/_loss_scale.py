@@ -42,6 +42,8 @@ class LossScale:
         with torch.inference_mode(False):
             self._value = torch.tensor(float(value), dtype=torch.float32, device="cpu")
             self._clean_steps = torch.zeros((), dtype=torch.int64, device="cpu")
+        # What the last loss was multiplied by. Another optimizer may have moved the value since.
+        self._applied: Tensor | None = None
 
     @property
     def value(self) -> float:
@@ -69,13 +71,15 @@ class LossScale:
         settings = ", ".join(f"{name}={getattr(self, name)}" for name in _SETTINGS)
         return f"LossScale({self.value}, {settings})"
 
-    def _on(self, device: torch.device) -> Tensor:
-        """A copy of the value. The first GPU that asks for one becomes its home."""
+    def _apply(self, loss: Tensor) -> Tensor:
+        """The first GPU that has a loss becomes the value's home."""
+        device = loss.device
         if self._value.is_cpu and device.type == "cuda":
             with torch.inference_mode(False):
                 self._value = self._value.to(device)
                 self._clean_steps = self._clean_steps.to(device)
-        return self._value.to(device, copy=True)
+        self._applied = self._value.to(device, copy=True)
+        return loss * self._applied
 
     def _update(self, overflowed: Tensor) -> None:
         """In place, so that the replays of a CUDA graph carry it on."""

@@ -62,7 +62,7 @@ class AdamW(NativeOptimizer):
             params, {**settings(locals()), "state_bits": 8, "percentile_clipping": 100}
         )
         # Each FP8 weight's version when it was last made from its master.
-        self._recast_versions: dict[Tensor, int] = {}
+        self._recast_versions: dict[Tensor, object] = {}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -80,7 +80,7 @@ class AdamW(NativeOptimizer):
             group["loss_scale"] = scale
 
     def scale_loss(self, loss: Tensor) -> Tensor:
-        return loss if self.loss_scale is None else loss * self.loss_scale._on(loss.device)
+        return loss if self.loss_scale is None else self.loss_scale._apply(loss)
 
     def backward(self, loss: Tensor, **options: Any) -> None:
         """`loss.backward(**options)` under the loss scale."""
@@ -197,7 +197,7 @@ class AdamW(NativeOptimizer):
             batch.scaled_weights.append(weight)
             return weight
         master: Any = state.get(MASTER)
-        if master is None or self._recast_versions.get(parameter) != weight._version:
+        if master is None or self._recast_versions.get(parameter) != _version_of(weight):
             # The weight may have been loaded or edited, and that must not be undone.
             master = _optim_state.master_for(weight, master)
             new_states[parameter] = {**state, MASTER: master}
@@ -219,7 +219,8 @@ class AdamW(NativeOptimizer):
             assert isinstance(batch, _Batch)
             torch.autograd.graph.increment_version(batch.scaled_weights)
             for parameter, weight, master in batch.masters:
-                self._recast_versions[parameter] = weight.copy_(master)._version
+                weight.copy_(master)
+                self._recast_versions[parameter] = _version_of(weight)
         return report
 
     def _run_under(
@@ -229,7 +230,14 @@ class AdamW(NativeOptimizer):
         grad_scale: Tensor | None,
         found_inf: Tensor | None,
     ) -> _engine.StepReport:
-        value = scale._on(batches[0].device)
+        # torch.distributed.checkpoint makes the state by a step with no loss and an lr of zero.
+        if scale._applied is None and any(group["lr"] for group in self.param_groups):
+            raise RuntimeError(
+                f"{self._name}: step() divides gradients by loss_scale, but no loss was multiplied "
+                "by it; call optimizer.backward(loss) or optimizer.scale_loss(loss).backward()"
+            )
+        applied = scale._value if scale._applied is None else scale._applied
+        value = applied.to(batches[0].device)
         clips = any(batch.clips for batch in batches)
         if not clips:
             # Any limit makes the engine take the norm of all gradients, and so find an overflow.
@@ -242,6 +250,10 @@ class AdamW(NativeOptimizer):
         assert report.skipped is not None
         scale._update(report.skipped)
         return report
+
+
+def _version_of(weight: ScaledTensor) -> object:
+    return weight._version, weight._store.revision
 
 
 def _as_loss_scale(value: float | LossScale | None) -> LossScale | None:

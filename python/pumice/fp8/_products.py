@@ -158,10 +158,10 @@ def _scaled_product(left: Operand, right: Operand, dtype: torch.dtype) -> Tensor
         product = torch._scaled_mm(first, second, left.scale, right.scale, out_dtype=dtype)
     else:
         column_scales = _padded(right.scale, extra_columns, 0).view(1, -1)
-        if dtype == torch.bfloat16:
+        if dtype == torch.bfloat16 and right.format == "e4m3":
             product = torch._scaled_mm(first, second, left.scale, column_scales, out_dtype=dtype)
         else:
-            # Cards apply scales by row only to bfloat16 results.
+            # Cards apply scales by row only to bfloat16 results, and with E4M3 on the right.
             one = left.scale.new_ones(())
             product = torch._scaled_mm(first, second, one, one, out_dtype=torch.float32)
             product = product.mul_(left.scale).mul_(column_scales).to(dtype)

@@ -1,7 +1,7 @@
 """The memory that a scaled tensor shares with its views."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -17,6 +17,9 @@ class Store:
     Attributes:
         used: Elements from this one on are zero under any scale. FSDP pads its shards so, and a
             view of the rest may then change the scale as freely as a view of the whole.
+        revision: Replaced at every write. torch's version counter misses those through `.data`
+            or a DTensor.
+        cleared: The last write was `clear`.
     """
 
     payload: Tensor
@@ -24,6 +27,8 @@ class Store:
     amax: Tensor
     format: Format
     used: int
+    revision: object = field(default_factory=object)
+    cleared: bool = False
 
     @classmethod
     def of(cls, cast: _kernels.Cast, format: Format) -> "Store":
@@ -82,11 +87,29 @@ class Store:
             scale=self.scale,
             payload=payload,
         )
+        self._note_write()
+
+    def assign(self, view: Tensor, payload: Tensor, scale: Tensor, amax: Tensor) -> None:
+        """Copies parts of the same format into a view that covers the store."""
+        self.writable_payload_of(view).copy_(payload)
+        self.scale.copy_(scale)
+        self.amax.copy_(amax)
+        self._note_write()
+
+    def clear(self) -> None:
+        self.payload.zero_()
+        self.scale.fill_(1)
+        self.amax.zero_()
+        self._note_write(cleared=True)
 
     def multiply(self, factor: Tensor | float) -> None:
         """Exact for the payload, which stays as it is."""
         self.scale.mul_(factor)
         self.amax.mul_(factor).abs_()
+        self._note_write()
+
+    def _note_write(self, cleared: bool = False) -> None:
+        self.revision, self.cleared = object(), cleared
 
     def _decoded(self, dtype: torch.dtype) -> Tensor:
         return _kernels.decode(self.payload, self.scale, self.format, dtype)

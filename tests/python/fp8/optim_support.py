@@ -35,8 +35,15 @@ def train(optimizer, steps, first=0, format="e4m3", scale=1.0):
         for index, parameter in enumerate(parameters_of(optimizer)):
             values = (scale * gradient(parameter.shape, step, index)).to(parameter.device)
             parameter.grad = stored_as(values, format)
-        optimizer.step()
+        step_by_hand(optimizer)
     return optimizer
+
+
+def step_by_hand(optimizer):
+    """For gradients that were assigned, and count as scaled."""
+    if isinstance(optimizer, fp8.AdamW):
+        optimizer.scale_loss(torch.ones((), device=parameters_of(optimizer)[0].device))
+    optimizer.step()
 
 
 def snapshot(optimizer):

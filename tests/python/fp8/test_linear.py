@@ -20,8 +20,9 @@ def products(request, monkeypatch):
         assert a.is_contiguous()
         assert b.t().is_contiguous()
         assert b.shape[0] % 16 == b.shape[1] % 16 == 0
-        assert b.dtype == torch.float8_e4m3fn
-        assert scale_a.numel() == scale_b.numel() == 1 or out_dtype == torch.bfloat16
+        assert torch.float8_e4m3fn in (a.dtype, b.dtype)
+        if scale_a.numel() > 1 or scale_b.numel() > 1:
+            assert (b.dtype, out_dtype) == (torch.float8_e4m3fn, torch.bfloat16)
         calls.append(a.dtype)
         if a.is_cuda or scale_a.numel() == scale_b.numel() == 1:
             return real(a, b, scale_a, scale_b, out_dtype=out_dtype)
@@ -94,6 +95,18 @@ def test_autocast_gives_its_dtype(products, scaling, dtype):
         assert error(actual, wanted) < torch.finfo(dtype).eps
 
 
+@pytest.mark.parametrize("scaling", ["current", "row"])
+def test_a_bfloat16_weight_stored_as_in_conv1d(device, products, scaling):
+    layer = fp8.Linear(20, 32, False, device, torch.bfloat16, recipe=Recipe(scaling=scaling))
+    layer._inputs_first = True
+    x, grad = (reference.spread(16, width, device=device).bfloat16() for width in (32, 20))
+    output = layer(x)
+    output.backward(grad)
+    expected = reference.linear(x, layer.weight.float().T, torch.zeros(20), grad, scaling == "row")
+    assert error(output, expected[0]) < 2**-7
+    assert error(layer.weight.grad, expected[2].T) < 2**-4
+
+
 @pytest.mark.parametrize("shape", [(8,), (2, 3, 8), (0, 8), (2, 0, 8)])
 def test_any_leading_shape(products, shape):
     layer, x = fp8.Linear(8, 4), torch.randn(shape, requires_grad=True)
@@ -144,6 +157,22 @@ def test_accumulation_goes_on_growing():
         loss_of(model, 0).backward()
     assert model[0].weight.grad.format == "float16"
     assert error(grads_of(model), 64 * once) < 0.04
+
+
+def test_a_zeroed_gradient_is_not_widened():
+    model = network()
+    loss_of(model, 0).backward()
+    once = grads_of(model)
+    model.zero_grad(set_to_none=False)
+    loss_of(model, 0).backward()
+    assert model[0].weight.grad.format == "e4m3"
+    assert torch.equal(grads_of(model), once)
+
+
+def test_a_gradient_penalty_is_refused():
+    x = torch.randn(2, 4, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="create_graph"):
+        torch.autograd.grad(fp8.Linear(4, 1)(x.tanh()).sum(), x, create_graph=True)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -268,6 +297,7 @@ def test_a_compiled_model_gives_the_same():
     [
         (lambda: fp8.Linear(4, 4)(torch.ones(2, 5)), r"shape \[\.\.\., 4\], got \[2, 5\]"),
         (lambda: fp8.Linear(4, 4)(torch.ones(4).double()), "got torch.float64"),
+        (lambda: fp8.Linear(4, 4).double(), "conversion to .* got torch.float64"),
         (lambda: Recipe(scaling="block"), "scaling to be one of"),
         (lambda: Recipe(grad_format="int8"), "grad_format"),
         (lambda: Recipe(window=4), "window needs scaling='delayed'"),

@@ -198,16 +198,35 @@ def test_gradients_may_be_strided_or_scaled_by_row():
         assert_identical(*results)
 
 
-def test_an_edit_of_an_fp8_weight_is_not_undone_by_its_master():
+@pytest.mark.parametrize("alias", [lambda each: each, lambda each: each.data], ids=["self", "data"])
+def test_an_edit_of_an_fp8_weight_is_not_undone_by_its_master(alias):
     parameter = weight("e4m3")
     optimizer = train(fp8.AdamW([parameter], lr=1e-3), 3)
     master = finest(optimizer, parameter)
     with torch.no_grad():
-        parameter[0] = 0
+        alias(parameter)[0] = 0
     optimizer.param_groups[0]["lr"] = 0
     train(optimizer, 1)
     assert not decoded(parameter)[0].any()
     assert_identical(finest(optimizer, parameter)[1:], master[1:])
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda each: each.data.mul_(2),
+        lambda each: each.data.zero_(),
+        lambda each: each.data.copy_(fp8.quantize(draw(SHAPE, 5))),
+        lambda each: setattr(each, "data", fp8.quantize(draw(SHAPE, 5))),
+    ],
+)
+def test_an_fp8_weight_can_be_replaced_through_data(edit):
+    parameter = weight("e4m3")
+    optimizer = train(fp8.AdamW([parameter], lr=0), 1)
+    edit(parameter)
+    edited = decoded(parameter)
+    train(optimizer, 1)
+    assert_identical(decoded(parameter), edited)
 
 
 def test_formats_can_change_between_steps():

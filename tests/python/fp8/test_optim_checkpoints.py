@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import pumice.optim
-from fp8.optim_support import decoded, fit, small_model, snapshot, train, weight
+from fp8.optim_support import decoded, fit, small_model, snapshot, step_by_hand, train, weight
 from optim.support import assert_identical, assert_same_change, draw, through_file
 from pumice import fp8
 
@@ -50,7 +50,7 @@ def take_step(optimizer, step):
         for parameter in group["params"]:
             place = torch.arange(parameter.numel(), device=parameter.device)
             parameter.grad = fp8.quantize(((place % 331 + 5) * (37 + 22 * step) % 101 - 50) / 8)
-    optimizer.step()
+    step_by_hand(optimizer)
 
 
 def test_format_version_1_loads_whole_and_resumes_to_the_recorded_weights(device):

@@ -13,6 +13,7 @@ from fp8.optim_support import (
     loss_of,
     small_model,
     snapshot,
+    step_by_hand,
     stored_as,
     train,
     weight,
@@ -25,7 +26,7 @@ def spoil(optimizer, parameter, value=math.inf, format="e4m3"):
     values = gradient(parameter.shape, 0).to(parameter.device)
     values[3, 5] = value
     parameter.grad = stored_as(values, format)
-    optimizer.step()
+    step_by_hand(optimizer)
 
 
 def test_a_power_of_two_as_loss_scale_cancels_exactly():
@@ -37,6 +38,33 @@ def test_a_power_of_two_as_loss_scale_cancels_exactly():
         )
     assert_identical(results[1], results[0])
     assert_identical(results[2], results[0])
+
+
+def test_a_loss_that_was_not_scaled_is_refused_before_anything_changes():
+    model = small_model()
+    optimizer = fp8.AdamW(model.parameters(), loss_scale=1024)
+    before = snapshot(optimizer)
+    loss_of(model, 0).backward()
+    with pytest.raises(RuntimeError, match=r"call optimizer\.backward"):
+        optimizer.step()
+    assert_identical(snapshot(optimizer), before)
+
+
+def test_distributed_checkpointing_can_make_the_state_before_any_loss():
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    model = small_model()
+    optimizer = fp8.AdamW(model.parameters(), loss_scale=1024)
+    assert len(get_optimizer_state_dict(model, optimizer)["state"]) == 4
+
+
+def test_optimizers_that_share_a_dynamic_scale_divide_by_the_same_value():
+    parameters, scale = [weight(), weight()], fp8.LossScale(8, window=1)
+    first, second = (fp8.AdamW([each], loss_scale=scale) for each in parameters)
+    first.backward(sum(each.sum() for each in parameters))
+    for optimizer in (first, second):
+        optimizer.step()
+        assert float(optimizer.grad_norm) == pytest.approx(math.prod(SHAPE) ** 0.5)
 
 
 @pytest.mark.parametrize("settings", [{"loss_scale": 4.0}, {"max_grad_norm": 1.0}], ids=str)
@@ -81,7 +109,7 @@ def test_clipping_sees_unscaled_gradients(device):
         for index, (parameter, format) in enumerate(zip(parameters, ("e4m3", None), strict=True)):
             parameter.grad = stored_as(gradient(SHAPE, 0, index).to(device), format)
             parameter.grad.mul_(gradient_scale)
-        optimizer.step()
+        step_by_hand(optimizer)
         return parameters, optimizer.grad_norm
 
     both = torch.stack([fp8.quantize(gradient(SHAPE, 0, 0)).float(), gradient(SHAPE, 0, 1)])

@@ -20,6 +20,8 @@ def build(weight_format, sharded=True):
     optimizer = fp8.AdamW(
         model.parameters(), lr=0.01, max_grad_norm=0.5, loss_scale=fp8.LossScale(1)
     )
+    # The shared loops call backward themselves, which is right for a scale of 1.
+    optimizer.scale_loss(torch.ones(()))
     return model, optimizer, share
 
 
@@ -49,6 +51,7 @@ def test_uneven_and_empty_shards_move_as_in_one_process(cuda):
 def overflow_on_one_rank():
     model, optimizer, share = build("float16")
     optimizer.loss_scale = fp8.LossScale(8)
+    optimizer.scale_loss(torch.ones(()))
     sharding.fit(model, optimizer, share, 1)
     before = local_values(model)
     sharding.set_gradients(list(model.parameters()), 0)
