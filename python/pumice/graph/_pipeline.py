@@ -120,7 +120,7 @@ class _StageModule(torch.nn.Module):
                 self._reports[micro] = _passes.reports_of(self._stage, values)
             return self._outgoing.packed(values)
 
-        return self._guarded(run, self._outgoing)
+        return self._guarded(run, micro, self._outgoing)
 
     def back(self, micro: int, message: Tensor) -> Tensor:
         def run() -> Tensor:
@@ -129,10 +129,10 @@ class _StageModule(torch.nn.Module):
             self._reports[micro] = _passes.reports_of(self._stage, values)
             return self._incoming.packed(values, GRADIENT)
 
-        return self._guarded(run, self._incoming)
+        return self._guarded(run, micro, self._incoming)
 
-    def _guarded(self, run: Callable[[], Tensor], layout: _Layout) -> Tensor:
-        if self._failure is None:
+    def _guarded(self, run: Callable[[], Tensor], micro: int, layout: _Layout) -> Tensor:
+        if self._failure is None and micro < len(self._work.feeds):
             try:
                 return run()
             except Exception as error:
@@ -151,10 +151,14 @@ class _Pass(torch.autograd.Function):
         return ctx.stage.back(ctx.micro, gradient), None, None, None
 
 
+# The last is how many micro-batches the schedule takes, idle ones included.
+_Scheduled = tuple[_StageModule, Any, int]
+
+
 class Pipeline:
     def __init__(self, processes: Processes) -> None:
         self._processes = processes
-        self._schedules: dict[Any, tuple[_StageModule, Any]] = {}
+        self._schedules: dict[Any, _Scheduled] = {}
 
     def run(self, work: Work) -> list[Reports]:
         """Every process gives the same micro-batches, and gets all stages' reports."""
@@ -171,11 +175,11 @@ class Pipeline:
             self._schedules[key] = self._processes.agreed(lambda: self._schedule(work, handed))
             if len(self._schedules) > _CACHED:
                 del self._schedules[next(iter(self._schedules))]
-        module, schedule = self._schedules[key]
+        module, schedule, turns = self._schedules[key]
 
         module.begin(work)
-        start = [_Layout({}, work.device).blank().repeat(count)] if rank == 0 else []
-        target = torch.zeros(count) if work.plan.trains else None
+        start = [_Layout({}, work.device).blank().repeat(turns)] if rank == 0 else []
+        target = torch.zeros(turns) if work.plan.trains else None
         with torch.set_grad_enabled(work.plan.trains):
             schedule.step(*start, target=target)
         stages = self._processes.gathered(self._processes.agreed(module.finish))
@@ -184,7 +188,7 @@ class Pipeline:
             for each in zip(*stages, strict=True)
         ]
 
-    def _schedule(self, work: Work, handed: Sequence[Values]) -> tuple[_StageModule, Any]:
+    def _schedule(self, work: Work, handed: Sequence[Values]) -> _Scheduled:
         rank, stages = self._processes.rank, self._processes.count
         incoming, outgoing = (_Layout(each, work.device) for each in handed[rank : rank + 2])
         module = _StageModule(rank, incoming, outgoing)
@@ -202,4 +206,10 @@ class Pipeline:
         kind = pipelining.Schedule1F1B if fills else pipelining.ScheduleGPipe
         # The real loss is part of the last stage. This one only makes torch call backward.
         loss = (lambda message, _: message.sum()) if trains else None
-        return module, kind(stage, count, loss_fn=loss, scale_grads=False)
+        try:
+            return module, kind(stage, count, loss_fn=loss, scale_grads=False), count
+        except ValueError:
+            if count >= stages:
+                raise
+        # torch 2.10 wants a micro-batch for each stage under GPipe too. Idle ones carry zeros.
+        return module, kind(stage, stages, loss_fn=loss, scale_grads=False), stages
