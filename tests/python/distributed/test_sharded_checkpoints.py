@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
 )
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.utils._pytree import tree_map_only
 
 import ranks
 from distributed.sharding import (
@@ -232,6 +233,9 @@ def scatter_from_one_file(shape, checkpoint, broadcast):
     model, optimizer = fresh(shape)
     if broadcast and dist.get_rank() > 0:
         checkpoint = {}
+    elif broadcast:
+        # torch 2.10's gloo scrambles the views that uneven columns are gathered into, anyone's.
+        checkpoint = tree_map_only(torch.Tensor, torch.Tensor.contiguous, checkpoint)
     options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcast)
     set_optimizer_state_dict(model, optimizer, checkpoint, options=options)
     return moments(optimizer)
