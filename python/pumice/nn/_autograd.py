@@ -30,7 +30,9 @@ def belongs_to_torch(input: Tensor, weight: Tensor | None) -> bool:
         for each in input, weight:
             if isinstance(each, torch.fx.Proxy) or is_traceable_wrapper_subclass(each):
                 return True
-    return input.is_nested or is_exporting() or is_tracing()
+    # torch 2.10's compiler folds every `is_exporting()` to True, but leaves the flag alone.
+    exporting = is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+    return input.is_nested or exporting or is_tracing()
 
 
 def normalize(

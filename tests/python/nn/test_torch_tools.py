@@ -36,9 +36,10 @@ def test_symbolic_tracing(models):
     assert_accurate([torch.fx.symbolic_trace(models[0])(x)], [models[1](x)])
 
 
-def test_an_exported_graph_needs_no_pumice(models):
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_graph_needs_no_pumice(models, strict):
     x = torch.randn(3, 8)
-    exported = torch.export.export(models[0], (x,))
+    exported = torch.export.export(models[0], (x,), strict=strict)
     assert not any("pumice" in str(node.target) for node in exported.graph.nodes)
     assert_accurate([exported.module()(x)], [models[1](x)])
 
