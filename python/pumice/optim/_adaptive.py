@@ -3,8 +3,9 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, StateDict
 
 from pumice import _C
 from pumice.optim._base import Group, NativeOptimizer, State, settings
@@ -112,6 +113,18 @@ class Adagrad(NativeOptimizer):
                 f"expected initial_accumulator_value to be finite and not negative, got {initial}"
             )
         return {"rule": _C.Rule.adagrad, "eps": group["eps"], "lr_decay": group["lr_decay"]}
+
+    def torch_state_dict(self) -> StateDict:
+        """Has a sum for every parameter, since torch 2.10's Adagrad makes none after loading."""
+        saved = super().torch_state_dict()
+        for group, keys in zip(self.param_groups, saved["param_groups"], strict=True):
+            for parameter, key in zip(group["params"], keys["params"], strict=True):
+                if key not in saved["state"]:
+                    initial = self._initial_value(group)
+                    total = torch.full_like(parameter, initial, dtype=torch.float32)
+                    step = torch.zeros((), dtype=torch.float32, device="cpu")
+                    saved["state"][key] = {"step": step, "sum": total}
+        return saved
 
     def _initial_value(self, group: Group) -> float:
         return float(group["initial_accumulator_value"])
