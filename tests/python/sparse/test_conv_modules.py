@@ -36,7 +36,7 @@ class Hourglass(nn.Module):
 
 def results(model, x, run=None):
     features = x.features.detach().requires_grad_()
-    y = (run or model)(x.with_features(features))
+    y = (model if run is None else run)(x.with_features(features))
     loss = y.features.float().sin().sum()
     return [y.indices, y.features, *torch.autograd.grad(loss, [features, *model.parameters()])]
 
