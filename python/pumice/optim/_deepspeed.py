@@ -11,16 +11,25 @@ from pumice.optim._wrappers import callers
 if TYPE_CHECKING:
     from pumice.optim._base import NativeOptimizer
 
+_FLATTENING = ("ZeROOptimizer", "FP16_Optimizer")
+# A wrapper's attribute -> the option that sets it.
+_CUTTING_STATE = {"elastic_checkpoint": "elastic_checkpoint", "swap_optimizer": "NVMe offload"}
+
 
 def check_caller(optimizer: "NativeOptimizer") -> None:
     """Call at the start of a step. Does nothing unless DeepSpeed is taking it."""
-    caller = _deepspeed_caller() if "deepspeed" in sys.modules else None
-    if caller is None:
+    around = _engine_and_wrappers() if "deepspeed" in sys.modules else []
+    if not around:
         return
-    flattens = any(each.__name__ == "ZeROOptimizer" for each in type(caller).__mro__)
-    has_experts = getattr(caller, "has_moe_layers", False)
-    splits_model = has_experts or getattr(caller, "mpu", None) is not None
-    splits_tensors = flattens or getattr(caller, "mp_world_size", 1) > 1
+
+    def values_of(name: str) -> list[Any]:
+        # An engine's getattr is slow, and goes on to its model.
+        return [value for each in around if (value := vars(each).get(name))]
+
+    flattens = any(kind.__name__ in _FLATTENING for each in around for kind in type(each).__mro__)
+    splits_tensors = flattens or max(values_of("mp_world_size"), default=1) > 1
+    splits_model = bool(values_of("has_moe_layers") or values_of("mpu"))
+    cutting = [option for name, option in _CUTTING_STATE.items() if values_of(name)]
     op = optimizer._name
     for group in optimizer.param_groups:
         if splits_tensors and "trust" in optimizer._rule_options(group):
@@ -38,23 +47,16 @@ def check_caller(optimizer: "NativeOptimizer") -> None:
                 f"{op}: max_grad_norm needs every gradient, but DeepSpeed shows the optimizer only "
                 "a part here; set gradient_clipping in DeepSpeed's configuration instead"
             )
-        if group["state_bits"] == 8 and (option := _option_that_cuts_state(caller)):
+        if group["state_bits"] == 8 and cutting:
             raise ValueError(
-                f"{op}: DeepSpeed's {option} takes all state for floats in the weights' shape, "
+                f"{op}: DeepSpeed's {cutting[0]} takes all state for floats in the weights' shape, "
                 "which 8-bit state is not; turn it off or pass state_bits=32"
             )
 
 
-def _deepspeed_caller() -> Any:
-    """The engine or wrapper whose method is running. It leaves no mark on what it passes in."""
-    return next(
-        (each for each in callers("deepspeed.runtime.") if hasattr(each, "optimizer")), None
-    )
-
-
-def _option_that_cuts_state(caller: Any) -> str | None:
-    if getattr(caller, "elastic_checkpoint", False):
-        return "elastic_checkpoint"
-    if getattr(caller, "swap_optimizer", False):
-        return "NVMe offload"
-    return None
+def _engine_and_wrappers() -> list[Any]:
+    """They leave no mark on what they pass in, and each knows only some of the settings."""
+    running = list(callers("deepspeed.runtime."))
+    # A wrapper's own step may be a subclass's, from another package.
+    wrapped = [getattr(each, "optimizer", None) for each in running]
+    return [each for each in running + wrapped if hasattr(each, "__dict__")]

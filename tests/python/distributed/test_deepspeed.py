@@ -1,5 +1,7 @@
 """The native optimizers as client optimizers of stock DeepSpeed."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -36,7 +38,7 @@ def build(rule, seed=0, **settings):
     return model, getattr(pumice.optim, rule)(groups, **RULES.get(rule, {}), **settings)
 
 
-def engine_for(model, optimizer, stage, clip=0.0, zero=(), **more):
+def engine_for(model, optimizer, stage, clip=0.0, zero=(), mpu=None, **more):
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -47,7 +49,7 @@ def engine_for(model, optimizer, stage, clip=0.0, zero=(), **more):
         "zero_allow_untested_optimizer": True,
         "zero_optimization": {"stage": stage, "sub_group_size": 4100, **sizes, **dict(zero)},
     }
-    return deepspeed.initialize(model=model, optimizer=optimizer, config=config | more)[0]
+    return deepspeed.initialize(model=model, optimizer=optimizer, mpu=mpu, config=config | more)[0]
 
 
 def loss_of(model, step, rank=0, world_size=1, dtype=torch.float32):
@@ -163,6 +165,72 @@ def refuses(stage):
 @pytest.mark.parametrize("stage", [1, 3])
 def test_what_needs_whole_tensors_is_refused(stage):
     run(refuses, 1, stage)
+
+
+def refuses_under_a_foreign_wrapper():
+    model, optimizer = build("LAMB")
+    engine = engine_for(model, optimizer, 1)
+    # As in a subclass from another package: none of ZeRO's own methods is running.
+    engine.optimizer.step = lambda: optimizer.step()  # noqa: PLW0108
+    with pytest.raises(ValueError, match="trust ratio"):
+        train(engine, [0])
+
+
+def test_refuses_under_a_foreign_wrapper():
+    run(refuses_under_a_foreign_wrapper, 1)
+
+
+def refuses_nvme_offload():
+    from deepspeed.runtime.zero.offload_config import DeepSpeedZeroOffloadOptimizerConfig
+
+    # Swapping itself needs an operator that DeepSpeed would have to compile.
+    zero = engine_for(*build("AdamW"), 3).optimizer
+    zero._configure_offloading(DeepSpeedZeroOffloadOptimizerConfig(device="nvme"), None)
+    zero.subgroup_to_device = ["cpu"]
+    with pytest.raises(ValueError, match=r"NVMe offload.*state_bits=32"):
+        zero._optimizer_step(0)
+
+
+def test_8_bit_state_is_refused_with_nvme_offload():
+    run(refuses_nvme_offload, 1)
+
+
+def refuses_tensor_parallelism():
+    own_group, _ = dist.new_subgroups(1)
+    mpu = SimpleNamespace(
+        get_model_parallel_group=lambda: dist.group.WORLD,
+        get_model_parallel_world_size=dist.get_world_size,
+        get_model_parallel_rank=dist.get_rank,
+        get_data_parallel_group=lambda: own_group,
+        get_data_parallel_world_size=lambda: 1,
+        get_data_parallel_rank=lambda: 0,
+    )
+    # With bfloat16, a wrapper stands between the engine and the optimizer.
+    for dtype in (torch.float32, torch.bfloat16):
+        more = {"mpu": mpu, "bf16": {"enabled": dtype == torch.bfloat16}}
+        train(engine_for(*build("AdamW"), 0, **more), [0], dtype)
+        with pytest.raises(ValueError, match="trust ratio"):
+            train(engine_for(*build("LAMB"), 0, **more), [0], dtype)
+        with pytest.raises(ValueError, match="max_grad_norm"):
+            train(engine_for(*build("AdamW", max_grad_norm=1.0), 0, **more), [0], dtype)
+
+
+def test_tensor_parallelism_refuses_what_needs_whole_tensors():
+    run(refuses_tensor_parallelism, 2)
+
+
+def refuses_experts():
+    from deepspeed.moe.layer import MoE
+
+    for more in ({}, {"bf16": {"enabled": True}}):
+        model = MoE(8, nn.Linear(8, 8), num_experts=2)
+        optimizer = pumice.optim.AdamW(model.parameters(), max_grad_norm=1.0)
+        with pytest.raises(ValueError, match="max_grad_norm"):
+            engine_for(model, optimizer, 0, **more).step()
+
+
+def test_experts_refuse_max_grad_norm():
+    run(refuses_experts, 1)
 
 
 def stage_0_takes_any_rule():

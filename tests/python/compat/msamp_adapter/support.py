@@ -49,6 +49,12 @@ def assert_tracks(values, expected, start, tolerance):
     assert (values - expected).norm() < tolerance * (expected - start).norm()
 
 
+def assert_same_gradient(gradient, in_float32):
+    """FP8's rounding turns a gradient by several percent, but hardly changes its length."""
+    assert (gradient - in_float32).norm() < 0.15 * in_float32.norm()
+    assert abs(gradient.norm() / in_float32.norm() - 1) < 0.04
+
+
 def bytes_of(tensors):
     parts = [each.payload if isinstance(each, ScaledTensor) else each for each in tensors]
     return sum(each.untyped_storage().nbytes() for each in parts)

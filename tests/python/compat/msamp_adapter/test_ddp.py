@@ -6,7 +6,15 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import ranks
-from compat.msamp_adapter.support import Network, assert_tracks, loss_of, share, train, values_of
+from compat.msamp_adapter.support import (
+    Network,
+    assert_same_gradient,
+    assert_tracks,
+    loss_of,
+    share,
+    train,
+    values_of,
+)
 from pumice.compat import _msamp as msamp
 from pumice.distributed import fp8_compress_hook
 
@@ -50,6 +58,31 @@ def test_two_ranks_track_one_and_resume(own_hook, cuda):
     model, optimizer = initialized()
     train(model, optimizer, range(24))
     assert_tracks(first, values_of(model), values_of(Network()), 0.1)
+
+
+def accumulated_gradients(options):
+    model, _ = initialized()
+    del model.idle
+    ddp, (rank, count) = DistributedDataParallel(model, **options), share()
+    # DDP makes its real buckets after the first pass.
+    loss_of(ddp, 1).backward()
+    ddp.zero_grad()
+    with ddp.no_sync():
+        (loss_of(ddp, 0, 2 * rank, 2 * count) / 2).backward()
+    (loss_of(ddp, 0, 2 * rank + 1, 2 * count) / 2).backward()
+    return [each.grad.float().clone() for each in model.parameters()]
+
+
+@pytest.mark.parametrize("options", [{}, {"gradient_as_bucket_view": True, "static_graph": True}])
+def test_gradients_are_the_mean_over_the_ranks(options):
+    # Adam's weights would not show a wrong factor.
+    model = Network()
+    del model.idle
+    loss_of(model, 0).backward()
+    results = ranks.run(accumulated_gradients, 2, options)
+    for first, second, parameter in zip(*results, model.parameters(), strict=True):
+        assert torch.equal(first, second)
+        assert_same_gradient(first, parameter.grad)
 
 
 def survives_faults():

@@ -15,6 +15,7 @@ from compat.msamp_adapter.support import (
     BATCH,
     WIDTH,
     Network,
+    assert_same_gradient,
     assert_tracks,
     bytes_of,
     loss_of,
@@ -128,6 +129,35 @@ def test_ranks_track_one_process_and_resume(stage, world_size, alone, tmp_path):
         assert torch.equal(result["values"], results[0]["values"])
         assert result["norm"] == pytest.approx(alone["norm"], rel=0.02)
         assert result["scale"] == alone["scale"]
+
+
+def first_moments(stage, clip):
+    """After one step they are a tenth of the averaged, unscaled and clipped gradients."""
+    engine = engine_at(stage, gradient_clipping=clip, msamp={"enabled": True, "opt_level": "O1"})
+    train(engine, [0])
+    state = engine.optimizer.state_dict()["optimizer_state_dict"]["state"]
+    return {index: each["exp_avg"] for index, each in state.items()}
+
+
+def first_moments_at_each(cases):
+    return [first_moments(*case) for case in cases]
+
+
+def test_the_step_takes_the_mean_gradient_and_clips_it_as_a_whole():
+    # Adam's weights would not show a wrong factor.
+    cases = [(0, 0), (1, 0), (2, 0), (0, CLIP), (1, CLIP), (2, CLIP)]
+    by_rank = run(first_moments_at_each, 2, cases)
+    for (_, clip), first, second in zip(cases, *by_rank, strict=True):
+        model, moments = Network(), first | second
+        loss_of(model, 0).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), clip or torch.inf)
+        used = {i: each.grad for i, each in enumerate(model.parameters()) if each.grad is not None}
+        assert moments.keys() == used.keys()
+        for index, gradient in used.items():
+            assert_same_gradient(10 * moments[index], gradient)
+        if clip:
+            norm = torch.cat([each.flatten() for each in moments.values()]).norm()
+            assert 10 * norm == pytest.approx(clip, rel=1e-4)
 
 
 @pytest.mark.slow
@@ -304,18 +334,26 @@ def test_takes_any_kind_of_optimizer(tmp_path):
     run(takes_any_kind_of_optimizer, 1, str(tmp_path))
 
 
-def starts_a_group():
+def starts_a_group(beforehand):
+    from pumice.compat._msamp import deepspeed
+
     dist.destroy_process_group()
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
         del os.environ[name]
+    # No such interface exists, so any group that did not choose loopback would fail to start.
+    os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
+    if beforehand:
+        deepspeed.init_distributed()
+        assert dist.get_world_size() == 1
     engine = initialize(model=Network(), config=CONFIG | {"zero_optimization": {"stage": 2}})[0]
     start = values_of(engine.to(engine.device))
     train(engine, range(4))
     assert not torch.equal(values_of(engine), start)
 
 
-def test_starts_a_group_of_one():
-    run(starts_a_group, 1)
+@pytest.mark.parametrize("beforehand", [False, True])
+def test_starts_a_group_of_one_on_loopback(beforehand):
+    run(starts_a_group, 1, beforehand)
 
 
 def refuses():

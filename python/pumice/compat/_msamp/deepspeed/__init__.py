@@ -1,4 +1,4 @@
-"""`deepspeed` with MS-AMP's `initialize`. Every other name is the real package's."""
+"""`deepspeed` with MS-AMP's `initialize`. The names that are not defined here are the real package's."""
 
 import importlib.util
 from typing import Any
@@ -10,9 +10,10 @@ if importlib.util.find_spec("deepspeed") is None:
 
 import deepspeed
 
+from pumice.compat._msamp.deepspeed._group import init_distributed
 from pumice.compat._msamp.deepspeed._initialize import initialize
 
-__all__ = ["initialize"]
+__all__ = ["init_distributed", "initialize"]
 
 # On a CPU, starting a process group would compile this operator, which only inference uses.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

@@ -8,20 +8,16 @@ import torch.distributed as dist
 from deepspeed.moe.layer import MoE
 from deepspeed.runtime.tensor_parallel.init_utils import load_ds_config
 from torch import Tensor, nn
-from torch._C._distributed_c10d import HashStore
 from torch.optim import Optimizer
 
 from pumice.compat._msamp._initialize import low_bit_optimizer, replace_linears, share_groups
-from pumice.compat._msamp.deepspeed import _config
+from pumice.compat._msamp.deepspeed import _config, _group
 from pumice.compat._msamp.deepspeed._config import OP
 from pumice.compat._msamp.deepspeed.runtime.engine import MSAMPDeepSpeedEngine
 from pumice.compat._msamp.deepspeed.runtime.fp8.fused_optimizer import FP8Optimizer
 from pumice.compat._msamp.optim import LBAdamW
 from pumice.distributed import _replicas
 from pumice.fp8 import ScaledTensor
-
-# Each launcher that DeepSpeed knows, directly or through MPI, sets one of these.
-_LAUNCHER_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 
 
 def initialize(
@@ -60,7 +56,7 @@ def initialize(
                 f"{OP}: a model with scaled weights needs LBAdam or LBAdamW as its optimizer, "
                 "or msamp.enabled in the configuration"
             )
-        _join_group(args, dist_init_required)
+        _group.join(args, dist_init_required)
         stock: tuple[Any, Any, Any, Any] = deepspeed.initialize(
             None, model, optimizer, model_parameters, mpu=mpu, config=config, **shared
         )
@@ -75,7 +71,7 @@ def initialize(
     else:
         assert settings.level is not None
         low_bit = low_bit_optimizer(OP, optimizer, settings.level)
-    device = _join_group(args, dist_init_required)
+    device = _group.join(args, dist_init_required)
     # This checks the batch sizes, while the model is still as it came.
     engine_config = deepspeed.DeepSpeedConfig(settings.engine_config)
 
@@ -120,25 +116,6 @@ def _refuse_model_parallelism(model: nn.Module, mpu: Any) -> None:
     for module in model.modules():
         if isinstance(module, deepspeed.PipelineModule | MoE):
             raise ValueError(f"{OP}: {type(module).__name__} is not supported with FP8 weights")
-
-
-def _join_group(args: Any, dist_init_required: bool | None) -> torch.device:
-    """Without a launcher, starts a group of this one process. Returns this rank's device."""
-    accelerator = deepspeed.get_accelerator()
-    launched = any(name in os.environ for name in _LAUNCHER_SIZES)
-    launched |= int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
-    if not dist.is_initialized() and not launched and dist_init_required is not False:
-        backend = accelerator.communication_backend_name()
-        dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1)
-    deepspeed.init_distributed(dist_init_required=dist_init_required)
-    if "LOCAL_RANK" not in os.environ:
-        local_rank = os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK", getattr(args, "local_rank", None))
-        if local_rank in (None, -1):
-            local_rank = torch.cuda.current_device() if torch.cuda.is_available() else 0
-        os.environ["LOCAL_RANK"] = str(local_rank)
-    index = getattr(args, "device_rank", int(os.environ["LOCAL_RANK"]))
-    accelerator.set_device(index)
-    return torch.device(accelerator.device_name(index))
 
 
 def _cast_parameters(model: nn.Module, dtype: torch.dtype) -> None:
