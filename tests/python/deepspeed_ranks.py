@@ -10,7 +10,7 @@ import ranks
 needs_deepspeed = pytest.mark.skipif(
     importlib.util.find_spec("deepspeed") is None, reason="needs DeepSpeed"
 )
-# ZeRO imports the second, and with it torch's compiler, as it starts.
+# DeepSpeed imports the other two as it starts, which every rank would pay for again.
 run = functools.partial(
-    ranks.run, preload=("deepspeed", "deepspeed.runtime.zero.muon.muon_optimizer")
+    ranks.run, preload=("deepspeed", "deepspeed.runtime.zero.muon.muon_optimizer", "setuptools")
 )

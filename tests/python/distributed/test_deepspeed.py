@@ -123,7 +123,7 @@ def resumes(stage, folder, dtype, more):
     assert not torch.equal(weights_of(second), saved)
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", [*STAGES[:2], pytest.param(3, marks=pytest.mark.slow)])
 def test_checkpoint_resumes_bit_for_bit(stage, tmp_path):
     run(resumes, 2, stage, str(tmp_path), torch.float32, {})
 
@@ -158,7 +158,7 @@ def refuses(stage):
         assert torch.equal(weights_of(engine), before)
 
     model = pumice.fp8.convert(nn.Sequential(nn.Linear(8, 8)))
-    with pytest.raises((TypeError, RuntimeError), match="ScaledTensor"):
+    with pytest.raises(RuntimeError, match=r"msamp\.deepspeed.*weight_format=None"):
         engine_for(model, pumice.fp8.AdamW(model.parameters()), stage)
 
 
@@ -171,7 +171,7 @@ def refuses_under_a_foreign_wrapper():
     model, optimizer = build("LAMB")
     engine = engine_for(model, optimizer, 1)
     # As in a subclass from another package: none of ZeRO's own methods is running.
-    engine.optimizer.step = lambda: optimizer.step()  # noqa: PLW0108
+    engine.optimizer.step = lambda: optimizer.step()
     with pytest.raises(ValueError, match="trust ratio"):
         train(engine, [0])
 
@@ -229,6 +229,7 @@ def refuses_experts():
             engine_for(model, optimizer, 0, **more).step()
 
 
+@pytest.mark.slow
 def test_experts_refuse_max_grad_norm():
     run(refuses_experts, 1)
 
@@ -241,6 +242,7 @@ def stage_0_takes_any_rule():
     assert (weights_of(engine) - expected).norm() < 1e-5 * expected.norm()
 
 
+@pytest.mark.slow
 def test_stage_0_takes_any_rule():
     run(stage_0_takes_any_rule, 2)
 

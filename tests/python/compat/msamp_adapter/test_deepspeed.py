@@ -247,6 +247,7 @@ def gradient_bytes_between_passes():
     return sizes[1] / sizes[0]
 
 
+@pytest.mark.slow
 def test_stage_2_divides_the_gradients():
     assert run(gradient_bytes_between_passes, 2) == pytest.approx([0.5, 0.5], abs=0.05)
 
@@ -415,6 +416,28 @@ def scales_and_clips():
 
 def test_fp8_optimizer_scales_and_clips():
     run(scales_and_clips, 1)
+
+
+def trains_under_a_mask():
+    model, optimizer = fp8_optimizer()
+    # Each update is far below E4M3's spacing.
+    optimizer.set_lr(1e-3)
+    optimizer.param_groups[0]["weight_decay"] = 0
+    steps, mask = [], torch.tensor([0.0, 1, 1, 1])
+    optimizer.register_step_post_hook(lambda *_: steps.append(1))
+    (master,) = optimizer.fp8_master_groups[0]
+    start = master.float()
+    for _ in range(30):
+        model.weight.data.mul_(mask)
+        optimizer.backward(model(torch.eye(4)).sum())
+        optimizer.step()
+    assert len(steps) == 30
+    expected = torch.where(mask > 0, start - 0.03, -1e-3)
+    torch.testing.assert_close(master.float(), expected, rtol=0, atol=0.003)
+
+
+def test_a_mask_on_the_weights_reaches_only_its_own_masters():
+    run(trains_under_a_mask, 1)
 
 
 def reads_format_version_1():

@@ -1,17 +1,15 @@
-"""`deepspeed` with MS-AMP's `initialize`. The names that are not defined here are the real package's."""
+"""`deepspeed` with MS-AMP's `initialize`. Names not defined here are the real package's."""
 
-import importlib.util
 from typing import Any
 
-if importlib.util.find_spec("deepspeed") is None:
-    raise ModuleNotFoundError(
-        "msamp.deepspeed needs DeepSpeed: pip install 'pumice[deepspeed]'", name="deepspeed"
-    )
+from pumice import _extras
 
-import deepspeed
+_extras.require("msamp.deepspeed", "deepspeed", "deepspeed")
 
-from pumice.compat._msamp.deepspeed._group import init_distributed
-from pumice.compat._msamp.deepspeed._initialize import initialize
+import deepspeed  # noqa: E402
+
+from pumice.compat._msamp.deepspeed._group import init_distributed  # noqa: E402
+from pumice.compat._msamp.deepspeed._initialize import initialize  # noqa: E402
 
 __all__ = ["init_distributed", "initialize"]
 

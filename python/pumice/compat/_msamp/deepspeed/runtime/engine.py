@@ -13,6 +13,7 @@ import torch.distributed as dist
 from deepspeed import DeepSpeedEngine
 from torch import Tensor
 
+from pumice._files import replacing
 from pumice.compat._msamp.deepspeed._config import Settings
 from pumice.compat._msamp.deepspeed.runtime.fp8.fused_optimizer import FP8Optimizer
 from pumice.distributed import _replicas
@@ -81,9 +82,8 @@ class MSAMPDeepSpeedEngine(DeepSpeedEngine):  # type: ignore[misc]
             # First the shards, since the engine ends by marking the checkpoint as the latest.
             path = _shard_path(Path(save_dir, str(tag)), masters.rank, masters.rank_count)
             path.parent.mkdir(parents=True, exist_ok=True)
-            partial = path.with_suffix(".partial")
-            torch.save(self.optimizer.state_dict(), partial)
-            partial.replace(path)
+            with replacing(path) as file:
+                torch.save(self.optimizer.state_dict(), file)
             client_state["optimizer"] = {_SHARD_COUNT: masters.rank_count}
         return super().save_checkpoint(
             save_dir, tag, client_state, save_latest, exclude_frozen_parameters
@@ -111,7 +111,7 @@ class MSAMPDeepSpeedEngine(DeepSpeedEngine):  # type: ignore[misc]
         if path is None or load_module_only:
             return path, client_state
         shards = self._read_shards(Path(path).parent, client_state.pop("optimizer"))
-        self.optimizer.load_shards(shards, load_optimizer_states)
+        self.optimizer._load_shards(shards, load_optimizer_states)
         # After the optimizer, as in DeepSpeed: its schedulers may set the rate as they load.
         if load_lr_scheduler_states and self.lr_scheduler is not None:
             self.lr_scheduler.load_state_dict(client_state.pop("lr_scheduler"))

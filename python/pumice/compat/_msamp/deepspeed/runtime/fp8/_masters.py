@@ -19,7 +19,7 @@ class Slot:
     weight: Tensor
     owner: int | None
     master: Tensor | None = None
-    version: int = 0
+    version: object = None
 
     @property
     def is_scaled(self) -> bool:
@@ -51,7 +51,7 @@ class Masters:
                 slot.master = _master_of(slot.weight)
             if isinstance(slot.weight, ScaledTensor):
                 slot.weight.recast_("e4m3")
-            slot.version = slot.weight._version
+            slot.version = _version_of(slot.weight)
         for group, slots in zip(param_groups, self.groups, strict=True):
             group["params"] = [torch.empty(0) if s.master is None else s.master for s in slots]
         self.held = [slot.master for slot in self.slots if slot.master is not None]
@@ -76,17 +76,19 @@ class Masters:
 
     @torch.no_grad()
     def follow_weights(self, only_written: bool) -> None:
-        """A weight that has been given new values, as by `load_state_dict`, renews its master."""
+        """Elements that were given new values, as by `load_state_dict`, renew their masters."""
         for slot in self.trained:
-            if slot.master is None or (only_written and slot.version == slot.weight._version):
+            if slot.master is None or (only_written and slot.version == _version_of(slot.weight)):
                 continue
             rounded: Tensor
             if isinstance(slot.master, ScaledTensor):
                 rounded = slot.master.recast("e4m3")
             else:
                 rounded = slot.master.to(slot.weight.dtype)
-            if not torch.equal(rounded.float(), slot.weight.float()):
-                slot.master.copy_(slot.weight)
+            # A mask applied at every step must not cost the other elements their small updates.
+            values = slot.weight.float()
+            if (changed := rounded.float() != values).any():
+                slot.master.copy_(torch.where(changed, values, slot.master.float()))
 
     @torch.no_grad()
     def publish(self) -> None:
@@ -98,7 +100,7 @@ class Masters:
             weights = [slot.weight for slot in self.trained if slot.owner == owner]
             _replicas.broadcast(weights, owner, self.shard_group)
         for slot in self.trained:
-            slot.version = slot.weight._version
+            slot.version = _version_of(slot.weight)
 
     def held_by_group(self, scaled: bool) -> list[list[Tensor]]:
         return [
@@ -153,6 +155,10 @@ def _master_of(weight: Tensor) -> Tensor:
     if isinstance(weight, ScaledTensor):
         return weight.recast("float16")
     return weight.detach().float()
+
+
+def _version_of(weight: Tensor) -> object:
+    return weight._version, weight._store.revision if isinstance(weight, ScaledTensor) else None
 
 
 def _is_alias(master: Tensor, weight: Tensor) -> bool:

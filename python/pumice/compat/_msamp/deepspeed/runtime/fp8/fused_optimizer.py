@@ -11,7 +11,7 @@ from pumice.compat._msamp.deepspeed.runtime.fp8._masters import Masters
 from pumice.compat._msamp.optim import LBAdamW
 from pumice.fp8._clipping import sum_squares
 
-FORMAT_VERSION = 1
+_FORMAT_VERSION = 1
 # A float32 loss may never overflow, and its scale would grow until float32 could not hold it.
 _LARGEST_SCALE = 2.0**64
 _SCALE_STATE = (
@@ -43,6 +43,8 @@ class FP8Optimizer(Optimizer):
     param_groups = _of_inner("param_groups")
     state = _of_inner("state")
     defaults = _of_inner("defaults")
+    _optimizer_step_pre_hooks = _of_inner("_optimizer_step_pre_hooks")
+    _optimizer_step_post_hooks = _of_inner("_optimizer_step_post_hooks")
 
     def __init__(
         self,
@@ -137,7 +139,8 @@ class FP8Optimizer(Optimizer):
             excess = max(1.0, (norm + 1e-6) / self.clip_grad) if self.clip_grad > 0 else 1.0
             self._masters.follow_weights(only_written=True)
             # As under a GradScaler, the kernel divides each gradient as it reads it.
-            vars(self.optimizer)["grad_scale"] = torch.tensor(self.cur_scale * excess)
+            divisor = torch.tensor(self.cur_scale * excess, dtype=torch.float32)
+            vars(self.optimizer)["grad_scale"] = divisor
             try:
                 self.optimizer.step()
             finally:
@@ -153,7 +156,7 @@ class FP8Optimizer(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Under ZeRO, this rank's shard."""
         return {
-            "pumice_format": FORMAT_VERSION,
+            "pumice_format": _FORMAT_VERSION,
             "optimizer_state_dict": self.optimizer.state_dict(),
             **{name: getattr(self, name) for name in _SCALE_STATE},
             **self._masters.state_dict(),
@@ -162,16 +165,17 @@ class FP8Optimizer(Optimizer):
     def load_state_dict(
         self, state_dict: dict[str, Any], load_optimizer_states: bool = True
     ) -> None:
-        self.load_shards([state_dict], load_optimizer_states)
+        self._load_shards([state_dict], load_optimizer_states)
 
     @torch.no_grad()
-    def load_shards(self, shards: Sequence[dict[str, Any]], load_optimizer_states: bool) -> None:
+    def _load_shards(self, shards: Sequence[dict[str, Any]], load_optimizer_states: bool) -> None:
         """Takes what this rank holds from the state dicts of any number of ranks."""
         for shard in shards:
-            if (version := shard.get("pumice_format")) != FORMAT_VERSION:
+            if (version := shard.get("pumice_format")) != _FORMAT_VERSION:
+                found = "one that it did not write" if version is None else f"format {version!r}"
                 raise ValueError(
-                    f"FP8Optimizer: expected a checkpoint of Pumice's format {FORMAT_VERSION}, got "
-                    + ("one that it did not write" if version is None else f"format {version!r}")
+                    f"FP8Optimizer: expected a checkpoint of Pumice's format {_FORMAT_VERSION}, "
+                    f"got {found}"
                 )
         masters = self._masters.matched(shards)
         scale_state = {name: shards[0][name] for name in _SCALE_STATE}
