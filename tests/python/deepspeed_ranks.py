@@ -11,6 +11,7 @@ needs_deepspeed = pytest.mark.skipif(
     importlib.util.find_spec("deepspeed") is None, reason="needs DeepSpeed"
 )
 # DeepSpeed imports the other two as it starts, which every rank would pay for again.
-run = functools.partial(
-    ranks.run, preload=("deepspeed", "deepspeed.runtime.zero.muon.muon_optimizer", "setuptools")
-)
+_PRELOAD = ["deepspeed", "deepspeed.runtime.zero.muon.muon_optimizer"]
+if importlib.util.find_spec("setuptools"):  # torch 2.10 does not always bring it.
+    _PRELOAD.append("setuptools")
+run = functools.partial(ranks.run, preload=_PRELOAD)
