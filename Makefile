@@ -145,16 +145,25 @@ test-emulated: build-tests
 test-avx512: build-tests
 	$(call on,avx512) "$(BIN)/python" tools/run_on_avx512.py build/dev/$(CPP_TESTS)
 
-# Installs as a user would, with CUDA and without, and trains from outside the checkout.
+# Installs as a user would, and trains from outside the checkout: with CUDA from a wheel that was
+# built from the sdist, and without it from a git URL. Under this TMPDIR, ccache knows the sources.
+PIP := TMPDIR="$(CURDIR)/build/scratch" SKBUILD_BUILD_DIR=build/wheel CMAKE_ARGS="$(COMPILER_OPTIONS)" \
+	build/package/bin/pip --quiet
+GIT := git -C build/scratch/repository -c user.name=test -c user.email=test@localhost
+
 test-package: $(HAS)/uv
-	rm -rf build/package build/wheel-*
+	rm -rf dist build/package build/scratch && mkdir -p build/scratch/repository
 	"$(BIN)/uv" venv --quiet --python "$(BIN)/python" build/package
 	"$(BIN)/uv" pip install --quiet --python build/package --requirements pyproject.toml pip
-	for cuda in ON OFF; do \
-		PUMICE_CUDA=$$cuda SKBUILD_BUILD_DIR=build/wheel-$$cuda CMAKE_ARGS="$(COMPILER_OPTIONS)" \
-			build/package/bin/pip install --quiet --force-reinstall --no-deps . && \
-		build/package/bin/python -I tools/check_package.py $$cuda || exit; \
-	done
+	"$(BIN)/uv" build --quiet --sdist --python "$(BIN)/python"
+	PUMICE_CUDA=ON $(PIP) wheel --no-cache-dir --no-deps --wheel-dir dist dist/*.tar.gz
+	$(PIP) install --no-deps dist/*.whl
+	build/package/bin/python -I tools/check_package.py ON
+	tar --extract --strip-components=1 --directory build/scratch/repository --file dist/*.tar.gz
+	$(GIT) init --quiet && $(GIT) add . && $(GIT) commit --quiet --message "The sdist"
+	PUMICE_CUDA=OFF $(PIP) install --no-cache-dir --force-reinstall --no-deps \
+		"git+file://$(CURDIR)/build/scratch/repository"
+	build/package/bin/python -I tools/check_package.py OFF
 
 # Installs the C++ library alone, moves it, and builds and runs the example against it.
 test-install: $(HAS)/group-build

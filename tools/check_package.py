@@ -17,6 +17,7 @@ def check_contents(with_cuda: bool) -> None:
     folder = Path(pumice.__file__).parent
     assert folder.is_relative_to(sys.prefix), f"{folder} is not the installed copy"
     assert (folder / "py.typed").exists(), "the package is not marked as typed"
+    assert (folder / "_C/__init__.pyi").exists(), "the compiled module has no stubs"
     modules = list(folder.glob("*.so"))
     assert len(modules) == 1, f"expected one compiled module, got {modules}"
     assert "simt" not in _C.cpu_backends(), "the package holds the executor"
@@ -27,6 +28,16 @@ def check_contents(with_cuda: bool) -> None:
     headers = subprocess.check_output(["readelf", "--dynamic", modules[0]], text=True)
     for library in ("libcuda", "libgomp", "libtorch"):
         assert library not in headers, f"the module links to {library}"
+
+
+def check_missing_extras() -> None:
+    """Only torch is installed here."""
+    for extra, code in [
+        ("onnx", "import pumice.graph"),
+        ("deepspeed", "import pumice.compat; pumice.compat.install(); import msamp.deepspeed"),
+    ]:
+        result = subprocess.run([sys.executable, "-I", "-c", code], capture_output=True, text=True)
+        assert f"pumice[{extra}]" in result.stderr, f"`{code}` does not name its extra: {result}"
 
 
 def check_training() -> None:
@@ -51,4 +62,5 @@ if __name__ == "__main__":
         os.chdir(elsewhere)
         subprocess.run([Path(sys.executable).with_name("pumice"), "info"], check=True)
         check_contents(with_cuda=sys.argv[1] == "ON")
+        check_missing_extras()
         check_training()
