@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import ranks
+from pumice import fp8
 from pumice.compat._msamp.common.dtype import Dtypes, Floating
 from pumice.compat._msamp.common.tensor import ScalingMeta, ScalingTensor, TypeCast
 from pumice.compat._msamp.nn import ScalingParameter, clip_grad_norm_
@@ -66,6 +67,14 @@ def test_a_meta_made_by_hand_needs_no_amax():
 def test_overflow_is_reported(qtype, bad):
     assert torch.tensor([1, bad]).cast(qtype).has_inf_or_nan()
     assert not torch.tensor([1, 1e30]).cast(qtype).has_inf_or_nan()
+
+
+@pytest.mark.parametrize("qtype", [E4M3, HALF], ids=lambda qtype: qtype.name)
+def test_a_weight_that_a_step_spoilt_is_reported(qtype):
+    weight = ScalingParameter(torch.ones(2).cast(qtype))
+    weight.grad = torch.tensor([1, math.nan])
+    fp8.AdamW([weight]).step()
+    assert weight.has_inf_or_nan()
 
 
 @pytest.mark.parametrize("amax", [0.0, math.inf, math.nan])

@@ -65,6 +65,11 @@ def _meta(tensor: ScaledTensor) -> ScalingMeta:
     return ScalingMeta(qtype, tensor.scale.reciprocal(), tensor.scale, tensor.amax.view(-1))
 
 
+def _has_inf_or_nan(tensor: ScaledTensor) -> bool:
+    """The amax also tells of other ranks, but after an optimizer's step only of finite weights."""
+    return not bool(tensor.amax.isfinite().all() & tensor.isfinite().all())
+
+
 def _fp8_transpose(tensor: ScaledTensor) -> Tensor:
     if tensor.format == "float16":
         raise TypeError("fp8_transpose: expected an FP8 tensor, got a kFloat16 one")
@@ -75,7 +80,7 @@ _ATTRIBUTES: dict[str, Any] = {
     "value": property(lambda tensor: tensor.payload),
     "qtype": property(lambda tensor: QTYPES[tensor.format]),
     "meta": property(_meta),
-    "has_inf_or_nan": lambda tensor: not bool(tensor.amax.isfinite().all()),
+    "has_inf_or_nan": _has_inf_or_nan,
     "fp8_transpose": _fp8_transpose,
 }
 for _name, _attribute in _ATTRIBUTES.items():
