@@ -77,8 +77,9 @@ Score score(Floats& logits, const Scene& scene) {
   for (std::int64_t row = 0; row < scene.rows; ++row) {
     const std::span values(&logits[row * shape_count], shape_count);
     const auto truth = static_cast<int>(scene.shapes[row]);
-    const float top = std::ranges::max(values);
-    result.accuracy += values[truth] == top ? share : 0;
+    const auto guess = std::ranges::max_element(values) - values.begin();
+    const float top = values[guess];
+    result.accuracy += guess == truth ? share : 0;
     for (float& value : values) value = std::exp(value - top);
     const float sum = std::accumulate(values.begin(), values.end(), 0.0F);
     result.loss -= std::log(values[truth] / sum) * share;
