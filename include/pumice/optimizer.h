@@ -13,6 +13,7 @@
 #include <optional>
 #include <span>
 
+#include "pumice/error.h"
 #include "pumice/tensor.h"
 #include "pumice/update_rules.h"
 
@@ -35,9 +36,11 @@ struct OptimizerSettings {
 
 class Optimizer {
  public:
-  // The weights are on one device, and overlap neither each other nor a gradient.
+  // The weights are on one device, and overlap neither each other nor a gradient. The list itself
+  // is copied.
   Optimizer(const UpdateRule& rule, std::span<const Trainable> trainables,
             const OptimizerSettings& settings = {});
+  // After a move, `other` may only be assigned to or destroyed.
   Optimizer(Optimizer&& other) noexcept;
   Optimizer& operator=(Optimizer&& other) noexcept;
   ~Optimizer();

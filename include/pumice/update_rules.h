@@ -1,5 +1,5 @@
-// The rules that an Optimizer can follow. Fields and defaults are those of the classes of the same
-// names in pumice.optim, and so torch's where torch has the rule.
+// The rules that an Optimizer can follow. Each field has the meaning and the default that it has in
+// the class of the same name in pumice.optim, and so torch's where torch has the rule.
 #pragma once
 
 #include <variant>
@@ -85,6 +85,7 @@ struct AdEMAMix {
   double weight_decay = 1e-2;
 };
 
+// Later releases may add alternatives at the end.
 using UpdateRule = std::variant<Adam, AdamW, SGD, RMSprop, Adagrad, Lion, LAMB, LARS, AdEMAMix>;
 
 }  // namespace pumice

@@ -79,7 +79,6 @@ class Optimizer::Implementation {
   Implementation(const UpdateRule& rule, std::span<const Trainable> trainables,
                  const OptimizerSettings& settings)
       : recipe_(recipe_for(rule)), max_grad_norm_(settings.max_grad_norm) {
-    check_options(recipe_.name, recipe_.options);
     check_settings(recipe_.name, settings);
     check_trainables(recipe_.name, trainables);
     const auto count = static_cast<std::int64_t>(trainables.size());

@@ -1,5 +1,8 @@
 #include "optimizer/recipe.h"
 
+#include "core/checks.h"
+#include "pumice/error.h"
+
 namespace pumice::optim {
 namespace {
 
@@ -94,10 +97,26 @@ Recipe translate(const AdEMAMix& rule) {
   return recipe;
 }
 
+// The engine would name them as Python does, where beta2 is betas[1].
+void check_betas(const Recipe& recipe) {
+  const Options& options = recipe.options;
+  const auto check = [&](const char* name, double beta, bool is_warmed_up) {
+    if (beta < 1 && (is_warmed_up ? beta > 0 : beta >= 0)) return;
+    throw ArgumentError(recipe.name, name, is_warmed_up ? "in (0, 1) with t_beta3" : "in [0, 1)",
+                        number_text(beta));
+  };
+  check("beta1", options.beta1, options.t_beta3 > 0);
+  check("beta2", options.beta2, false);
+  check("beta3", options.beta3, options.t_beta3 > 0);
+}
+
 }  // namespace
 
 Recipe recipe_for(const UpdateRule& rule) {
-  return std::visit([](const auto& each) { return translate(each); }, rule);
+  Recipe recipe = std::visit([](const auto& each) { return translate(each); }, rule);
+  check_betas(recipe);
+  check_options(recipe.name, recipe.options);
+  return recipe;
 }
 
 }  // namespace pumice::optim

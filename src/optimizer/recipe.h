@@ -20,6 +20,7 @@ struct Recipe {
   std::vector<MomentKind> moments;  // in the order of optim/rules.h
 };
 
+// Throws an ArgumentError if a field is out of range.
 Recipe recipe_for(const UpdateRule& rule);
 
 }  // namespace pumice::optim

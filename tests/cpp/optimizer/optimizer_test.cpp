@@ -188,7 +188,11 @@ TEST(Optimizer, NamesABadArgument) {
   EXPECT_EQ(refusal(good, {.state_bits = 4}), "AdamW: expected state_bits to be 8 or 32, got 4");
   EXPECT_EQ(refusal(good, {.max_grad_norm = 0}),
             "AdamW: expected max_grad_norm to be positive, got 0");
-  EXPECT_EQ(refusal(good, {}, Lion{.beta2 = 1}), "Lion: expected betas[1] to be in [0, 1), got 1");
+  EXPECT_EQ(refusal(good, {}, Lion{.beta2 = 1}), "Lion: expected beta2 to be in [0, 1), got 1");
+  EXPECT_EQ(refusal(good, {}, AdEMAMix{.beta1 = 0, .t_beta3 = 9}),
+            "AdEMAMix: expected beta1 to be in (0, 1) with t_beta3, got 0");
+  EXPECT_EQ(refusal(good, {}, SGD{.nesterov = true}),
+            "SGD: expected momentum to be positive with nesterov, got 0");
   EXPECT_EQ(refusal({good[0], {good[2].weight, good[0].gradient}}),
             "AdamW: expected gradient 1 to be 7 elements, got 4100");
   const std::string overlap =
