@@ -13,7 +13,7 @@ from pumice.fp8 import _clipping, _optim_checkpoint, _optim_state
 from pumice.fp8._loss_scale import LossScale
 from pumice.fp8._optim_state import MASTER, MOMENT_FORMATS, MOMENT_NAMES
 from pumice.fp8._tensor import ScaledTensor
-from pumice.optim import _engine
+from pumice.optim import _engine, _wrappers
 from pumice.optim._base import Group, NativeOptimizer, State, betas_of, settings
 from pumice.optim._moments import Moment
 
@@ -58,6 +58,7 @@ class AdamW(NativeOptimizer):
         loss_scale: float | LossScale | None = None,
     ) -> None:
         loss_scale = _as_loss_scale(loss_scale)
+        _check_not_dealt(loss_scale, _wrappers.redundancy_group())
         super().__init__(
             params, {**settings(locals()), "state_bits": 8, "percentile_clipping": 100}
         )
@@ -76,6 +77,7 @@ class AdamW(NativeOptimizer):
     @loss_scale.setter
     def loss_scale(self, value: float | LossScale | None) -> None:
         scale = _as_loss_scale(value)
+        _check_not_dealt(scale, self._redundancy_group)
         for group in (self.defaults, *self.param_groups):
             group["loss_scale"] = scale
 
@@ -254,6 +256,15 @@ class AdamW(NativeOptimizer):
 
 def _version_of(weight: ScaledTensor) -> object:
     return weight._version, weight._store.revision
+
+
+def _check_not_dealt(scale: LossScale | None, redundancy_group: object) -> None:
+    """Each rank would skip and rescale alone, and the wrapper's checkpoints bypass the scale."""
+    if scale is not None and redundancy_group is not None:
+        raise ValueError(
+            "AdamW: loss_scale is not supported inside ZeroRedundancyOptimizer; "
+            "use fully_shard (FSDP2), or DDP without it"
+        )
 
 
 def _as_loss_scale(value: float | LossScale | None) -> LossScale | None:

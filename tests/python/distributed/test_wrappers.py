@@ -10,6 +10,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
+import pumice.fp8
 import pumice.optim
 import ranks
 from distributed.sharding import fit, mesh_of, place, small_model, under, wholes
@@ -51,6 +52,31 @@ def clip_without_redundancy():
 
 def test_zero_redundancy_clips_by_the_whole_models_norm_and_resumes():
     ranks.run(clip_without_redundancy, 2)
+
+
+def step_fp8_without_redundancy():
+    model, share = under("ddp", pumice.fp8.convert(small_model()))
+
+    def build(**options):
+        return ZeroRedundancyOptimizer(model.parameters(), pumice.fp8.AdamW, **options)
+
+    refusal = "loss_scale is not supported inside ZeroRedundancyOptimizer"
+    for scale in (8, pumice.fp8.LossScale(8)):
+        with pytest.raises(ValueError, match=refusal):
+            build(loss_scale=scale)
+    inner = build().optim
+    with pytest.raises(ValueError, match=refusal):
+        inner.loss_scale = 8
+
+    start = [each.float().clone().detach() for each in model.parameters()]
+    fit(model, build(), share, 2)
+    end = [each.float().detach() for each in model.parameters()]
+    assert not any(map(torch.equal, start, end))
+    return end
+
+
+def test_zero_redundancy_steps_fp8_weights_but_refuses_a_loss_scale():
+    assert_identical(*ranks.run(step_fp8_without_redundancy, 2))
 
 
 def step_under_fsdp1(use_orig_params):
