@@ -102,6 +102,19 @@ def test_opsets_out_of_range(opset, message):
         graph.load(make("(float[2] x) => (float[2] y) { y = Relu(x) }", opset))
 
 
+@pytest.mark.parametrize("size", ["stored", "computed"])
+def test_large_constants_are_limited_in_total(size):
+    def with_gibibytes(count):
+        nodes = " ".join(f"c{index} = ConstantOfShape({size})" for index in range(count))
+        body = f"computed = Abs(stored) {nodes} y = Sum({', '.join(f'c{i}' for i in range(count))})"
+        return make(f"() => (float[A] y) {{ {body} }}", stored=[2**28])
+
+    graph.load(with_gibibytes(16))
+    graph.load(with_gibibytes(17), max_tensor_bytes=2**35)
+    with pytest.raises(ModelError, match=r"'c16'.* 17,179,869,184 bytes for all of them"):
+        graph.load(with_gibibytes(1000))
+
+
 @pytest.mark.parametrize("computed", [False, True])
 @pytest.mark.parametrize(
     "body",

@@ -32,6 +32,23 @@ def test_matmul_and_add_train_and_constants_do_not():
     ]
 
 
+@pytest.mark.parametrize("loss", ["SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"])
+def test_rotary_tables_and_class_weights_cannot_train(loss):
+    text = f"""(float[1, 1, 3, 4] x, int64[3] labels) => (float y) {{
+        sin = Sin(angles)
+        turned = RotaryEmbedding(x, cos, sin)
+        rows = Reshape(turned, shape)
+        scores = MatMul(rows, w)
+        y = {loss}(scores, labels, classes)
+    }}"""
+    fixed = {"cos": torch.rand(1, 3, 2), "angles": torch.rand(1, 3, 2), "classes": torch.rand(5)}
+    model = graph.load(make(text, 23, shape=[3, 4], w=torch.randn(4, 5), **fixed), trainable="*")
+    assert list(model.trainable) == ["w"]
+    for name in fixed:
+        with pytest.raises(graph.ModelError, match=f"'{name}' cannot train: no gradient"):
+            model.set_trainable(name)
+
+
 def test_the_default_choice():
     text = """(float[N, 1, 2, 2] x) => (float[N, 1, 4, 1] y) {
         centered = Sub(x, mean)
