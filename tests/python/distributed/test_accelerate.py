@@ -1,0 +1,60 @@
+"""Accelerate's own FSDP2 path: it swaps the optimizer's parameters, and saves and loads it."""
+
+import pytest
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+import pumice.optim
+import ranks
+from distributed.sharding import fit, on_each_device, small_model, under, wholes
+from optim.support import assert_identical
+
+
+def adamw(model):
+    return pumice.optim.AdamW(model.parameters(), lr=0.01, max_grad_norm=0.1)
+
+
+def prepared(state_dict_type):
+    plugin = FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type=state_dict_type)
+    accelerator = Accelerator(cpu=ranks.device().type == "cpu", fsdp_plugin=plugin)
+    if ranks.device().type == "cpu":
+        # Accelerate chooses FSDP only on an accelerator.
+        accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+        accelerator.state.fsdp_plugin = plugin
+    model = small_model()
+    return accelerator, *accelerator.prepare(model, adamw(model))
+
+
+def weights_of(model):
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+    return wholes(model.parameters())
+
+
+def prepare_and_resume(folder, state_dict_type):
+    expected, share = under("fsdp", small_model())
+    reference = adamw(expected)
+    accelerator, model, optimizer = prepared(state_dict_type)
+    assert all(isinstance(each, DTensor) for each in optimizer.param_groups[0]["params"])
+    fit(expected, reference, share, 2)
+    fit(model, optimizer, share, 2)
+    assert reference.grad_norm > 0.1
+    start = weights_of(model)
+    assert_identical(start, weights_of(expected))
+    accelerator.save_state(folder)
+    accelerator.wait_for_everyone()
+
+    accelerator, model, optimizer = prepared(state_dict_type)
+    accelerator.load_state(folder)
+    fit(expected, reference, share, 2, first=2)
+    fit(model, optimizer, share, 2, first=2)
+    assert_identical(weights_of(model), weights_of(expected))
+
+
+@pytest.mark.slow
+@on_each_device
+@pytest.mark.parametrize("state_dict_type", ["SHARDED_STATE_DICT", "FULL_STATE_DICT"])
+def test_prepare_trains_as_fully_shard_does_and_resumes(tmp_path, state_dict_type, cuda):
+    ranks.run(prepare_and_resume, 2, tmp_path, state_dict_type, cuda=cuda)
