@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pumice import _C
+from pumice._tracing import refuse_tracing
 
 Format = Literal["e4m3", "e5m2", "float16"]
 
@@ -46,6 +47,7 @@ def new_statistic(like: Tensor, per_row: bool) -> Tensor:
 
 
 def measure(source: Encoded, per_row: bool = False) -> Tensor:
+    refuse_tracing("pumice.fp8")
     amax = new_statistic(source.values, per_row)
     if not amax.is_meta:
         _C.fp8_amax(*source, per_row, amax)
@@ -66,6 +68,7 @@ def cast_into(
     rounded: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Fills the outputs that are given, and returns the scale and the amax."""
+    refuse_tracing("pumice.fp8")
     if scale is None:
         scale = new_statistic(source.values, per_row)
     given = known_amax is not None
@@ -116,6 +119,7 @@ def decode(
     out: Tensor | None = None,
 ) -> Tensor:
     """`scale` has one element, or one a row."""
+    refuse_tracing("pumice.fp8")
     if out is None:
         out = payload.new_empty(payload.shape, dtype=dtype)
     if not out.is_meta:
@@ -132,6 +136,7 @@ def decode_sum(
     out: Tensor | None = None,
 ) -> Tensor:
     """Adds the decoded payloads[0], payloads[1], ... in float32, then multiplies by `factor`."""
+    refuse_tracing("pumice.fp8")
     if out is None:
         out = payloads.new_empty(payloads.shape[1:], dtype=dtype)
     _C.fp8_sum(payloads, format, True, scales, factor, out)
@@ -139,5 +144,6 @@ def decode_sum(
 
 
 def record(history: Tensor, amax: Tensor) -> None:
+    refuse_tracing("pumice.fp8")
     if not history.is_meta:
         _C.fp8_record(history, amax)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.nn.parallel import DistributedDataParallel
 
+from pumice._tracing import refuse_tracing
 from pumice.fp8 import _products
 from pumice.fp8._autograd import LinearFunction, Plan
 from pumice.fp8._kernels import DTYPES
@@ -40,6 +41,7 @@ class Layer(torch.nn.Module):
 
     @_disable_dynamo
     def _project(self, x: Tensor) -> Tensor:
+        refuse_tracing("fp8.Linear")
         weight, recipe = self.weight, self.recipe
         _check_input(x, weight, weight.shape[0 if self._inputs_first else 1])
         device = x.device

@@ -18,6 +18,7 @@ from torch.jit._trace import is_tracing
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from pumice import _C
+from pumice._tracing import is_pre_dispatch
 from pumice.nn import _formulas, _ops
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
@@ -65,7 +66,7 @@ def normalize(
         return output if residual is None else (x, output)
 
     direct = not (
-        is_compiling() or _len_torch_dispatch_stack() or input.is_meta
+        is_compiling() or _len_torch_dispatch_stack() or is_pre_dispatch() or input.is_meta
     ) and _PLAIN.issuperset((type(input), type(residual), type(weight), type(bias)))
     if direct and residual is None and rank == 1 and not memory_efficient and shape[0]:
         input = input.contiguous()
@@ -149,7 +150,7 @@ def _differentiate(
         grad_x, grad_weight, grad_bias = _formulas.backward(*arguments)
     else:
         tensors = (grad_output, grad_sum, *saved)
-        direct = not (_len_torch_dispatch_stack() or grad_output.is_meta)
+        direct = not (_len_torch_dispatch_stack() or is_pre_dispatch() or grad_output.is_meta)
         direct = direct and _PLAIN.issuperset(map(type, tensors))
         run: Any = _ops.backward if direct else torch.ops.pumice.norm_backward.default
         grad_x, grad_weight, grad_bias = run(
@@ -218,7 +219,7 @@ class _NormalizeLastDimension(torch.autograd.Function):
             grads = _formulas.backward(
                 grad_output, None, None, input, statistics, weight, None, 1, centered, False, 0.0
             )
-        elif _len_torch_dispatch_stack() or type(grad_output) is not Tensor:
+        elif _len_torch_dispatch_stack() or is_pre_dispatch() or type(grad_output) is not Tensor:
             grads = torch.ops.pumice.norm_backward.default(
                 grad_output, None, input, statistics, weight, None, 1, centered, False, 0.0,
                 input.dtype, weight.dtype if for_weight else None, bias_dtype,

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from pumice import _C
+from pumice._tracing import refuse_tracing
 from pumice.optim import _shards, _wrappers
 from pumice.optim._exchange import Exchange
 
@@ -69,6 +70,7 @@ def clip_grad_norm_(
     DTensor parameters may be mixed with plain ones; the norm is of them all, and is a plain tensor.
     """
     op = "clip_grad_norm_"
+    refuse_tracing(op)
     max_norm, norm_type = float(max_norm), float(norm_type)
     if not max_norm >= 0:
         raise ValueError(f"{op}: expected max_norm not to be negative, got {max_norm}")

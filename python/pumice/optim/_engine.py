@@ -26,6 +26,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pumice import _C
+from pumice._tracing import refuse_tracing
 from pumice.optim import _clipping, _shards
 from pumice.optim._exchange import Exchange
 from pumice.optim._wrappers import Peers
@@ -153,6 +154,7 @@ def run_step(
     peers: Peers | None = None,
 ) -> StepReport:
     """Unscales, clips and updates. Every batch is checked before any is written."""
+    refuse_tracing(op)
     batches = [batch for batch in batches if batch.entries]
     sharded = any(batch.shards for batch in batches)
     clips = peers is not None or any(batch.clips for batch in batches)

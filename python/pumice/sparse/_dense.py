@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pumice import _C
+from pumice._tracing import refuse_tracing
 from pumice.sparse._rows import plain
 from pumice.sparse._sites import Sites, outside_graph
 
@@ -33,6 +34,7 @@ def from_dense(dense: Tensor, channels_first: bool) -> tuple[Sites, Tensor]:
     if not cells.movedim(-1, 1).is_contiguous():
         cells = cells.contiguous()
     active = cells.new_empty(cells.shape[:-1], dtype=torch.uint8)
+    refuse_tracing("pumice.sparse")
     _C.find_active_cells("from_dense", cells, active)
     sites = Sites.from_keys(active.view(-1).nonzero()[:, 0], tuple(active.shape[1:]), len(active))
     return sites, _Gather.apply(dense, sites, channels_first)
@@ -49,6 +51,7 @@ class _Scatter(torch.autograd.Function):
         shape.insert(1 if channels_first else len(shape), features.shape[1])
         dense = features.new_empty(shape)
         cells = _channels_last(dense, channels_first)
+        refuse_tracing("pumice.sparse")
         _C.scatter_to_dense("to_dense", plain(features), sites.indices, cells)
         ctx.options = sites, channels_first
         return dense
@@ -63,6 +66,7 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, dense: Tensor, sites: Sites, channels_first: bool) -> Tensor:
         cells = _channels_last(dense.resolve_neg(), channels_first)
         features = dense.new_empty((len(sites), cells.shape[-1]))
+        refuse_tracing("pumice.sparse")
         _C.gather_from_dense("from_dense", cells, sites.indices, features)
         ctx.options = sites, channels_first
         return features

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pumice import _C
+from pumice._tracing import refuse_tracing
 from pumice.sparse._sites import Sites, Spread, outside_graph
 from pumice.sparse._streams import StreamGuard
 from pumice.sparse._window import Window
@@ -56,6 +57,7 @@ class _Links:
 
     def __init__(self, coarse: Sites, fine: Sites, window: Window, symmetric: bool = False) -> None:
         table = coarse.indices.new_empty((window.taps, len(coarse)))
+        refuse_tracing("pumice.sparse")
         _C.sparse_link(coarse.arguments(), fine.arguments(), window, symmetric, table)
         self._fine_rows = len(fine)
         self._symmetric = symmetric
@@ -83,6 +85,7 @@ class _Links:
     def _make_route(self, to_fine: bool, algorithm: Algorithm) -> Route:
         if to_fine and self._symmetric:
             return self.route(False, algorithm)._replace(mirrored=True)
+        refuse_tracing("pumice.sparse")
         if algorithm == "pair_lists":
             (table,), (order,), *_ = self.route(False, algorithm)
             reverse = table.new_empty((len(table), self._fine_rows))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pumice import _C
 from pumice._C import Reduction
+from pumice._tracing import refuse_tracing
 
 
 class RowLists(NamedTuple):
@@ -30,6 +31,7 @@ def group(op: str, group_of_row: Tensor, groups: int) -> RowLists:
     """The rows of each group, from an int32 vector that has -1 for a row in none."""
     members = group_of_row.new_empty(len(group_of_row))
     spans = group_of_row.new_empty((groups, 2))
+    refuse_tracing("pumice.sparse")
     _C.group_rows(op, group_of_row, members, spans)
     return RowLists(members, spans)
 
@@ -37,6 +39,7 @@ def group(op: str, group_of_row: Tensor, groups: int) -> RowLists:
 def gather(op: str, rows: Tensor, lists: RowLists, slots: int, filler: Tensor) -> Tensor:
     """[lists, slots, channels], without a gradient. `filler` is one row, or one for each list."""
     output = rows.new_empty((lists.count_of_lists, slots, rows.shape[1]))
+    refuse_tracing("pumice.sparse")
     _C.gather_rows(op, plain(rows), *lists, filler, output)
     return output
 
@@ -46,6 +49,7 @@ def reduce(
 ) -> Tensor:
     """[lists, channels], without a gradient."""
     output = rows.new_empty((lists.count_of_lists, rows.shape[1]))
+    refuse_tracing("pumice.sparse")
     _C.pool_rows(op, reduction, plain(rows), *lists, output, record)
     return output
 
@@ -92,6 +96,7 @@ class _Pool(torch.autograd.Function):
         reverse = ctx.reverse
         record, input, output = ctx.saved_tensors
         grad = grad_output.new_empty((len(reverse), grad_output.shape[1]))
+        refuse_tracing("pumice.sparse")
         _C.pool_rows_backward(
             ctx.op, ctx.reduction, plain(grad_output), reverse, record, input, output, grad
         )

@@ -13,6 +13,7 @@ from torch._compile import _disable_dynamo
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pumice import _C
+from pumice._tracing import refuse_tracing
 from pumice.sparse._streams import StreamGuard
 from pumice.sparse._window import Window
 
@@ -74,6 +75,7 @@ class Sites:
         spread: Spread | None = None,
     ) -> "Sites":
         """Waits once for a device. The cells that `spread` reaches are counted in that wait."""
+        refuse_tracing("pumice.sparse")
         shape, batch_size = _grid(spatial_shape, batch_size)
         if not isinstance(indices, Tensor):
             raise ValueError(
@@ -99,6 +101,7 @@ class Sites:
         """`keys` must ascend strictly."""
         indices = keys.new_empty((len(keys), 1 + len(spatial_shape)), dtype=torch.int32)
         sites = Sites(indices, spatial_shape, batch_size, keys)
+        refuse_tracing("pumice.sparse")
         _C.sparse_decode(sites.arguments())
         return sites
 
@@ -119,6 +122,7 @@ class Sites:
     def reached_by(self, spread: Spread) -> "Sites":
         """Waits for a device the first time."""
         if spread not in self.maps:
+            refuse_tracing("pumice.sparse")
             keys = _C.sparse_spread(self.arguments(), *spread)
             self.maps[spread] = Sites.from_keys(keys, spread.output_shape, self.batch_size)
         return cast(Sites, self.maps[spread])

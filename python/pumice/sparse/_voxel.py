@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pumice import _C
 from pumice._C import Reduction
+from pumice._tracing import refuse_tracing
 from pumice.sparse import _rows
 from pumice.sparse._sites import Sites, outside_graph
 from pumice.sparse._tensor import SparseTensor
@@ -124,6 +125,7 @@ def find_voxels(
         points.new_empty(shape, dtype=torch.int32)
         for shape in (count, count, (room, 2), (room, len(grid)))
     )
+    refuse_tracing("pumice.sparse")
     found = _C.voxelize(
         op, points.resolve_neg(), batch, origin, size, grid, earliest is not None,
         voxel_of_point, members, spans, indices,
