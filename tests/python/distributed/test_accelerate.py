@@ -1,7 +1,8 @@
 """Accelerate's own FSDP2 path: it swaps the optimizer's parameters, and saves and loads it."""
 
+import importlib
+
 import pytest
-from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
@@ -16,11 +17,15 @@ def adamw(model):
 
 
 def prepared(state_dict_type):
-    plugin = FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type=state_dict_type)
-    accelerator = Accelerator(cpu=ranks.device().type == "cpu", fsdp_plugin=plugin)
+    accelerate = importlib.import_module("accelerate")
+    plugin = accelerate.FullyShardedDataParallelPlugin(
+        fsdp_version=2, state_dict_type=state_dict_type
+    )
+    accelerator = accelerate.Accelerator(cpu=ranks.device().type == "cpu", fsdp_plugin=plugin)
     if ranks.device().type == "cpu":
         # Accelerate chooses FSDP only on an accelerator.
-        accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+        for state in (accelerator.state, accelerate.PartialState()):
+            state.distributed_type = accelerate.DistributedType.FSDP
         accelerator.state.fsdp_plugin = plugin
     model = small_model()
     return accelerator, *accelerator.prepare(model, adamw(model))
