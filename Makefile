@@ -178,7 +178,8 @@ test-install: $(HAS)/group-build
 	"$(BIN)/cmake" -S examples/cpp -B build/example -G Ninja -DCMAKE_PREFIX_PATH="$(CURDIR)/build/moved"
 	$(BUILD) build/example
 	build/example/segment_shapes build/example/checkpoint
-	build/example/segment_shapes build/example/checkpoint | grep "from step 300"
+	build/example/segment_shapes build/example/checkpoint >build/example/resumed
+	grep "from step 300" build/example/resumed
 	mkdir build/example/sample && cp examples/cpp/CMakeLists.txt build/example/sample
 	sed -n '/^```cpp/,/^```$$/{/^```/!p}' docs/cpp.md >build/example/sample/main.cpp
 	cd build/example/sample && "$(BIN)/cmake" -G Ninja -DCMAKE_PREFIX_PATH="$(CURDIR)/build/moved" . && \
