@@ -10,6 +10,7 @@ import training
 from checkpoint import Settings
 from common import warmup_and_decay
 from corpus import Corpus, python_reference
+from engines import Engine
 from pumice import fp8
 from small_gpt import SmallGPT
 
@@ -61,7 +62,7 @@ def final_loss(low_bit, seed, device):
         optimizer.param_groups[0]["lr"] = settings.lr * warmup_and_decay(step, settings.steps)
         optimizer.step()
         optimizer.zero_grad()
-    return training.validate(model, corpus, settings, device)
+    return training.validate(Engine(model, lambda *_: optimizer, settings), corpus)
 
 
 @pytest.mark.slow

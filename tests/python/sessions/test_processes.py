@@ -40,6 +40,17 @@ def trained(stages, accumulation, noisy=False, trainable=None, device=None):
     return support.snapshot(ours), seen
 
 
+@pytest.fixture
+def _one_thread():
+    """As in the ranks. torch's BatchNorm sums by thread, and the bias before it has a gradient of
+    rounding errors alone, which LAMB makes into a full step."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.usefixtures("_one_thread")
 @pytest.mark.parametrize("cuda", CARDS)
 @pytest.mark.parametrize(
     ("count", "options"),
