@@ -92,14 +92,16 @@ class Optimizer::Implementation {
   }
 
   void step(std::optional<double> loss_scale) {
-    if (loss_scale && !(*loss_scale >= std::numeric_limits<float>::min() &&
-                        *loss_scale <= std::numeric_limits<float>::max())) {
-      throw ArgumentError(recipe_.name, "loss_scale", "a positive float", number_text(*loss_scale));
+    const double scale = loss_scale.value_or(1);
+    const bool usable =
+        scale >= std::numeric_limits<float>::min() && scale <= std::numeric_limits<float>::max();
+    if (!usable) {
+      throw ArgumentError(recipe_.name, "loss_scale", "a positive float", number_text(scale));
     }
     const bool judges = max_grad_norm_ || loss_scale;
     const Step steps[] = {prepare(true, judges), prepare(false, judges)};
     reserve(std::max(steps[0].workspace_bytes(), steps[1].workspace_bytes()));
-    if (judges) judge(loss_scale.value_or(1));
+    if (judges) judge(scale);
     judged_ = judges;
     for (const Step& each : steps) each.run(workspace_.buffer(), saved_.stream.handle);
   }

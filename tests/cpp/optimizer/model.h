@@ -29,6 +29,7 @@ class Model {
       return Buffer{.data = view.data, .count = view.count(), .dtype = view.dtype};
     };
     std::vector<Trainable> all;
+    all.reserve(weights.size());
     for (std::size_t i = 0; i < weights.size(); ++i) {
       all.push_back({whole(weights[i]), whole(gradients[i]), i + 1 < weights.size()});
     }
