@@ -4,7 +4,10 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS *.cpp)
-nanobind_add_module(_C NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
+if(NOT SKBUILD)
+  set(keep_symbols NOSTRIP)  # for profilers
+endif()
+nanobind_add_module(_C NOMINSIZE NB_SUPPRESS_WARNINGS ${keep_symbols} ${binding_sources})
 target_link_libraries(_C PRIVATE pumice pumice_internal ${CMAKE_DL_LIBS})
 
 if(SKBUILD)
