@@ -97,15 +97,6 @@ PUMICE_DEVICE_INLINE std::int32_t warp_max(std::int32_t value,
 #endif
 }
 
-// NaN if any lane has one. Floats are compared as integers, which takes one instruction, not five.
-PUMICE_DEVICE_INLINE float warp_max(float value, CallSite site = CallSite::here()) {
-  constexpr std::int32_t highest = 0x7FFFFFFF;
-  const auto flip_negative = [](std::int32_t bits) { return bits < 0 ? bits ^ highest : bits; };
-  // NOLINTNEXTLINE(misc-redundant-expression)
-  const std::int32_t key = value != value ? highest : flip_negative(as_signed(to_bits(value)));
-  return from_bits(as_unsigned(flip_negative(warp_max(key, site))));
-}
-
 // `scratch` is shared memory with an element for each warp. It may be reused as soon as this
 // returns. The block must consist of whole warps.
 template <class T>

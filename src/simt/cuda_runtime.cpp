@@ -76,8 +76,7 @@ void launch_kernel(const char* name, const void* kernel, const LaunchShape& shap
                                static_cast<int>(max_shared_bytes)),
           name, "reserve shared memory");
   }
-  const dim3 grid(static_cast<unsigned>(shape.blocks), static_cast<unsigned>(shape.blocks_y),
-                  static_cast<unsigned>(shape.blocks_z));
+  const dim3 grid(static_cast<unsigned>(shape.blocks), static_cast<unsigned>(shape.blocks_y));
   check(cudaLaunchKernel(kernel, grid, dim3(static_cast<unsigned>(shape.threads)), arguments,
                          static_cast<std::size_t>(shape.shared_bytes),
                          static_cast<cudaStream_t>(stream.handle)),

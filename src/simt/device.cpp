@@ -28,8 +28,7 @@ void check_launch(const char* name, const LaunchShape& shape, std::int64_t param
                        std::to_string(value));
   };
   check("blocks", shape.blocks, 0, max_blocks);
-  check("blocks along y", shape.blocks_y, 0, max_blocks_y_or_z);
-  check("blocks along z", shape.blocks_z, 0, max_blocks_y_or_z);
+  check("blocks along y", shape.blocks_y, 0, max_blocks_y);
   check("threads in a block", shape.threads, 1, max_block_threads);
   check("bytes of shared memory", shape.shared_bytes, 0, max_shared_bytes);
   check("bytes of parameters", parameter_bytes, 0, max_parameter_bytes);

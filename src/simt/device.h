@@ -16,7 +16,7 @@ constexpr int max_block_threads = 1024;
 constexpr std::int64_t max_shared_bytes = std::int64_t{99} * 1024;
 constexpr std::int64_t max_parameter_bytes = 32764;
 constexpr std::int64_t max_blocks = 0x7FFFFFFF;
-constexpr std::int64_t max_blocks_y_or_z = 65535;
+constexpr std::int64_t max_blocks_y = 65535;
 
 // Blocks have one dimension. A grid with no blocks launches nothing.
 struct LaunchShape {
@@ -24,9 +24,8 @@ struct LaunchShape {
   int threads = warp_size;
   std::int64_t shared_bytes = 0;
   std::int64_t blocks_y = 1;
-  std::int64_t blocks_z = 1;
 
-  [[nodiscard]] bool empty() const { return blocks == 0 || blocks_y == 0 || blocks_z == 0; }
+  [[nodiscard]] bool empty() const { return blocks == 0 || blocks_y == 0; }
 };
 
 void check_launch(const char* name, const LaunchShape& shape, std::int64_t parameter_bytes);

@@ -112,16 +112,6 @@ PUMICE_DEVICE_INLINE std::int64_t atomic_add(std::int64_t* target, std::int64_t 
 #endif
 }
 
-PUMICE_DEVICE_INLINE std::uint32_t atomic_or(std::uint32_t* target, std::uint32_t bits) {
-#ifdef __CUDACC__
-  return atomicOr(target, bits);
-#else
-  const std::uint32_t old = *target;
-  *target = old | bits;
-  return old;
-#endif
-}
-
 // Writes `value` if the old value is `expected`.
 PUMICE_DEVICE_INLINE std::int64_t atomic_compare_exchange(std::int64_t* target,
                                                           std::int64_t expected,

@@ -15,7 +15,7 @@ PUMICE_DEVICE_INLINE std::int64_t thread_number() {
 inline LaunchShape one_thread_each(std::int64_t count, std::int64_t layers = 1) {
   return {.blocks = ceil_div(count, block_threads),
           .threads = block_threads,
-          .blocks_y = smaller(layers, max_blocks_y_or_z)};
+          .blocks_y = smaller(layers, max_blocks_y)};
 }
 
 PUMICE_DEVICE_INLINE bool is_below(std::int64_t value, std::int64_t limit) {

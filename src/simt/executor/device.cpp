@@ -82,12 +82,11 @@ void run_grid(const char* name, const LaunchShape& shape, Stream stream, void (*
   const std::scoped_lock lock(one_launch_at_a_time);
   const bool backwards = runs_backwards(name);
   blockDim = index3(shape.threads, 1, 1);
-  gridDim = index3(shape.blocks, shape.blocks_y, shape.blocks_z);
-  const std::int64_t plane = shape.blocks * shape.blocks_y;
-  const std::int64_t count = plane * shape.blocks_z;
+  gridDim = index3(shape.blocks, shape.blocks_y, 1);
+  const std::int64_t count = shape.blocks * shape.blocks_y;
   for (std::int64_t turn = 0; turn < count; ++turn) {
     const std::int64_t block = backwards ? count - 1 - turn : turn;
-    blockIdx = index3(block % shape.blocks, block % plane / shape.blocks, block / plane);
+    blockIdx = index3(block % shape.blocks, block / shape.blocks, 0);
     poison_shared_memory(shape.shared_bytes);
     std::string fault = run_block(body, context, backwards);
     if (shared_memory_was_overrun()) fault = "shared memory overrun";

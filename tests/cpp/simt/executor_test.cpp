@@ -201,7 +201,6 @@ TEST(Launch, RefusesWhatACardWould) {
   EXPECT_TRUE(mentions(fault_of(count, {.blocks = max_blocks + 1}), "has 2147483648"));
   EXPECT_TRUE(mentions(fault_of(count, {.blocks = -1}), "blocks"));
   EXPECT_TRUE(mentions(fault_of(count, {.blocks_y = 65536}), "along y"));
-  EXPECT_TRUE(mentions(fault_of(count, {.blocks_z = 65536}), "along z"));
   EXPECT_TRUE(mentions(fault_of(count, {.threads = 1025}), "threads"));
   EXPECT_TRUE(mentions(fault_of(count, {.threads = 0}), "threads"));
   EXPECT_TRUE(mentions(fault_of(count, {.shared_bytes = max_shared_bytes + 1}), "shared memory"));

@@ -15,7 +15,6 @@ __global__ void collectives(const float* input, test::CollectiveResults* output)
   results.shuffled = shuffle(x, (3 * lane_index()) + 1);
   results.shuffled_xor = shuffle_xor(x, 5);
   results.warp_sum = warp_sum(x);
-  results.warp_max = warp_max(x);
   results.block_sum = block_sum(x, scratch);
   results.second_block_sum = block_sum(-x, scratch);
   results.double_sum = warp_sum(static_cast<double>(x));
@@ -80,16 +79,15 @@ __global__ void counting(const std::uint32_t* input, test::CountingResults* outp
 __global__ void wide_atomics(const std::uint32_t* input, test::WideAtomicResults* output) {
   const std::uint32_t word = input[(blockIdx.x * blockDim.x) + threadIdx.x];
   atomic_add(&output->sum, word);
-  atomic_or(&output->bits, 1U << (word % 20));
   if (atomic_compare_exchange(&output->claimed, 0, std::int64_t{1} << 40) == 0) {
     atomic_add(&output->claims, 1);
   }
 }
 
 __global__ void grid(const std::uint32_t* input, std::uint32_t* output) {
-  const unsigned block = (((blockIdx.z * gridDim.y) + blockIdx.y) * gridDim.x) + blockIdx.x;
+  const unsigned block = (blockIdx.y * gridDim.x) + blockIdx.x;
   const unsigned thread = (block * blockDim.x) + threadIdx.x;
-  if (gridDim.z == 4) output[thread] = input[thread];
+  if (gridDim.y == 3) output[thread] = input[thread];
 }
 
 struct LargeParameter {
@@ -168,8 +166,7 @@ Words probe_wide_atomics(const Words& words) {
 }
 
 Words probe_grid(const Words& words) {
-  return run_probe(grid, {.blocks = 2, .threads = 5, .blocks_y = 3, .blocks_z = 4}, words,
-                   words.size());
+  return run_probe(grid, {.blocks = 8, .threads = 5, .blocks_y = 3}, words, words.size());
 }
 
 Words probe_limits(const Words& words) {

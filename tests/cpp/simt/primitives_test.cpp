@@ -47,7 +47,6 @@ TEST_P(Primitives, CollectivesGiveEveryLaneTheButterflysBits) {
     EXPECT_EQ(got.shuffled_xor, warp[lane ^ 5]);
     EXPECT_EQ(got.warp_sum, butterfly_sum<float>(warp, lane));
     EXPECT_EQ(got.double_sum, butterfly_sum<double>(warp, lane));
-    EXPECT_EQ(got.warp_max, *std::ranges::max_element(warp));
     EXPECT_EQ(got.integer_max,
               *std::ranges::max_element(std::span(integers).subspan(thread - lane, warp_size)));
     EXPECT_EQ(got.block_sum, butterfly_sum<float>(warp_sums, lane));
@@ -55,21 +54,6 @@ TEST_P(Primitives, CollectivesGiveEveryLaneTheButterflysBits) {
     EXPECT_EQ(got.ballot, ballot);
     EXPECT_EQ(got.any, thread / warp_size == 1 ? 1U : 0U);
     EXPECT_EQ(got.neighbour, words[thread ^ 1]);
-  }
-}
-
-TEST_P(Primitives, WarpMaxOrdersNegativesAndKeepsNaN) {
-  std::vector<float> floats(collective_threads);
-  std::iota(floats.begin(), floats.end(), -200.0F);
-  floats[3] = -INFINITY;
-  floats[40] = -NAN;
-  floats[70] = INFINITY;
-  const auto results =
-      view_as<CollectiveResults>(simt::probe_collectives(packed_as(DType::float32, floats)));
-  for (int lane = 0; lane < warp_size; ++lane) {
-    EXPECT_EQ(results[lane].warp_max, -169.0F);
-    EXPECT_TRUE(std::isnan(results[32 + lane].warp_max));
-    EXPECT_EQ(results[64 + lane].warp_max, INFINITY);
   }
 }
 
@@ -121,7 +105,6 @@ TEST_P(Primitives, WideAtomicsCombineAllBlocks) {
   EXPECT_EQ(results.sum, std::accumulate(words.begin(), words.end(), std::int64_t{0}));
   EXPECT_EQ(results.claimed, std::int64_t{1} << 40);
   EXPECT_EQ(results.claims, 1);
-  EXPECT_EQ(results.bits, (1U << 20) - 1);
 }
 
 TEST_P(Primitives, BitsAreCountedLanesMatchedAndPrefixesSummed) {
@@ -142,7 +125,7 @@ TEST_P(Primitives, BitsAreCountedLanesMatchedAndPrefixesSummed) {
   EXPECT_EQ(results[0].total, sum);
 }
 
-TEST_P(Primitives, EveryThreadOfAThreeDimensionalGridRuns) {
+TEST_P(Primitives, EveryThreadOfATwoDimensionalGridRuns) {
   EXPECT_EQ(simt::probe_grid(random_words(120)), random_words(120));
 }
 

@@ -21,10 +21,11 @@ std::vector<float> small_integers(int count);
 Words packed_as(DType dtype, const std::vector<float>& values);
 
 struct CollectiveResults {
-  float shuffled, shuffled_xor, warp_sum, warp_max, block_sum, second_block_sum;
   double double_sum;
+  float shuffled, shuffled_xor, warp_sum, block_sum, second_block_sum;
   std::int32_t integer_max;
   std::uint32_t ballot, any, neighbour;
+  std::uint32_t unused;  // in place of padding, since all bits are compared
 };
 constexpr int collective_threads = 96;
 
@@ -37,7 +38,6 @@ struct CountingResults {
 // Over all input words, but for the first field, which only fill_bytes_async writes.
 struct WideAtomicResults {
   std::int64_t filled, sum, claimed, claims;
-  std::uint32_t bits, unused;
 };
 
 struct ArithmeticResults {
@@ -76,7 +76,7 @@ PUMICE_DECLARE_KERNEL(test::Words probe_arithmetic(const test::Words& floats))
 PUMICE_DECLARE_KERNEL(test::Words probe_packs(const test::Words& words))
 // The maximum of the inputs as int32, the sum of their lowest bytes, and a word left zero.
 PUMICE_DECLARE_KERNEL(test::Words probe_atomics(const test::Words& words))
-// Each thread of a 2 x 3 x 4 grid of 5 threads copies the input that its indices name.
+// Each thread of an 8 x 3 grid of 5 threads copies the input that its indices name.
 PUMICE_DECLARE_KERNEL(test::Words probe_grid(const test::Words& words))
 // Reverses parameter_words, passed by value, through the end of the largest shared memory.
 PUMICE_DECLARE_KERNEL(test::Words probe_limits(const test::Words& words))
