@@ -36,9 +36,9 @@ struct Shared {
 template <int pack>
 struct Tile {
   static constexpr int held = held_with(pack);
-  Fragment<pack> grad;  // grad_output, and after `weigh` its product with the weight
-  Fragment<pack> normal;
-  Fragment<pack> weight;
+  RowFragment<pack> grad;  // grad_output, and after `weigh` its product with the weight
+  RowFragment<pack> normal;
+  RowFragment<pack> weight;
 
   PUMICE_DEVICE_INLINE void read(const norm::Backward& problem, std::int64_t row,
                                  std::int64_t first_column, Statistics statistics,
@@ -64,8 +64,8 @@ struct Tile {
     }
   }
 
-  PUMICE_DEVICE_INLINE void accumulate(Fragment<pack>& grad_weight,
-                                       Fragment<pack>& grad_bias) const {
+  PUMICE_DEVICE_INLINE void accumulate(RowFragment<pack>& grad_weight,
+                                       RowFragment<pack>& grad_bias) const {
     PUMICE_UNROLL
     for (int i = 0; i < held; ++i) {
       grad_weight[i] = fma(grad[i], normal[i], grad_weight[i]);
@@ -100,8 +100,8 @@ struct Tile {
 
 // Adds up what the block's teams hold for the same columns, and stores it at `partials + at`.
 template <int pack>
-PUMICE_DEVICE_INLINE void store_part(const Fragment<pack>& sums, float* partials, std::int64_t at,
-                                     const Team& team, Columns<pack> columns) {
+PUMICE_DEVICE_INLINE void store_part(const RowFragment<pack>& sums, float* partials,
+                                     std::int64_t at, const Team& team, Columns<pack> columns) {
   if (partials == nullptr) return;
   if (team.count() == 1) {
     sums.store({partials}, at, columns);
@@ -110,7 +110,7 @@ PUMICE_DEVICE_INLINE void store_part(const Fragment<pack>& sums, float* partials
   float* staged = shared_memory<Shared>()->columns;
   block_barrier();
   PUMICE_UNROLL
-  for (int i = 0; i < Fragment<pack>::held; ++i) {
+  for (int i = 0; i < RowFragment<pack>::held; ++i) {
     if (columns.has(i)) staged[(team.index() * columns.width) + columns.of(i)] = sums[i];
   }
   block_barrier();
@@ -129,8 +129,8 @@ struct Worker {
   int own;  // its block's tile
   Team team;
   Exchange exchange;
-  Fragment<pack> grad_weight{};
-  Fragment<pack> grad_bias{};
+  RowFragment<pack> grad_weight{};
+  RowFragment<pack> grad_bias{};
 
   [[nodiscard]] PUMICE_DEVICE_INLINE int tile_width() const {
     return plan.members * held_with(pack);

@@ -9,18 +9,18 @@ namespace {
 
 // Reads the input, or with a residual forms and stores the sum.
 template <int pack>
-PUMICE_DEVICE_INLINE void read_tile(Fragment<pack>& x, const norm::Forward& problem,
+PUMICE_DEVICE_INLINE void read_tile(RowFragment<pack>& x, const norm::Forward& problem,
                                     std::int64_t tile, Columns<pack> columns) {
   x.request(problem.input, tile, columns);
   if (problem.residual.data == nullptr) {
     x.decode(problem.input.dtype);
     return;
   }
-  Fragment<pack> residual;
+  RowFragment<pack> residual;
   residual.load(problem.residual, tile, columns, 0);
   x.decode(problem.input.dtype);
   PUMICE_UNROLL
-  for (int i = 0; i < Fragment<pack>::held; ++i) x[i] += residual[i];
+  for (int i = 0; i < RowFragment<pack>::held; ++i) x[i] += residual[i];
   x.store(problem.sum, tile, columns);
   x.round(problem.sum.dtype);
 }
@@ -33,11 +33,11 @@ PUMICE_DEVICE_INLINE void prefetch_tile(const norm::Forward& problem, std::int64
 }
 
 template <int pack>
-PUMICE_DEVICE_INLINE Sums<float> sum_around(const Fragment<pack>& x, float shift,
+PUMICE_DEVICE_INLINE Sums<float> sum_around(const RowFragment<pack>& x, float shift,
                                             Columns<pack> columns) {
   Sums<float> sums{};
   PUMICE_UNROLL
-  for (int i = 0; i < Fragment<pack>::held; ++i) {
+  for (int i = 0; i < RowFragment<pack>::held; ++i) {
     if (columns.has(i)) sums.add(x[i] - shift, x[i] - shift);
   }
   return sums;
@@ -57,21 +57,21 @@ PUMICE_DEVICE_INLINE Statistics measure_row(const norm::Forward& problem, std::i
 
 // Scales and shifts in two steps: holding weight and bias at once would spill registers.
 template <int pack>
-PUMICE_DEVICE_INLINE void write_tile(Fragment<pack>& x, const norm::Forward& problem,
+PUMICE_DEVICE_INLINE void write_tile(RowFragment<pack>& x, const norm::Forward& problem,
                                      std::int64_t row, std::int64_t first_column,
                                      Statistics statistics, Columns<pack> columns) {
-  Fragment<pack> parameter;
+  RowFragment<pack> parameter;
   parameter.load(problem.weight, first_column, columns, 1);
   PUMICE_UNROLL
-  for (int i = 0; i < Fragment<pack>::held; ++i) x[i] = normalized(x[i], statistics);
+  for (int i = 0; i < RowFragment<pack>::held; ++i) x[i] = normalized(x[i], statistics);
   if (problem.round_each_step) x.round(problem.output.dtype);
   PUMICE_UNROLL
-  for (int i = 0; i < Fragment<pack>::held; ++i) x[i] *= parameter[i];
+  for (int i = 0; i < RowFragment<pack>::held; ++i) x[i] *= parameter[i];
   if (problem.round_each_step) x.round(problem.output.dtype);
   if (problem.bias.data != nullptr) {
     parameter.load(problem.bias, first_column, columns, 0);
     PUMICE_UNROLL
-    for (int i = 0; i < Fragment<pack>::held; ++i) x[i] += parameter[i];
+    for (int i = 0; i < RowFragment<pack>::held; ++i) x[i] += parameter[i];
   }
   x.store(problem.output, (row * problem.width) + first_column, columns);
 }
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(max_block_threads)
     const std::int64_t row = active ? first + team.index() : first;
     const Columns<pack> columns{team.member(), members, active ? width : 0};
     if (row + step < problem.rows) prefetch_tile(problem, (row + step) * width, columns);
-    Fragment<pack> x;
+    RowFragment<pack> x;
     read_tile(x, problem, row * width, columns);
     const Statistics statistics =
         measure_row(problem, row, active && columns.member == 0,
@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(max_block_threads)
 
   for (std::int64_t row = blockIdx.x; row < problem.rows; row += gridDim.x) {
     const std::int64_t start = row * problem.width;
-    Fragment<pack> x;
+    RowFragment<pack> x;
     bool fresh = true;
     const Statistics statistics = measure_row(problem, row, threadIdx.x == 0, [&](float shift) {
       Sums<float> sums{};

@@ -51,7 +51,7 @@ PUMICE_DEVICE_INLINE std::uint32_t encode_pair(float low, float high) {
 }
 
 template <int pack>
-class Fragment {
+class RowFragment {
  public:
   static constexpr int held = held_with(pack);
 
