@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "core/buffers.h"
 #include "core/portable.h"
 #include "families.h"
 #include "torch_interop.h"
@@ -21,14 +22,12 @@ std::optional<TensorView> optional_view(nb::handle tensor, const char* op, const
 
 // One tensor holds each row's mean, for LayerNorm, and then each row's rstd.
 template <class Arguments>
-void split_statistics(Arguments& arguments, Buffer statistics) {
-  if (arguments.kind == NormKind::layer && statistics.present()) {
-    statistics.count /= 2;
-    arguments.mean = statistics;
-    statistics.data =
-        static_cast<char*>(statistics.data) + (statistics.count * size_of(statistics.dtype));
-  }
+void split_statistics(Arguments& arguments, const Buffer& statistics) {
   arguments.rstd = statistics;
+  if (arguments.kind != NormKind::layer || !statistics.present()) return;
+  const std::int64_t rows = statistics.count / 2;
+  arguments.mean = part_of(statistics, 0, rows);
+  arguments.rstd = part_of(statistics, rows, rows);
 }
 
 // On CUDA the workspace is a tensor made by `like`, so that torch's allocator ties it to the

@@ -4,7 +4,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "core/huge_pages.h"
+#include "core/buffers.h"
 #include "families.h"
 #include "simt/executor/executor.h"
 #include "torch_interop.h"
@@ -28,10 +28,7 @@ void bind_runtime(nb::module_& module) {
   module.def("set_simt_order", &simt::executor::set_order);
 #endif
   module.def("advise_huge_pages", [](nb::handle tensor) {
-    const Buffer buffer = buffer_of(tensor, "advise_huge_pages", "tensor");
-    if (buffer.device.kind == Device::Kind::cpu) {
-      advise_huge_pages(buffer.data, buffer.count * size_of(buffer.dtype));
-    }
+    prepare_output(buffer_of(tensor, "advise_huge_pages", "tensor"));
   });
 }
 

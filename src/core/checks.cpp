@@ -3,6 +3,7 @@
 #include <array>
 #include <charconv>
 
+#include "core/buffers.h"
 #include "core/strides.h"
 #include "pumice/error.h"
 
@@ -44,7 +45,7 @@ void check_distinct_elements(std::string_view op, std::string_view argument,
 void check_workspace(std::string_view op, const Buffer& workspace, std::int64_t bytes,
                      Device device) {
   if (bytes == 0) return;
-  const std::int64_t given = workspace.present() ? workspace.count * size_of(workspace.dtype) : 0;
+  const std::int64_t given = workspace.present() ? bytes_of(workspace) : 0;
   if (given < bytes) {
     throw ArgumentError(op, "workspace", "at least " + std::to_string(bytes) + " bytes",
                         std::to_string(given));

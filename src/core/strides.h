@@ -41,6 +41,10 @@ bool may_overlap_itself(const TensorView& view);
 struct ByteRange {
   std::uintptr_t begin = 0;
   std::uintptr_t end = 0;
+
+  [[nodiscard]] bool overlaps(ByteRange other) const {
+    return begin < other.end && other.begin < end;
+  }
 };
 ByteRange byte_range(const TensorView& view);
 

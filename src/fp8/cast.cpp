@@ -1,8 +1,8 @@
 #include <initializer_list>
 #include <utility>
 
+#include "core/buffers.h"
 #include "core/checks.h"
-#include "core/huge_pages.h"
 #include "fp8/jobs.h"
 #include "pumice/error.h"
 
@@ -39,8 +39,7 @@ EncodedMatrix matrix_of(const TensorView& values, Encoding encoding, bool rows_m
 
 struct Region {
   Region(Name argument, const TensorView& view) : name(argument), range(byte_range(view)) {}
-  Region(Name argument, const Buffer& buffer)
-      : Region(argument, TensorView::contiguous(buffer.data, buffer.dtype, {buffer.count})) {}
+  Region(Name argument, const Buffer& buffer) : name(argument), range(byte_range(buffer)) {}
 
   Name name;
   ByteRange range;
@@ -51,8 +50,7 @@ void check_apart(Name op, std::initializer_list<Region> outputs,
   for (const Region& output : outputs) {
     for (const auto& others : {outputs, inputs}) {
       for (const Region& other : others) {
-        if (&other != &output && other.range.begin < output.range.end &&
-            output.range.begin < other.range.end) {
+        if (&other != &output && other.range.overlaps(output.range)) {
           throw ArgumentError(op, output.name, "in memory of its own",
                               "an overlap with " + std::string(other.name));
         }
@@ -94,12 +92,6 @@ void follow_memory_order(CastJob& job, const TensorView& values) {
 void check_history(Name op, const Buffer& history, Device device) {
   if (history.count == 0) throw ArgumentError(op, "history", "not empty", "0 elements");
   check_buffer(op, "history", history, DType::float32, history.count, device);
-}
-
-void prepare_output(const Buffer& output) {
-  if (output.device.kind == Device::Kind::cpu) {
-    advise_huge_pages(output.data, output.count * size_of(output.dtype));
-  }
 }
 
 Backend checked_backend(Name op, Device device, Stream stream) {

@@ -6,6 +6,7 @@
 #include <limits>
 #include <string>
 
+#include "core/buffers.h"
 #include "core/checks.h"
 #include "core/strides.h"
 #include "pumice/error.h"
@@ -80,19 +81,16 @@ class Checker {
              bool may_be_in_place) {
     if (count == 0 && !buffer.present()) return;
     check_buffer(op_, name, buffer, dtype, count, leader_.device);
-    const auto begin = reinterpret_cast<std::uintptr_t>(buffer.data);
-    remember({name, {begin, begin + (count * size_of(dtype))}, written, may_be_in_place});
+    remember({name, byte_range(buffer), written, may_be_in_place});
   }
 
   void remember(const Extent& extent) {
     for (std::size_t i = 0; i < count_; ++i) {
       const Extent& other = extents_.at(i);
-      const bool overlap = std::max(extent.bytes.begin, other.bytes.begin) <
-                           std::min(extent.bytes.end, other.bytes.end);
       const bool in_place =
           extent.may_be_in_place && other.may_be_in_place && extent.written != other.written &&
           extent.bytes.begin == other.bytes.begin && extent.bytes.end == other.bytes.end;
-      if (overlap && (extent.written || other.written) && !in_place) {
+      if (extent.bytes.overlaps(other.bytes) && (extent.written || other.written) && !in_place) {
         throw ArgumentError(op_, extent.name, std::string("apart from ") + other.name,
                             "overlapping memory");
       }

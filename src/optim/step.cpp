@@ -163,8 +163,7 @@ std::int64_t Step::workspace_bytes() const {
 bool Step::weights_share_memory() const {
   std::vector<ByteRange> ranges = weight_ranges_;
   std::ranges::sort(ranges, {}, &ByteRange::begin);
-  const auto overlap = [](ByteRange low, ByteRange high) { return high.begin < low.end; };
-  return std::ranges::adjacent_find(ranges, overlap) != ranges.end();
+  return std::ranges::adjacent_find(ranges, &ByteRange::overlaps) != ranges.end();
 }
 
 // Aliased weights would race, so they are stepped in turn, as torch steps them.

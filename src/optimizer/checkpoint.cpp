@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstring>
 
+#include "core/buffers.h"
 #include "optimizer/checksum.h"
 #include "optimizer/files.h"
 #include "optimizer/storage.h"

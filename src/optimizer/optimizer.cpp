@@ -5,6 +5,7 @@
 #include <numeric>
 #include <vector>
 
+#include "core/buffers.h"
 #include "core/checks.h"
 #include "optim/clip.h"
 #include "optim/gradients.h"
@@ -40,8 +41,8 @@ void check_no_overlap(std::string_view op, std::span<const Trainable> trainables
   std::vector<std::pair<ByteRange, bool>> ranges;
   for (const Trainable& each : trainables) {
     if (each.weight.count == 0) continue;
-    ranges.emplace_back(byte_range(view_of(each.weight)), true);
-    ranges.emplace_back(byte_range(view_of(each.gradient)), false);
+    ranges.emplace_back(byte_range(each.weight), true);
+    ranges.emplace_back(byte_range(each.gradient), false);
   }
   std::ranges::sort(ranges, {}, [](const auto& each) { return each.first.begin; });
   decltype(ByteRange::end) end_of_any{};

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <new>
 
+#include "core/buffers.h"
 #include "core/huge_pages.h"
 #include "simt/device.h"
 
@@ -29,13 +30,6 @@ Storage::Storage(std::int64_t count, DType dtype, Stream stream)
     std::memset(memory_.get(), 0, bytes);
   }
   buffer_.data = memory_.get();
-}
-
-Buffer part_of(const Buffer& buffer, std::int64_t first, std::int64_t count) {
-  return {.data = static_cast<char*>(buffer.data) + (first * size_of(buffer.dtype)),
-          .count = count,
-          .dtype = buffer.dtype,
-          .device = buffer.device};
 }
 
 void read_buffer(const Buffer& from, void* host, Stream stream) {

@@ -9,8 +9,6 @@
 
 namespace pumice::optim {
 
-inline std::int64_t bytes_of(const Buffer& buffer) { return buffer.count * size_of(buffer.dtype); }
-
 // Starts as zeros, for the work queued on `stream`.
 class Storage {
  public:
@@ -23,9 +21,6 @@ class Storage {
   std::unique_ptr<void, std::function<void(void*)>> memory_;
   Buffer buffer_;
 };
-
-// `count` elements from `first` on.
-Buffer part_of(const Buffer& buffer, std::int64_t first, std::int64_t count);
 
 // Both wait for the stream.
 void read_buffer(const Buffer& from, void* host, Stream stream);

@@ -17,7 +17,7 @@ std::int64_t reserve(std::int64_t& workspace_bytes, std::int64_t bytes) {
 }
 
 template <class T = void>
-T* part_of(const Buffer& workspace, std::int64_t offset) {
+T* address_in(const Buffer& workspace, std::int64_t offset) {
   return reinterpret_cast<T*>(static_cast<char*>(workspace.data) + offset);
 }
 
@@ -76,7 +76,7 @@ PaddedRows::PaddedRows(const TensorView& features, const DeviceShape& shape, Gro
 }
 
 void* PaddedRows::data(const Buffer& workspace) const {
-  return copied_ ? part_of(workspace, offset_) : original_;
+  return copied_ ? address_in(workspace, offset_) : original_;
 }
 
 const void* PaddedRows::read(const Buffer& workspace, Stream stream) const {
@@ -113,7 +113,7 @@ void DeviceConv::run(std::span<const ConvTable> tables, const StridedWeight& wei
                      const Buffer& workspace, Stream stream) const {
   if (output_.elements() == 0) return;
   const Backend backend = backend_for(stream.device);
-  void* packed = part_of(workspace, packed_offset_);
+  void* packed = address_in(workspace, packed_offset_);
   PUMICE_DEVICE_KERNEL(backend, pack_device_weight)(shape_, weight, packed, stream);
   void* output = output_.data(workspace);
   const bool rounds = shape_.dtype != DType::float32;
@@ -123,7 +123,7 @@ void DeviceConv::run(std::span<const ConvTable> tables, const StridedWeight& wei
       .input_rows = input_rows_,
       .packed_weight = packed,
       .bias = bias_,
-      .sums = rounds ? part_of<float>(workspace, sums_offset_) : static_cast<float*>(output)};
+      .sums = rounds ? address_in<float>(workspace, sums_offset_) : static_cast<float*>(output)};
   const auto pass = [&](const auto kernel, const ConvTable& table, bool is_last) {
     job.table = table;
     job.output = is_last ? output : nullptr;
@@ -165,7 +165,7 @@ void DeviceGradient::run(std::span<const ConvTable> tables, const StridedWeight&
                         .input = input_.read(workspace, stream),
                         .input_rows = input_rows_,
                         .grad_output = grad_output_.read(workspace, stream),
-                        .partials = part_of<float>(workspace, partials_offset_),
+                        .partials = address_in<float>(workspace, partials_offset_),
                         .copies = copies_};
   for (const ConvTable& table : tables) {
     job.table = table;

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstring>
 
+#include "core/buffers.h"
 #include "core/checks.h"
 #include "core/huge_pages.h"
 #include "pumice/error.h"
@@ -204,7 +205,7 @@ void gather_from_dense(std::string_view op, const TensorView& dense, const Buffe
                      .channels = dense.sizes[dense.rank - 1],
                      .channel_stride = dense.strides[dense.rank - 1],
                      .key_stride = 1};
-  advise_huge_pages(features.data, features.count * size_of(features.dtype));
+  prepare_output(features);
   parallel_ranges(features.count / job.channels, [&](std::int64_t begin, std::int64_t end) {
     exchange_for<false>(dense.dtype)(job, rows, begin, end);
   });

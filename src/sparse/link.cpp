@@ -3,8 +3,8 @@
 // table's probes, that reads memory in order at any size. CUDA has the hash table.
 #include <algorithm>
 
+#include "core/buffers.h"
 #include "core/checks.h"
-#include "core/huge_pages.h"
 #include "pumice/error.h"
 #include "pumice/sparse.h"
 #include "sparse/calls.h"
@@ -149,7 +149,7 @@ void sparse_link(const SparseSites& coarse, const SparseSites& fine, const Spars
     return;
   }
 
-  advise_huge_pages(neighbours.data, neighbours.count * size_of(DType::int32));
+  prepare_output(neighbours);
   const Linker linker{.coarse = coarse,
                       .fine = fine,
                       .window = window,

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "core/buffers.h"
 #include "core/checks.h"
 #include "core/huge_pages.h"
 #include "sparse/ranges.h"
@@ -91,7 +92,7 @@ void pool_rows(std::string_view op, const PoolRows& arguments, const SparseCall&
   job.rule = rules[static_cast<int>(reduction)];
   if (record.present()) {
     job.record = checked_record(op, record, reduction, job.lists.count, job.channels, input.device);
-    if (!target.is_device()) advise_huge_pages(record.data, record.count * size_of(record.dtype));
+    prepare_output(record);
   }
   run(target, job, call.scratch);
 }

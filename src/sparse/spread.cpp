@@ -8,6 +8,7 @@
 
 #include "core/checks.h"
 #include "pumice/sparse.h"
+#include "sparse/coordinates.h"
 #include "sparse/map_checks.h"
 #include "sparse/radix_sort.h"
 #include "sparse/ranges.h"
@@ -46,8 +47,7 @@ Reach reach_of(const SparseSpread& spread, int axis, std::int64_t from) {
 // Returns how many cells the row reaches, and lists their keys.
 std::int64_t list_cells(const SparseSpread& spread, std::int64_t row, std::int64_t* keys) {
   const int dimensions = spread.input.dimensions;
-  const auto* cell =
-      static_cast<std::int32_t*>(spread.input.indices.data) + (row * (1 + dimensions));
+  const std::int32_t* cell = cell_of(spread.input, row);
   std::int64_t count = 1;
   keys[0] = cell[0];
   for (int d = 0; d < dimensions; ++d) {

@@ -1,8 +1,8 @@
 // Tables made from tables: the reverse, and the order of the implicit GEMM.
 #include <algorithm>
 
+#include "core/buffers.h"
 #include "core/checks.h"
-#include "core/huge_pages.h"
 #include "pumice/error.h"
 #include "pumice/sparse.h"
 #include "sparse/map_checks.h"
@@ -35,7 +35,7 @@ void sparse_reverse(const SparseTable& table, const Buffer& neighbours, Stream s
   const auto* order = static_cast<const std::int32_t*>(table.order.data);
   auto* to = static_cast<std::int32_t*>(neighbours.data);
 
-  advise_huge_pages(to, neighbours.count * size_of(DType::int32));
+  prepare_output(neighbours);
   parallel_tasks(table.taps, [&](std::int64_t tap) {
     std::int32_t* reverse = to + (tap * rows);
     std::fill_n(reverse, rows, -1);
@@ -95,7 +95,7 @@ void sparse_sort_by_mask(const SparseMaskSort& arguments, const Buffer& workspac
       {.keys = keys + columns, .rows = reinterpret_cast<std::int32_t*>(keys + (2 * columns))},
       columns, (ceil_div(columns, segment_length) << bits) - 1);
 
-  advise_huge_pages(to, table.neighbours.count * size_of(DType::int32));
+  prepare_output(arguments.sorted.neighbours);
   parallel_ranges(columns, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t first = 0; first < table.neighbours.count; first += columns) {
       for (std::int64_t i = begin; i < end; ++i) to[first + i] = from[first + order[i]];
