@@ -15,6 +15,10 @@ void check_floating(std::string_view op, std::string_view argument, DType dtype)
   }
 }
 
+void check_dtype(std::string_view op, std::string_view argument, DType dtype, DType expected) {
+  if (dtype != expected) throw ArgumentError(op, argument, to_string(expected), to_string(dtype));
+}
+
 void check_device(std::string_view op, std::string_view argument, Device device, Device expected) {
   if (device != expected) {
     throw ArgumentError(op, argument, "on " + to_string(expected), to_string(device));
@@ -24,14 +28,18 @@ void check_device(std::string_view op, std::string_view argument, Device device,
 void check_buffer(std::string_view op, std::string_view argument, const Buffer& buffer, DType dtype,
                   std::int64_t count, Device device) {
   if (count > 0 && !buffer.present()) throw ArgumentError(op, argument, "present", "nothing");
-  if (buffer.dtype != dtype) {
-    throw ArgumentError(op, argument, to_string(dtype), to_string(buffer.dtype));
-  }
+  check_dtype(op, argument, buffer.dtype, dtype);
   if (buffer.count != count) {
     throw ArgumentError(op, argument, std::to_string(count) + " elements",
                         std::to_string(buffer.count));
   }
   check_device(op, argument, buffer.device, device);
+}
+
+void check_floating_buffer(std::string_view op, std::string_view argument, const Buffer& buffer,
+                           std::int64_t count, Device device) {
+  check_floating(op, argument, buffer.dtype);
+  check_buffer(op, argument, buffer, buffer.dtype, count, device);
 }
 
 void check_distinct_elements(std::string_view op, std::string_view argument,

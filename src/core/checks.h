@@ -10,10 +10,16 @@ namespace pumice {
 // float32, bfloat16 or float16.
 void check_floating(std::string_view op, std::string_view argument, DType dtype);
 
+void check_dtype(std::string_view op, std::string_view argument, DType dtype, DType expected);
+
 void check_device(std::string_view op, std::string_view argument, Device device, Device expected);
 
 void check_buffer(std::string_view op, std::string_view argument, const Buffer& buffer, DType dtype,
                   std::int64_t count, Device device);
+
+// Of any dtype that check_floating accepts.
+void check_floating_buffer(std::string_view op, std::string_view argument, const Buffer& buffer,
+                           std::int64_t count, Device device);
 
 // For a tensor that is written in place.
 void check_distinct_elements(std::string_view op, std::string_view argument,

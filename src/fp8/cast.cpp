@@ -21,10 +21,7 @@ Encoding checked_encoding(Name op, const TensorView& values, std::optional<Scale
     if (values.dtype == DType::float32) return Encoding::float32;
     return values.dtype == DType::bfloat16 ? Encoding::bfloat16 : Encoding::float16;
   }
-  if (values.dtype != payload_dtype(*format)) {
-    throw ArgumentError(op, "the input's payload", to_string(payload_dtype(*format)),
-                        to_string(values.dtype));
-  }
+  check_dtype(op, "the input's payload", values.dtype, payload_dtype(*format));
   return encoding_of(*format);
 }
 
@@ -122,10 +119,7 @@ void scaled_cast(const ScaledCast& arguments, Stream stream) {
   if (transposed.present()) {
     check_buffer(op, "transposed", transposed, payload_dtype(format), count, device);
   }
-  if (rounded.present()) {
-    check_floating(op, "rounded", rounded.dtype);
-    check_buffer(op, "rounded", rounded, rounded.dtype, count, device);
-  }
+  if (rounded.present()) check_floating_buffer(op, "rounded", rounded, count, device);
   if (history.present()) {
     check_history(op, history, device);
     if (per_row || amax_is_given) {
@@ -178,8 +172,7 @@ void scaled_sum(const ScaledSum& arguments, Stream stream) {
   }
   job.first = matrix_of(term, checked_encoding(op, term, format), scales.count != job.terms);
   check_buffer(op, "scales", scales, DType::float32, job.terms * job.first.rows, term.device);
-  check_floating(op, "output", output.dtype);
-  check_buffer(op, "output", output, output.dtype, term.count(), term.device);
+  check_floating_buffer(op, "output", output, term.count(), term.device);
   check_apart(op, {{"output", output}}, {{"payloads", payloads}, {"scales", scales}});
   const Backend backend = checked_backend(op, term.device, stream);
   if (output.count == 0) return;

@@ -36,7 +36,7 @@ class Checker {
   }
 
   void dtype(const char* name, DType given, DType expected) const {
-    if (given != expected) throw ArgumentError(op_, name, to_string(expected), to_string(given));
+    check_dtype(op_, name, given, expected);
   }
 
   void view(const char* name, const TensorView& view) {

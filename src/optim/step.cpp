@@ -115,9 +115,7 @@ MomentEntry Step::add_moment(const Moment& moment, std::int64_t count) {
 }
 
 void Step::add_weight_scale(const Parameter& parameter, ParameterEntry& entry) {
-  if (parameter.weight.dtype != DType::float16) {
-    throw ArgumentError(op_, "a scaled parameter", "float16", to_string(parameter.weight.dtype));
-  }
+  check_dtype(op_, "a scaled parameter", parameter.weight.dtype, DType::float16);
   check_buffer(op_, "a parameter's scale", parameter.weight_scale, DType::float32, 1, device_);
   check_buffer(op_, "a parameter's amax", parameter.weight_amax, DType::float32, 1, device_);
   if (entry.count == 0) return;

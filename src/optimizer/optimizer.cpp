@@ -64,8 +64,7 @@ void check_trainables(std::string_view op, std::span<const Trainable> trainables
     const auto check = [&](const char* role, const Buffer& buffer) {
       const std::string name = role + std::to_string(index);
       if (count < 0) throw ArgumentError(op, name + "'s count", "0 or more", std::to_string(count));
-      check_floating(op, name, buffer.dtype);
-      check_buffer(op, name, buffer, buffer.dtype, count, device);
+      check_floating_buffer(op, name, buffer, count, device);
     };
     check("weight ", trainables[index].weight);
     check("gradient ", trainables[index].gradient);
