@@ -3,13 +3,18 @@
 #include <utility>
 
 #include "core/checks.h"
+#include "core/scratch.h"
 #include "pumice/error.h"
 
 namespace pumice::optim {
 namespace {
 
-std::int64_t chunk_sum_bytes(const TensorList<GradientEntry>& list) {
-  return round_up(list.chunk_count * std::int64_t{sizeof(double)}, 16);
+// Points the job at its parts of `workspace`, which may be null, and returns their size.
+std::int64_t lay_out(GradientJob& job, void* workspace, Backend backend) {
+  WorkspaceScratch scratch(workspace);
+  job.chunk_sums = scratch.take<double>(job.list.chunk_count);
+  job.list_copy = scratch.take<char>(runs_cuda_kernels(backend) ? job.list.bytes() : 0);
+  return scratch.bytes_taken();
 }
 
 }  // namespace
@@ -46,16 +51,15 @@ void Gradients::add(const TensorView& gradient, const Scaling& scaling) {
 }
 
 std::int64_t Gradients::workspace_bytes() const {
-  const TensorList<GradientEntry> list = tensors_.list();
-  return chunk_sum_bytes(list) + (runs_cuda_kernels(backend_) ? list.bytes() : 0);
+  GradientJob work{.list = tensors_.list()};
+  return lay_out(work, nullptr, backend_);
 }
 
 GradientJob Gradients::job(const Buffer& workspace) const {
   check_workspace(op_, workspace, workspace_bytes(), device_);
-  const TensorList<GradientEntry> list = tensors_.list();
-  return {.list = list,
-          .chunk_sums = static_cast<double*>(workspace.data),
-          .list_copy = static_cast<char*>(workspace.data) + chunk_sum_bytes(list)};
+  GradientJob work{.list = tensors_.list()};
+  lay_out(work, workspace.data, backend_);
+  return work;
 }
 
 void Gradients::sum_squares(const Buffer& sums, const Buffer& workspace, void* stream) const {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/checks.h"
+#include "core/scratch.h"
 #include "pumice/error.h"
 #include "simt/device.h"
 
@@ -38,26 +39,16 @@ void check_operands(std::string_view op, const Parameter& parameter, Device devi
   check_distinct_elements(op, "a parameter", weight);
 }
 
-// Offsets of the workspace's parts.
-struct WorkspaceLayout {
-  std::int64_t chunk_sums;
-  std::int64_t spare_scales;
-  std::int64_t tile_scales;
-  std::int64_t list_copy;
-  std::int64_t end;
-
-  WorkspaceLayout(const TensorList<ParameterEntry>& list, const StepJob& job, Backend backend)
-      : chunk_sums(bytes_of<Factors>(list.entry_count)),
-        spare_scales(chunk_sums + bytes_of<TrustSums<float>>(job.probes ? list.chunk_count : 0)),
-        tile_scales(spare_scales + bytes_of<float>(job.spare_count)),
-        list_copy(tile_scales + bytes_of<float>(job.tile_scale_count)),
-        end(list_copy + (runs_cuda_kernels(backend) ? list.bytes() : 0)) {}
-
-  template <class T>
-  static std::int64_t bytes_of(std::int64_t count) {
-    return round_up(count * std::int64_t{sizeof(T)}, 16);
-  }
-};
+// Points the job at its parts of `workspace`, which may be null, and returns their size.
+std::int64_t lay_out(StepJob& job, void* workspace, Backend backend) {
+  WorkspaceScratch scratch(workspace);
+  job.factors = scratch.take<Factors>(job.list.entry_count);
+  job.chunk_sums = scratch.take<TrustSums<float>>(job.probes ? job.list.chunk_count : 0);
+  job.spare_scales = scratch.take<float>(job.spare_count);
+  job.tile_scales = scratch.take<float>(job.tile_scale_count);
+  job.list_copy = scratch.take<char>(runs_cuda_kernels(backend) ? job.list.bytes() : 0);
+  return scratch.bytes_taken();
+}
 
 }  // namespace
 
@@ -155,7 +146,9 @@ void Step::add(const Parameter& parameter) {
 }
 
 std::int64_t Step::workspace_bytes() const {
-  return WorkspaceLayout(tensors_.list(), job_, backend_).end;
+  StepJob job = job_;
+  job.list = tensors_.list();
+  return lay_out(job, nullptr, backend_);
 }
 
 bool Step::weights_share_memory() const {
@@ -178,16 +171,10 @@ void Step::run_one_by_one(StepJob job, Stream stream) const {
 }
 
 StepJob Step::job_in(const Buffer& workspace) const {
+  check_workspace(op_, workspace, workspace_bytes(), device_);
   StepJob job = job_;
   job.list = tensors_.list();
-  const WorkspaceLayout layout(job.list, job, backend_);
-  check_workspace(op_, workspace, layout.end, device_);
-  auto* base = static_cast<char*>(workspace.data);
-  job.factors = reinterpret_cast<Factors*>(base);
-  job.chunk_sums = reinterpret_cast<TrustSums<float>*>(base + layout.chunk_sums);
-  job.spare_scales = reinterpret_cast<float*>(base + layout.spare_scales);
-  job.tile_scales = reinterpret_cast<float*>(base + layout.tile_scales);
-  job.list_copy = base + layout.list_copy;
+  lay_out(job, workspace.data, backend_);
   return job;
 }
 

@@ -1,6 +1,8 @@
 // The public functions that take no workspace, and check all that they are given.
 #include "sparse/calls.h"
 
+#include "sparse/stream_scratch.h"
+
 namespace pumice {
 namespace {
 

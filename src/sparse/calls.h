@@ -3,9 +3,9 @@
 
 #include <utility>
 
+#include "core/scratch.h"
 #include "pumice/sparse.h"
 #include "pumice/sparse_ops.h"
-#include "sparse/scratch.h"
 
 namespace pumice {
 

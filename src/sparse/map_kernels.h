@@ -2,10 +2,10 @@
 #pragma once
 
 #include "core/dispatch.h"
+#include "core/scratch.h"
 #include "pumice/sparse.h"
 #include "sparse/mask_key.h"
 #include "sparse/radix_sort.h"
-#include "sparse/scratch.h"
 
 namespace pumice {
 

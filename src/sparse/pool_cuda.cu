@@ -1,8 +1,8 @@
 // Reduces lists of rows on CUDA. A thread takes a few channels of one list, or of one piece of a
 // long list, in the list's order: so there are no atomic sums, and the bits are the CPU's.
+#include "core/scratch.h"
 #include "formats/floating.h"
 #include "sparse/pool_rules.h"
-#include "sparse/scratch.h"
 #include "sparse/threads_cuda.h"
 
 namespace pumice::PUMICE_TARGET {

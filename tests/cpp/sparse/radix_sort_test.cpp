@@ -10,6 +10,7 @@
 
 #include "simt/device.h"
 #include "sparse/map_kernels.h"
+#include "sparse/stream_scratch.h"
 #include "support/backends.h"
 
 namespace pumice {

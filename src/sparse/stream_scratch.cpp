@@ -1,14 +1,8 @@
-#include "sparse/scratch.h"
+#include "sparse/stream_scratch.h"
 
 #include "simt/device.h"
 
 namespace pumice {
-
-void* WorkspaceScratch::allocate(std::int64_t bytes) {
-  void* const part = start_ == nullptr ? nullptr : start_ + taken_;
-  taken_ += bytes;
-  return part;
-}
 
 void* StreamScratch::allocate(std::int64_t bytes) {
   if (bytes == 0) return nullptr;

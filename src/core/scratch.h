@@ -1,11 +1,9 @@
-// Where the CUDA back end gets its temporary arrays.
+// Where an operator gets its temporary arrays.
 #pragma once
 
-#include <vector>
+#include <cstdint>
 
 #include "core/portable.h"
-#include "pumice/runtime.h"
-#include "pumice/tensor.h"
 
 namespace pumice {
 
@@ -37,20 +35,6 @@ class WorkspaceScratch final : public Scratch {
 
   char* start_;
   std::int64_t taken_ = 0;
-};
-
-// From CUDA's stream-ordered allocator, for the public functions that take no workspace.
-class StreamScratch final : public Scratch {
- public:
-  explicit StreamScratch(Stream stream) : stream_(stream) {}
-  ~StreamScratch() override;
-
- private:
-  void* allocate(std::int64_t bytes) override;
-
-  Stream stream_;
-  Backend backend_ = Backend::cuda;
-  std::vector<void*> taken_;
 };
 
 // The bytes that constructing a `Space` from a Scratch and `arguments` takes.
