@@ -31,9 +31,7 @@ void measure(nb::handle values, OptionalName input_format, nb::handle input_scal
              nb::handle amax) {
   const CastInput input = input_of(values, input_format, input_scale, "amax");
   const Buffer result = buffer_of(amax, "amax", "amax");
-  const Stream stream = current_stream(input.values.device);
-  const nb::gil_scoped_release unlocked;
-  measure_amax(input, per_row, result, stream);
+  run_on(input.values.device, measure_amax, input, per_row, result);
 }
 
 void cast(nb::handle values, OptionalName input_format, nb::handle input_scale,
@@ -51,9 +49,7 @@ void cast(nb::handle values, OptionalName input_format, nb::handle input_scale,
                              .payload = buffer_of(payload, op, "payload"),
                              .transposed = buffer_of(transposed, op, "transposed"),
                              .rounded = buffer_of(rounded, op, "rounded")};
-  const Stream stream = current_stream(arguments.input.values.device);
-  const nb::gil_scoped_release unlocked;
-  scaled_cast(arguments, stream);
+  run_on(arguments.input.values.device, scaled_cast, arguments);
 }
 
 void sum(nb::handle payloads, std::string_view format, bool stacked, nb::handle scales,
@@ -65,9 +61,7 @@ void sum(nb::handle payloads, std::string_view format, bool stacked, nb::handle 
                             .scales = buffer_of(scales, op, "scales"),
                             .factor = factor,
                             .output = buffer_of(output, op, "output")};
-  const Stream stream = current_stream(arguments.payloads.device);
-  const nb::gil_scoped_release unlocked;
-  scaled_sum(arguments, stream);
+  run_on(arguments.payloads.device, scaled_sum, arguments);
 }
 
 void record(nb::handle history, nb::handle amax) {

@@ -16,10 +16,6 @@ struct alignas(64) CacheLine {
   std::byte bytes[64];
 };
 
-std::optional<TensorView> optional_view(nb::handle tensor, const char* op, const char* argument) {
-  return tensor.is_none() ? std::nullopt : std::optional(view_of(tensor, op, argument));
-}
-
 // One tensor holds each row's mean, for LayerNorm, and then each row's rstd.
 template <class Arguments>
 void split_statistics(Arguments& arguments, const Buffer& statistics) {
@@ -30,8 +26,7 @@ void split_statistics(Arguments& arguments, const Buffer& statistics) {
   arguments.rstd = part_of(statistics, rows, rows);
 }
 
-// On CUDA the workspace is a tensor made by `like`, so that torch's allocator ties it to the
-// stream. On the CPU a tensor would only add some microseconds.
+// Only on CUDA is the workspace a tensor. On the CPU that would add some microseconds.
 template <class Arguments>
 void run(void (*operation)(const Arguments&, const Buffer&, Stream), const Arguments& arguments,
          nb::handle like, const TensorView& view, const char* op) {
@@ -40,15 +35,13 @@ void run(void (*operation)(const Arguments&, const Buffer&, Stream), const Argum
   nb::object tensor;
   std::unique_ptr<CacheLine[]> lines;
   if (bytes > 0 && view.device.kind == Device::Kind::cuda) {
-    tensor = like.attr("new_empty")(ceil_div(bytes, size_of(view.dtype)));
+    tensor = new_workspace(like, view.dtype, bytes);
     workspace = buffer_of(tensor, op, "workspace");
   } else if (bytes > 0) {
     lines = std::make_unique_for_overwrite<CacheLine[]>(ceil_div(bytes, sizeof(CacheLine)));
     workspace = {.data = lines.get(), .count = bytes, .dtype = DType::uint8};
   }
-  const Stream stream = current_stream(view.device);
-  const nb::gil_scoped_release unlocked;
-  operation(arguments, workspace, stream);
+  run_on(view.device, operation, arguments, workspace);
 }
 
 void forward(nb::handle input, nb::handle residual, nb::handle weight, nb::handle bias,
@@ -60,7 +53,7 @@ void forward(nb::handle input, nb::handle residual, nb::handle weight, nb::handl
                         .eps = eps,
                         .round_each_step = round_each_step,
                         .input = view_of(input, op, "input"),
-                        .residual = optional_view(residual, op, "residual"),
+                        .residual = optional_view_of(residual, op, "residual"),
                         .weight = buffer_of(weight, op, "weight"),
                         .bias = buffer_of(bias, op, "bias"),
                         .output = buffer_of(output, op, "output"),
@@ -79,7 +72,7 @@ void backward(nb::handle grad_output, nb::handle grad_sum, nb::handle saved, nb:
                          .from_output = from_output,
                          .weight_floor = weight_floor,
                          .grad_output = view_of(grad_output, op, "grad_output"),
-                         .grad_sum = optional_view(grad_sum, op, "grad_sum"),
+                         .grad_sum = optional_view_of(grad_sum, op, "grad_sum"),
                          .saved = view_of(saved, op, "saved"),
                          .weight = buffer_of(weight, op, "weight"),
                          .bias = buffer_of(bias, op, "bias"),

@@ -32,9 +32,7 @@ struct Prepared {
   template <class Launch>
   void run(nb::handle workspace, Launch launch) const {
     const Buffer space = buffer_of(workspace, "pumice.optim", "workspace");
-    const Stream stream = current_stream(device);
-    const nb::gil_scoped_release released;
-    launch(space, stream.handle);
+    run_on(device, [&](Stream stream) { launch(space, stream.handle); });
   }
 };
 
@@ -143,9 +141,8 @@ void run_table_task(const char* op, TableTask task, nb::handle values, nb::handl
                                  .scales = buffer_of(scales, op, "the scales"),
                                  .table = buffer_of(table, op, "the code table"),
                                  .block_size = block_size};
-  const Stream stream = current_stream(tensor.values.device);
-  const nb::gil_scoped_release released;
-  optim::run_table_task(op, task, tensor, stream.handle);
+  run_on(tensor.values.device,
+         [&](Stream stream) { optim::run_table_task(op, task, tensor, stream.handle); });
 }
 
 void bind_options(nb::module_& module) {

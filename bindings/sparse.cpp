@@ -91,9 +91,7 @@ std::tuple<bool, std::int64_t, nb::object> index_and_spread(
   const Buffer for_first = buffer_of(workspace, index_op, "workspace");
   const Buffer for_second = buffer_of(keys, spread_op, "workspace");
   const auto [report, count] =
-      run_with_scratch(indices, for_first.device, [&](const SparseCall& call) {
-        return sparse_index_and_spread(first, for_first, second, for_second, call.stream);
-      });
+      run_on(for_first.device, sparse_index_and_spread, first, for_first, second, for_second);
   return {report.sorted, report.duplicates, first_keys(keys, count)};
 }
 
@@ -104,9 +102,7 @@ void assert_same(nb::handle indices, const nb::tuple& sites) {
 
 void decode(const nb::tuple& sites) {
   const SparseSites arguments = sites_of(sites, "sparse_decode");
-  const Stream stream = current_stream(arguments.keys.device);
-  const nb::gil_scoped_release unlocked;
-  sparse_decode(arguments, stream);
+  run_on(arguments.keys.device, sparse_decode, arguments);
 }
 
 void link(const nb::tuple& coarse, const nb::tuple& fine, const WindowSizes& window,
@@ -124,9 +120,7 @@ void reverse(nb::handle neighbours, nb::handle order, nb::handle reversed) {
   const char* op = "sparse_reverse";
   const SparseTable table = table_of(neighbours, order, op);
   const Buffer result = buffer_of(reversed, op, "reversed");
-  const Stream stream = current_stream(result.device);
-  const nb::gil_scoped_release unlocked;
-  sparse_reverse(table, result, stream);
+  run_on(result.device, sparse_reverse, table, result);
 }
 
 void sort_by_mask(nb::handle neighbours, nb::handle order, nb::handle sorted,

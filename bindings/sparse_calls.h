@@ -3,7 +3,6 @@
 
 #include <vector>
 
-#include "core/portable.h"
 #include "pumice/sparse.h"
 #include "sparse/calls.h"
 #include "torch_interop.h"
@@ -16,11 +15,10 @@ inline SparseTable table_of(nanobind::handle neighbours, nanobind::handle order,
           .order = buffer_of(order, op, "order")};
 }
 
-// The workspace is a tensor made by `like`, so that torch's allocator ties it to the stream.
 template <class Arguments>
 nanobind::object workspace_for(const Arguments& arguments, nanobind::handle like, const char* op) {
-  const int size = size_of(view_of(like, op, "workspace").dtype);
-  return like.attr("new_empty")(ceil_div(workspace_bytes(arguments), size));
+  const DType dtype = view_of(like, op, "workspace").dtype;
+  return new_workspace(like, dtype, workspace_bytes(arguments));
 }
 
 template <class Result, class Arguments>
@@ -28,9 +26,7 @@ Result run_in(const nanobind::object& workspace,
               Result (*operation)(const Arguments&, const Buffer&, Stream),
               const Arguments& arguments, const char* op) {
   const Buffer buffer = buffer_of(workspace, op, "workspace");
-  const Stream stream = current_stream(buffer.device);
-  const nanobind::gil_scoped_release unlocked;
-  return operation(arguments, buffer, stream);
+  return run_on(buffer.device, operation, arguments, buffer);
 }
 
 template <class Result, class Arguments>
@@ -48,8 +44,7 @@ class TorchScratch final : public Scratch {
   void* allocate(std::int64_t bytes) override {
     const char* op = "sparse scratch memory";
     const nanobind::gil_scoped_acquire locked;
-    const int size = size_of(view_of(like_, op, "like").dtype);
-    tensors_.push_back(like_.attr("new_empty")(ceil_div(bytes, size)));
+    tensors_.push_back(new_workspace(like_, view_of(like_, op, "like").dtype, bytes));
     return buffer_of(tensors_.back(), op, "workspace").data;
   }
 

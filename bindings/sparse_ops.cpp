@@ -12,9 +12,8 @@ namespace pumice::bindings {
 namespace {
 
 RowLists lists_of(nb::handle members, nb::handle spans, const char* op) {
-  RowLists lists{.members = view_of(members, op, "members")};
-  if (!spans.is_none()) lists.spans = view_of(spans, op, "spans");
-  return lists;
+  return {.members = view_of(members, op, "members"),
+          .spans = optional_view_of(spans, op, "spans")};
 }
 
 // Of an operator's two overloads, `Call` picks the one that takes a SparseCall.
@@ -97,9 +96,7 @@ void from_dense(const char* op, nb::handle dense, nb::handle indices, nb::handle
 void active_cells(const char* op, nb::handle dense, nb::handle active) {
   const TensorView cells = view_of(dense, op, "dense");
   const Buffer flags = buffer_of(active, op, "active");
-  run_with_scratch(dense, cells.device, [&](const SparseCall& call) {
-    find_active_cells(op, cells, flags, call.stream);
-  });
+  run_on(cells.device, find_active_cells, op, cells, flags);
 }
 
 }  // namespace

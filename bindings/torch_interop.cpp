@@ -5,6 +5,7 @@
 
 #include <optional>
 
+#include "core/portable.h"
 #include "dlpack.h"
 #include "pumice/error.h"
 #include "pumice/runtime.h"
@@ -174,11 +175,20 @@ TensorView view_of(nb::handle tensor, const char* op, const char* argument) {
   return view;
 }
 
+std::optional<TensorView> optional_view_of(nb::handle tensor, const char* op,
+                                           const char* argument) {
+  return tensor.is_none() ? std::nullopt : std::optional(view_of(tensor, op, argument));
+}
+
 Buffer buffer_of(nb::handle tensor, const char* op, const char* argument) {
   if (tensor.is_none()) return {};
   const TensorView view = borrow(tensor, op, argument);
   if (!view.is_contiguous()) throw ArgumentError(op, argument, "contiguous", "a strided tensor");
   return {.data = view.data, .count = view.count(), .dtype = view.dtype, .device = view.device};
+}
+
+nb::object new_workspace(nb::handle like, DType dtype, std::int64_t bytes) {
+  return like.attr("new_empty")(ceil_div(bytes, size_of(dtype)));
 }
 
 Stream current_stream(Device device) {

@@ -4,6 +4,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <optional>
+
 #include "pumice/tensor.h"
 
 namespace pumice::bindings {
@@ -13,10 +15,23 @@ void connect_to_torch();
 
 // `op` and `argument` name the tensor in errors. The caller keeps it alive.
 TensorView view_of(nanobind::handle tensor, const char* op, const char* argument);
+std::optional<TensorView> optional_view_of(nanobind::handle tensor, const char* op,
+                                           const char* argument);
 
 // The tensor must be contiguous. None gives an absent buffer.
 Buffer buffer_of(nanobind::handle tensor, const char* op, const char* argument);
 
+// Made by `like`, whose dtype is given, so that torch's allocator ties the memory to the stream.
+nanobind::object new_workspace(nanobind::handle like, DType dtype, std::int64_t bytes);
+
 Stream current_stream(Device device);
+
+// Calls `operation(arguments..., stream)` on the device's current stream, without the GIL.
+template <class Operation, class... Arguments>
+auto run_on(Device device, const Operation& operation, const Arguments&... arguments) {
+  const Stream stream = current_stream(device);
+  const nanobind::gil_scoped_release unlocked;
+  return operation(arguments..., stream);
+}
 
 }  // namespace pumice::bindings
