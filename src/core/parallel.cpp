@@ -45,15 +45,30 @@ struct TaskQueue {
   std::exception_ptr failure{};
 };
 
-void drain(std::int64_t worker, std::int64_t /*end*/, void* context) {
+#ifdef __SANITIZE_THREAD__
+// Deals the tasks out in turn, so that ThreadSanitizer sees every race between neighbours. With
+// claims, the first thread often does all, and each claim orders the tasks before and after it.
+void take_tasks(const TaskQueue& queue, std::int64_t worker, std::int64_t end_worker) {
+  for (std::int64_t task = 0; task < queue.count; ++task) {
+    const std::int64_t owner = task % queue.workers;
+    if (owner >= worker && owner < end_worker) queue.body(task, worker, queue.context);
+  }
+}
+#else
+void take_tasks(TaskQueue& queue, std::int64_t worker, std::int64_t /*end_worker*/) {
+  for (std::int64_t first = queue.next; first < queue.count;) {
+    const std::int64_t end = first + 1 + ((queue.count - first - 1) / (4 * queue.workers));
+    if (!queue.next.compare_exchange_weak(first, end)) continue;
+    for (std::int64_t task = first; task < end; ++task) queue.body(task, worker, queue.context);
+    first = queue.next;
+  }
+}
+#endif
+
+void drain(std::int64_t worker, std::int64_t end_worker, void* context) {
   auto& queue = *static_cast<TaskQueue*>(context);
   try {
-    for (std::int64_t first = queue.next; first < queue.count;) {
-      const std::int64_t end = first + 1 + ((queue.count - first - 1) / (4 * queue.workers));
-      if (!queue.next.compare_exchange_weak(first, end)) continue;
-      for (std::int64_t task = first; task < end; ++task) queue.body(task, worker, queue.context);
-      first = queue.next;
-    }
+    take_tasks(queue, worker, end_worker);
   } catch (...) {
     queue.next = queue.count;
     if (!queue.failed.exchange(true)) queue.failure = std::current_exception();

@@ -58,6 +58,16 @@ void run_on_own_threads(std::int64_t count, ThreadPool::Body body, void* context
 #ifdef __SANITIZE_THREAD__
 // ThreadSanitizer cannot see OpenMP's synchronization, so every test gets plain threads.
 const bool has_plain_threads = (set_thread_pool({run_on_own_threads, [] { return 3; }}), true);
+
+[[noreturn]] void race_between_two_tasks() {
+  volatile std::int64_t shared = 0;
+  parallel_tasks(2, [&](std::int64_t task) { shared = task; });
+  std::abort();
+}
+
+TEST(ParallelDeathTest, ThreadSanitizerSeesARaceBetweenShortTasks) {
+  EXPECT_DEATH(race_between_two_tasks(), "data race");
+}
 #endif
 
 // Logs each call.
