@@ -134,6 +134,12 @@ TEST(ScaledCast, MatchesTheReference) {
   check_cast(formats[0], 1, 16391, true, false);
 }
 
+// Tiles of one tensor, or of one column, raise the same amax.
+TEST(ScaledCast, ThreadsShareAnAmax) {
+  check_cast(formats[1], 130, 129, false, false);
+  check_cast(formats[2], 3, 130, true, true);
+}
+
 TEST(ScaledCast, DelayedScalingSaturatesButKeepsInfinityVisible) {
   constexpr float infinity = std::numeric_limits<float>::infinity();
   for (const Description& format : formats) {

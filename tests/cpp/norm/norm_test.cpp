@@ -217,6 +217,25 @@ TEST(Norm, ReadsStridedViewsAndWorksInPlace) {
   });
 }
 
+TEST(Norm, ThreadsShareThePackingOfAView) {
+  constexpr int rows = 520;
+  constexpr int width = 64;
+  Values values = draw(rows * width, 1);
+  Array plain(values, DType::float32);
+  std::ranges::reverse(values);
+  Array reversed(values, DType::float32);
+  TensorView view = reversed.view();
+  view.data = static_cast<float*>(view.data) + (values.size() - 1);
+  view.strides = {-1};
+  test::for_each_instruction_set([&](Backend) {
+    Array expected(rows * width, DType::float32);
+    Array output(rows * width, DType::float32);
+    run(norm_forward, {.width = width, .input = plain.view(), .output = expected.buffer()});
+    run(norm_forward, {.width = width, .input = view, .output = output.buffer()});
+    EXPECT_TRUE(test::same_floats(output.floats(), expected.floats()));
+  });
+}
+
 TEST(Norm, RefusesBadArgumentsBeforeWriting) {
   Array input(draw(24, 1), DType::float32);
   Array output(24, DType::float32);

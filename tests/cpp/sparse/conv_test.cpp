@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "pumice/sparse.h"
+#include "sparse/ranges.h"
 #include "support/backends.h"
 #include "support/errors.h"
 
@@ -293,6 +294,58 @@ TEST(SparseLayer, StridedAndTransposed) {
   Grid coarse = random_grid({6, 6}, 20);
   Grid above = spread_from(coarse, {11, 19}, true);
   check_layer(coarse, above, strided, false, {2, 3, 4}, DType::float16);
+}
+
+// Every cell is occupied, and a layer joins them in pairs: y[i] = x[2 i] + 2 x[2 i + 1], by key.
+TEST(SparseLayer, ThreadsShareManyRows) {
+  constexpr SparseWindow pairs{.kernel = {1, 2}, .stride = {1, 2}};
+  constexpr int side = 92;
+  constexpr int rows = side * side;
+  static_assert(rows > range_length);
+  Numbers x(DType::float32, 2 * rows, 1);
+  Numbers w(DType::float32, 2);
+  Numbers dy(DType::float32, rows, 2);
+  Numbers y(DType::float32, rows);
+  Numbers dw(DType::float32, 2);
+  Numbers db(DType::float32, 1);
+  w.values = {1, 2};
+  w.bytes = w.encoded();
+
+  const test::ScopedBackend fastest(cpu_backends().front());
+  Grid fine = random_grid({side, side}, 2 * rows);
+  for (int row = 0; row < 2 * rows; ++row) {
+    const auto [batch, down, across] = fine.cells[row];
+    const int key = (((batch * side) + down) * side) + across;
+    y.values[key / 2] += w.values[key % 2] * x.values[row];
+    dw.values[key % 2] += dy.values[key / 2] * x.values[row];
+  }
+  for (const float term : dy.values) db.values[0] += term;
+
+  const SparseSpread spread{
+      .input = fine.sites(), .window = pairs, .output_shape = {side, side / 2}};
+  Grid coarse{.shape = spread.output_shape,
+              .indices = Rows(3 * rows),
+              .keys = std::vector<std::int64_t>(workspace_bytes(spread) / 8)};
+  ASSERT_EQ(sparse_spread(spread, buffer(coarse.keys)), rows);
+  coarse.keys.resize(rows);
+  sparse_decode(coarse.sites());
+  Rows sources(2 * rows);
+  sparse_link(coarse.sites(), fine.sites(), pairs, false, buffer(sources));
+  const Tables sorted({.taps = 2, .neighbours = buffer(sources)}, 1);
+  const TensorView input = x.view({2 * rows, 1});
+  const TensorView grad_output = dy.view({rows, 1});
+  run(sparse_conv, {.route = {.tables = sorted.tables},
+                    .input = input,
+                    .weight = w.view({1, 1, 2, 1}),
+                    .output = y.view({rows, 1})});
+  run(sparse_conv_weight_gradient, {.route = {.tables = sorted.tables},
+                                    .input = input,
+                                    .grad_output = grad_output,
+                                    .grad_weight = dw.view({1, 1, 2, 1})});
+  run(sparse_conv_bias_gradient, {.grad_output = grad_output, .grad_bias = db.all()});
+  for (const Numbers* result : {&y, &dw, &db}) {
+    EXPECT_TRUE(result->bytes == result->encoded()) << result->values.size() << " values";
+  }
 }
 
 TEST(SparseLayer, RefusesATableThatDoesNotFit) {

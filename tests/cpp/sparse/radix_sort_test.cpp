@@ -52,7 +52,10 @@ TEST(RadixSort, IsStableForAnyNumberOfPasses) {
   }
 }
 
-TEST(RadixSort, IsStableAcrossThreads) { check_sort(40000, 5000); }
+TEST(RadixSort, IsStableAcrossThreads) {
+  check_sort(40000, 5000);
+  check_sort(9000, 2047);  // One pass, after which threads copy the result back.
+}
 
 #ifdef PUMICE_WITH_SIMT
 TEST(PrefixSums, CarryAcrossTilesAndBlocks) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "pumice/sparse_ops.h"
+#include "sparse/ranges.h"
 #include "support/backends.h"
 #include "support/errors.h"
 
@@ -214,6 +215,64 @@ TEST(SparseRows, PoolsLongListsThatOverlap) {
                        .lists = {vector(members), matrix(buffer(spans), 2)},
                        .output = buffer(output)});
     EXPECT_EQ(output, expected);
+  });
+}
+
+// More than one task's worth.
+constexpr int many = range_length + 100;
+
+// Two sweeps down one axis, so each voxel gets two points.
+TEST(SparseRows, ThreadsShareManyPoints) {
+  Floats points(2 * many);
+  for (int i = 0; i < 2 * many; ++i) points[i] = static_cast<float>(many - 1 - (i % many));
+  const std::array origin = {-0.5};
+  const std::array size = {1.0};
+  const std::array<std::int64_t, 2> grid = {1, many};
+  for_each_instruction_set([&](Backend) {
+    for (const bool by_appearance : {false, true}) {
+      Integers voxel_of(2 * many);
+      Integers members(2 * many);
+      Integers spans(2 * many);
+      Integers indices(2 * many);
+      ASSERT_EQ(many, voxelize("test", {matrix(buffer(points), 1),
+                                        {},
+                                        origin,
+                                        size,
+                                        grid,
+                                        by_appearance,
+                                        buffer(voxel_of),
+                                        buffer(members),
+                                        buffer(spans),
+                                        buffer(indices)}));
+      Floats filler = {-1};
+      Floats gathered(2 * many);
+      gather_rows("test", matrix(buffer(points), 1), {vector(members), matrix(buffer(spans), 2)},
+                  buffer(filler),
+                  TensorView::contiguous(gathered.data(), DType::float32, {many, 2, 1}));
+      const Pooled sums = pooled(Reduction::sum, points, voxel_of, many, 1);
+      for (int voxel = 0; voxel < many; ++voxel) {
+        const int cell = by_appearance ? many - 1 - voxel : voxel;
+        ASSERT_EQ(indices[(2 * voxel) + 1], cell);
+        ASSERT_EQ(gathered[(2 * voxel) + 1], cell);
+        ASSERT_EQ(sums.output[voxel], 2 * cell);
+      }
+      EXPECT_EQ(sums.grad_input, Floats(2 * many, 1));
+    }
+  });
+}
+
+TEST(SparseRows, ThreadsShareManyCells) {
+  Integers indices;
+  for (int row = 0; row < many; ++row) indices.insert(indices.end(), {0, many - 1 - row});
+  Floats features = whole_numbers(many);
+  for_each_instruction_set([&](Backend) {
+    Floats memory(many, NAN);
+    const TensorView dense = TensorView::contiguous(memory.data(), DType::float32, {1, many, 1});
+    scatter_to_dense("test", buffer(features), buffer(indices), dense);
+    EXPECT_EQ(memory, Floats(features.rbegin(), features.rend()));
+    Floats again(many);
+    gather_from_dense("test", dense, buffer(indices), buffer(again));
+    EXPECT_EQ(again, features);
   });
 }
 
