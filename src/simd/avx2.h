@@ -88,4 +88,52 @@ PUMICE_INLINE void store_float16(std::uint16_t* to, Floats x) {
   store_halves(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+PUMICE_INLINE std::uint32_t lanes_below(UInts x, std::uint32_t limit) {
+  return _mm256_movemask_ps(bit_cast<__m256>(x < limit));
+}
+// For each set of lanes, their numbers in order.
+struct LaneLists {
+  std::uint8_t of[256][8]{};
+  constexpr LaneLists() {
+    for (unsigned bits = 0; bits < 256; ++bits) {
+      int count = 0;
+      for (std::uint8_t lane = 0; lane < 8; ++lane) {
+        if (((bits >> lane) & 1U) != 0) of[bits][count++] = lane;
+      }
+    }
+  }
+};
+PUMICE_INLINE int store_lanes(std::int32_t* to, Ints x, std::uint32_t bits) {
+  static constexpr LaneLists lists;
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm256_permutevar8x32_epi32(raw(x), raw(load_widened(lists.of[bits]))));
+  return __builtin_popcount(bits);
+}
+
+// Transposes 4 x 4 floats within each 128-bit half.
+PUMICE_INLINE void transpose_fours(Floats (&to)[4], const Floats (&from)[4]) {
+  const Floats low[] = {_mm256_unpacklo_ps(from[0], from[1]), _mm256_unpacklo_ps(from[2], from[3])};
+  const Floats high[] = {_mm256_unpackhi_ps(from[0], from[1]),
+                         _mm256_unpackhi_ps(from[2], from[3])};
+  to[0] = _mm256_shuffle_ps(low[0], low[1], 0x44);
+  to[1] = _mm256_shuffle_ps(low[0], low[1], 0xEE);
+  to[2] = _mm256_shuffle_ps(high[0], high[1], 0x44);
+  to[3] = _mm256_shuffle_ps(high[0], high[1], 0xEE);
+}
+PUMICE_INLINE void load_columns(Floats (&columns)[4], const float* from, std::int64_t stride) {
+  Floats rows[4];
+  PUMICE_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    rows[i] = _mm256_loadu2_m128(from + ((i + 4) * stride), from + (i * stride));
+  }
+  transpose_fours(columns, rows);
+}
+PUMICE_INLINE void store_columns(float* to, std::int64_t stride, const Floats (&columns)[4]) {
+  Floats rows[4];
+  transpose_fours(rows, columns);
+  PUMICE_UNROLL
+  for (int i = 0; i < 4; ++i)
+    _mm256_storeu2_m128(to + ((i + 4) * stride), to + (i * stride), rows[i]);
+}
+
 }  // namespace pumice::avx2

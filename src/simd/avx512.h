@@ -85,4 +85,48 @@ PUMICE_INLINE void store_float16(std::uint16_t* to, Floats x) {
   store_halves(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+PUMICE_INLINE std::uint32_t lanes_below(UInts x, std::uint32_t limit) {
+  return _mm512_cmplt_epu32_mask(bit_cast<__m512i>(x), bit_cast<__m512i>(limit - UInts{}));
+}
+// Compressing straight into memory runs from microcode on Zen 4.
+PUMICE_INLINE int store_lanes(std::int32_t* to, Ints x, std::uint32_t bits) {
+  _mm512_storeu_si512(to, _mm512_mask_compress_epi32(raw(x), static_cast<__mmask16>(bits), raw(x)));
+  return __builtin_popcount(bits);
+}
+
+// Transposes 4 x 4 floats within each 128-bit quarter.
+PUMICE_INLINE void transpose_fours(Floats (&to)[4], const Floats (&from)[4]) {
+  const Floats low[] = {_mm512_unpacklo_ps(from[0], from[1]), _mm512_unpacklo_ps(from[2], from[3])};
+  const Floats high[] = {_mm512_unpackhi_ps(from[0], from[1]),
+                         _mm512_unpackhi_ps(from[2], from[3])};
+  to[0] = _mm512_shuffle_ps(low[0], low[1], 0x44);
+  to[1] = _mm512_shuffle_ps(low[0], low[1], 0xEE);
+  to[2] = _mm512_shuffle_ps(high[0], high[1], 0x44);
+  to[3] = _mm512_shuffle_ps(high[0], high[1], 0xEE);
+}
+PUMICE_INLINE void load_columns(Floats (&columns)[4], const float* from, std::int64_t stride) {
+  Floats rows[4];
+  PUMICE_UNROLL
+  for (Floats& row : rows) {
+    row = _mm512_broadcast_f32x4(_mm_loadu_ps(from));
+    row = _mm512_insertf32x4(row, _mm_loadu_ps(from + (4 * stride)), 1);
+    row = _mm512_insertf32x4(row, _mm_loadu_ps(from + (8 * stride)), 2);
+    row = _mm512_insertf32x4(row, _mm_loadu_ps(from + (12 * stride)), 3);
+    from += stride;
+  }
+  transpose_fours(columns, rows);
+}
+PUMICE_INLINE void store_columns(float* to, std::int64_t stride, const Floats (&columns)[4]) {
+  Floats rows[4];
+  transpose_fours(rows, columns);
+  PUMICE_UNROLL
+  for (const Floats row : rows) {
+    _mm_storeu_ps(to, _mm512_castps512_ps128(row));
+    _mm_storeu_ps(to + (4 * stride), _mm512_extractf32x4_ps(row, 1));
+    _mm_storeu_ps(to + (8 * stride), _mm512_extractf32x4_ps(row, 2));
+    _mm_storeu_ps(to + (12 * stride), _mm512_extractf32x4_ps(row, 3));
+    to += stride;
+  }
+}
+
 }  // namespace pumice::avx512

@@ -64,4 +64,36 @@ PUMICE_INLINE void store_float16(std::uint16_t* to, Floats x) {
   vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(x)));
 }
 
+PUMICE_INLINE std::uint32_t lanes_below(UInts x, std::uint32_t limit) {
+  return vaddvq_u32(vcltq_u32(x, vdupq_n_u32(limit)) & UInts{1, 2, 4, 8});
+}
+PUMICE_INLINE int store_lanes(std::int32_t* to, Ints x, std::uint32_t bits) {
+  int count = 0;
+  PUMICE_UNROLL
+  for (unsigned lane = 0; lane < 4; ++lane) {
+    to[count] = x[lane];
+    count += static_cast<int>((bits >> lane) & 1U);
+  }
+  return count;
+}
+
+PUMICE_INLINE void transpose_fours(Floats (&to)[4], const Floats (&from)[4]) {
+  const Floats low[] = {vzip1q_f32(from[0], from[2]), vzip1q_f32(from[1], from[3])};
+  const Floats high[] = {vzip2q_f32(from[0], from[2]), vzip2q_f32(from[1], from[3])};
+  to[0] = vzip1q_f32(low[0], low[1]);
+  to[1] = vzip2q_f32(low[0], low[1]);
+  to[2] = vzip1q_f32(high[0], high[1]);
+  to[3] = vzip2q_f32(high[0], high[1]);
+}
+PUMICE_INLINE void load_columns(Floats (&columns)[4], const float* from, std::int64_t stride) {
+  Floats rows[4];
+  for (int i = 0; i < 4; ++i) rows[i] = vld1q_f32(from + (i * stride));
+  transpose_fours(columns, rows);
+}
+PUMICE_INLINE void store_columns(float* to, std::int64_t stride, const Floats (&columns)[4]) {
+  Floats rows[4];
+  transpose_fours(rows, columns);
+  for (int i = 0; i < 4; ++i) vst1q_f32(to + (i * stride), rows[i]);
+}
+
 }  // namespace pumice::neon

@@ -35,4 +35,20 @@ PUMICE_INLINE void store_high_halves(std::uint16_t* to, UInts x) {
 PUMICE_INLINE Floats load_float16(const std::uint16_t* from) { return float_from_half(*from); }
 PUMICE_INLINE void store_float16(std::uint16_t* to, Floats x) { *to = half_from_float(x); }
 
+// A bit for each lane that is less than `limit`.
+PUMICE_INLINE std::uint32_t lanes_below(UInts x, std::uint32_t limit) { return x < limit ? 1 : 0; }
+// Stores the lanes whose bits are set, and returns their number. It may write a whole vector.
+PUMICE_INLINE int store_lanes(std::int32_t* to, Ints x, std::uint32_t bits) {
+  *to = x;
+  return static_cast<int>(bits);
+}
+
+// The columns of a matrix that has a row of four floats for each lane.
+PUMICE_INLINE void load_columns(Floats (&columns)[4], const float* from, std::int64_t /*stride*/) {
+  for (int i = 0; i < 4; ++i) columns[i] = from[i];
+}
+PUMICE_INLINE void store_columns(float* to, std::int64_t /*stride*/, const Floats (&columns)[4]) {
+  for (int i = 0; i < 4; ++i) to[i] = columns[i];
+}
+
 }  // namespace pumice::scalar

@@ -1,5 +1,6 @@
 // The output of a tile of rows, by either algorithm. Input rows are read through pointers; 16-bit
 // ones are widened a few at a time. Sums are float32 and are rounded once.
+#include "sparse/conv_pairs.h"
 #include "sparse/microkernel.h"
 
 namespace pumice::PUMICE_TARGET {
@@ -12,8 +13,40 @@ constexpr std::int64_t block_pairs = 48;
 static_assert(batch_taps * tile_height <= conv_staged_rows &&
               block_pairs + tile_height <= conv_staged_rows);
 
+template <int height, int vectors>
+PUMICE_INLINE void add_tap(RegisterTile<height, vectors>& tile, const float* const* input_rows,
+                           const float* weights, std::int64_t first_input, std::int64_t inputs) {
+  const float* rows[height];
+  PUMICE_UNROLL
+  for (int r = 0; r < height; ++r) rows[r] = input_rows[r];
+  std::int64_t i = first_input;
+  do {
+    tile.add_product([&](int r) { return rows[r][i]; }, weights);
+    weights += std::int64_t{vectors} * lanes;
+  } while (++i < first_input + inputs);
+}
+
+// Pairs of one tap, against one panel of its weights.
+struct PairOperands {
+  const float* const* rows;
+  float* const* sums;
+  const float* weights;
+  std::int64_t first_input;
+  std::int64_t inputs;
+  std::int64_t first_sum;
+};
+
+template <int height, int vectors>
+struct MultiplyPairs {
+  static PUMICE_INLINE void run(std::int64_t first, const PairOperands& operands) {
+    RegisterTile<height, vectors> tile;
+    add_tap(tile, operands.rows + first, operands.weights, operands.first_input, operands.inputs);
+    tile.add_to([&](int r) { return operands.sums[first + r] + operands.first_sum; });
+  }
+};
+
 // For each of `taps` taps in turn: tile_height rows, and the weights that they meet.
-struct Operands {
+struct TapOperands {
   const float* const* rows;
   const float* const* weights;
   std::int64_t taps;
@@ -21,27 +54,18 @@ struct Operands {
 };
 
 template <int height, int vectors>
-struct Multiply {
-  [[gnu::noinline]] static void run(const Operands& operands, const Panel& panel,
-                                    std::int64_t inputs) {
-    RegisterTile<height, vectors> tile;
-    const std::int64_t first = panel.group * inputs;
-    std::int64_t tap = 0;
-    do {
-      const float* rows[height];
-      PUMICE_UNROLL
-      for (int r = 0; r < height; ++r) rows[r] = operands.rows[(tap * tile_height) + r];
-      const float* weights = operands.weights[tap] + panel.first_weight;
-      std::int64_t i = first;
-      do {
-        tile.add_product([&](int r) { return rows[r][i]; }, weights);
-        weights += std::int64_t{vectors} * lanes;
-      } while (++i < first + inputs);
-    } while (++tap < operands.taps);
-    tile.add_to(
-        [sums = operands.sums, offset = panel.first_sum](int r) { return sums[r] + offset; });
-  }
-};
+[[gnu::noinline]] void multiply_taps(const TapOperands& operands, const Panel& panel,
+                                     std::int64_t inputs) {
+  RegisterTile<height, vectors> tile;
+  std::int64_t tap = 0;
+  do {
+    add_tap(tile, operands.rows + (tap * tile_height), operands.weights[tap] + panel.first_weight,
+            panel.group * inputs, inputs);
+  } while (++tap < operands.taps);
+  tile.add_to([sums = operands.sums, offset = panel.first_sum](int r) { return sums[r] + offset; });
+}
+
+using TilePairs = Pairs<batch_taps * conv_tile_rows>;
 
 class Tile {
  public:
@@ -49,29 +73,33 @@ class Tile {
       : job_(job),
         shape_(job.shape),
         begin_(first_column),
-        end_(smaller(first_column + conv_tile_rows, job.table.columns)),
+        end_(smaller(first_column + job.tile_rows, job.table.columns)),
         sums_(scratch),
         stage_(scratch + (conv_tile_rows * shape_.padded_width())),
-        stage_width_(conv_stage_width(shape_.input_width())),
-        prefetches_a_tile_(ceil_div(tile_height, panel_count(shape_))) {}
+        stage_width_(conv_stage_width(shape_.input_width())) {}
 
   void run_pair_lists() const {
     start(begin_, end_);
+    RowFetcher fetcher(job_.input, job_.input_rows, shape_.input_width() * size_of(shape_.dtype),
+                       ceil_div(narrow_tile_height, panel_count(shape_)));
     for (std::int64_t first = 0; first < job_.table.taps; first += batch_taps) {
       const std::int64_t lines = smaller(batch_taps, job_.table.taps - first);
-      Pair pairs[batch_taps * conv_tile_rows];
-      Pair* starts[batch_taps + 1] = {pairs};
+      TilePairs pairs;
+      std::int64_t ends[batch_taps];
       for (std::int64_t i = 0; i < lines; ++i) {
-        prefetch_line(first + i + 2);
-        starts[i + 1] = list_pairs(job_.table, first + i, begin_, end_, job_.input_rows, starts[i]);
+        pairs.append(job_.table, first + i, begin_, end_, job_.input_rows);
+        ends[i] = pairs.count;
       }
-      for (std::int64_t i = 0; i < lines; ++i) {
+      for (std::int64_t i = 0, next = 0; i < lines; ++i) {
         prefetch_output(first + i);
-        for (const Pair* block = starts[i]; block < starts[i + 1];) {
-          const std::int64_t left = starts[i + 1] - block;
+        prefetch_for_next_tile(first + i);
+        while (next < ends[i]) {
+          const std::int64_t left = ends[i] - next;
           const std::int64_t count = left < block_pairs + tile_height ? left : block_pairs;
-          add_pairs(block, count, weights_of(first + i), starts[lines]);
-          block += count;
+          fetcher.aim(pairs.input_rows + next + count,
+                      smaller(pairs.count - next - count, block_pairs));
+          add_pairs(pairs, next, count, weights_of(first + i), fetcher);
+          next += count;
         }
       }
     }
@@ -79,6 +107,7 @@ class Tile {
   }
 
   void run_implicitly() const {
+    memset(zeros(), 0, stage_width_ * sizeof(float));
     for (std::int64_t column = begin_; column < end_;) {
       const std::int64_t height = next_height(end_ - column);
       start(column, column + height);
@@ -92,6 +121,7 @@ class Tile {
   [[nodiscard]] float* sums_of(std::int64_t column) const {
     return sums_ + ((column - begin_) * shape_.padded_width());
   }
+  [[nodiscard]] float* zeros() const { return stage_ + (conv_staged_rows * stage_width_); }
   [[nodiscard]] const float* weights_of(std::int64_t line) const {
     const std::int64_t tap = job_.table.first_tap + (line * job_.table.tap_step);
     return job_.packed_weight + (tap * shape_.tap_size());
@@ -101,16 +131,17 @@ class Tile {
                      stage_ + (place * stage_width_));
   }
 
-  // The lines are too many streams for the processor to follow.
-  void prefetch_line(std::int64_t line) const {
-    if (line >= job_.table.taps) return;
-    prefetch_row(job_.table.neighbours + (line * job_.table.columns) + begin_, 0,
-                 (end_ - begin_) * std::int64_t{sizeof(std::int32_t)});
+  // The lines are too many streams for the processor to follow. A thread usually takes the next
+  // tile too.
+  void prefetch_for_next_tile(std::int64_t line) const {
+    prefetch_row(
+        job_.table.neighbours + (line * job_.table.columns) + end_, 0,
+        smaller(job_.tile_rows, job_.table.columns - end_) * std::int64_t{sizeof(std::int32_t)});
   }
 
   // Each line fetches its share of the rows that `finish` will write.
   void prefetch_output(std::int64_t line) const {
-    const std::int64_t share = ceil_div(conv_tile_rows, job_.table.taps);
+    const std::int64_t share = ceil_div(job_.tile_rows, job_.table.taps);
     const std::int64_t first = begin_ + (line * share);
     for (std::int64_t column = first; column < smaller(first + share, end_); ++column) {
       prefetch_row(job_.output, row_of_column(job_.table, column),
@@ -134,23 +165,30 @@ class Tile {
   }
 
   void finish(std::int64_t begin, std::int64_t end) const {
-    for (std::int64_t column = begin; column < end; ++column) {
-      const std::int64_t row = row_of_column(job_.table, column);
-      for (std::int64_t group = 0; group < shape_.groups; ++group) {
-        narrow(job_.output, job_.output_dtype, ((row * shape_.groups) + group) * shape_.outputs,
-               sums_of(column) + (group * shape_.padded_outputs()), shape_.outputs);
+    with_format(job_.output_dtype, [&, shape = shape_, table = job_.table]<class Format>(Format) {
+      auto* output = static_cast<Format::Storage*>(job_.output);
+      const float* sums = sums_of(begin);
+      for (std::int64_t column = begin; column < end; ++column) {
+        auto* row = output + (row_of_column(table, column) * shape.output_width());
+        for (std::int64_t group = 0; group < shape.groups; ++group) {
+          narrow<Format>(row + (group * shape.outputs), sums, shape.outputs);
+          sums += shape.padded_outputs();
+        }
       }
-    }
+    });
   }
 
-  // Pairs up to `last` come later, and their rows are fetched meanwhile.
-  void add_pairs(const Pair* pairs, std::int64_t count, const float* weights,
-                 const Pair* last) const {
+  void add_pairs(const TilePairs& pairs, std::int64_t first, std::int64_t count,
+                 const float* weights, RowFetcher& fetcher) const {
     const float* rows[block_pairs + tile_height];
     float* sums[block_pairs + tile_height];
-    for (std::int64_t i = 0; i < count; ++i) {
-      rows[i] = input_of(pairs[i].input_row, i);
-      sums[i] = sums_of(pairs[i].column);
+    point_at(sums, sums_, shape_.padded_width(), pairs.columns + first, count,
+             static_cast<std::int32_t>(begin_));
+    if (shape_.dtype == DType::float32) {
+      point_at(rows, static_cast<const float*>(job_.input), shape_.input_width(),
+               pairs.input_rows + first, count);
+    } else {
+      for (std::int64_t i = 0; i < count; ++i) rows[i] = input_of(pairs.input_rows[first + i], i);
     }
     if (shape_.depthwise) {
       for (std::int64_t i = 0; i < count; ++i) {
@@ -158,19 +196,14 @@ class Tile {
       }
       return;
     }
-    const std::int64_t row_bytes = shape_.input_width() * size_of(shape_.dtype);
-    const Pair* ahead = pairs + count;
-    const Pair* limit = ahead + smaller(last - ahead, block_pairs);
     for_each_panel(shape_, 0, shape_.groups, [&](const Panel& panel) {
-      for (std::int64_t i = 0; i < count;) {
-        for (std::int64_t j = 0; j < prefetches_a_tile_ && ahead < limit; ++j, ++ahead) {
-          prefetch_row(job_.input, ahead->input_row, row_bytes);
-        }
-        const std::int64_t height = next_height(count - i);
-        const Operands operands{.rows = rows + i, .weights = &weights, .taps = 1, .sums = sums + i};
-        run_tile<Multiply>(height, panel.vectors, operands, panel, shape_.inputs);
-        i += height;
-      }
+      run_tiles<MultiplyPairs>(count, panel.vectors, fetcher,
+                               PairOperands{.rows = rows,
+                                            .sums = sums,
+                                            .weights = weights + panel.first_weight,
+                                            .first_input = panel.group * shape_.inputs,
+                                            .inputs = shape_.inputs,
+                                            .first_sum = panel.first_sum});
     });
   }
 
@@ -178,7 +211,6 @@ class Tile {
   // Returns the next line.
   [[nodiscard]] std::int64_t add_taps(std::int64_t column, std::int64_t height,
                                       std::int64_t line) const {
-    const float* zeros = stage_ + (conv_staged_rows * stage_width_);
     const float* rows[batch_taps * tile_height];
     const float* weights[batch_taps];
     std::int64_t taps = 0;
@@ -188,7 +220,7 @@ class Tile {
       for (std::int64_t r = 0; r < height; ++r) {
         const std::int64_t place = (taps * tile_height) + r;
         const bool present = as_unsigned(neighbours[r]) < job_.input_rows;
-        rows[place] = present ? input_of(neighbours[r], place) : zeros;
+        rows[place] = present ? input_of(neighbours[r], place) : zeros();
         any |= present;
       }
       if (any) weights[taps++] = weights_of(line);
@@ -203,9 +235,13 @@ class Tile {
         }
       }
     } else if (taps > 0) {
-      const Operands operands{.rows = rows, .weights = weights, .taps = taps, .sums = sums};
+      const TapOperands operands{.rows = rows, .weights = weights, .taps = taps, .sums = sums};
       for_each_panel(shape_, 0, shape_.groups, [&](const Panel& panel) {
-        run_tile<Multiply>(height, panel.vectors, operands, panel, shape_.inputs);
+        with_count<tile_height>(height, [&]<int tall>() {
+          with_count<tile_vectors>(panel.vectors, [&]<int wide>() {
+            multiply_taps<tall, wide>(operands, panel, shape_.inputs);
+          });
+        });
       });
     }
     return line;
@@ -218,26 +254,9 @@ class Tile {
   float* sums_;
   float* stage_;
   std::int64_t stage_width_;
-  std::int64_t prefetches_a_tile_;
 };
 
 }  // namespace
-
-void pack_weight(const ConvShape& shape, const StridedWeight& weight, float* packed,
-                 std::int64_t group, std::int64_t first_input) {
-  with_format(shape.dtype, [&]<class Format>(Format) {
-    const auto* stored = static_cast<const Format::Storage*>(weight.data);
-    const std::int64_t stride = weight.output_stride;
-    for_each_weight_line(shape, weight, group, first_input,
-                         [&](std::int64_t to, std::int64_t from, const Panel& panel) {
-                           const std::int64_t width = panel.vectors * lanes;
-                           const std::int64_t count = smaller(width, shape.outputs - panel.output);
-                           for (std::int64_t i = 0; i < count; ++i)
-                             packed[to + i] = Format::decode(stored[from + (i * stride)]);
-                           for (std::int64_t i = count; i < width; ++i) packed[to + i] = 0;
-                         });
-  });
-}
 
 void convolve_pair_lists(const ConvJob& job, std::int64_t first_column, float* scratch) {
   Tile(job, first_column, scratch).run_pair_lists();

@@ -1,6 +1,7 @@
 // The gradients of the weight and the bias. A tap's gradient is the sum over its pairs of the outer
 // product of the input's row and the output gradient's, both read through pointers. Pairs are
 // summed in short blocks, so rounding errors grow slowly.
+#include "sparse/conv_pairs.h"
 #include "sparse/microkernel.h"
 
 namespace pumice::PUMICE_TARGET {
@@ -10,27 +11,38 @@ namespace {
 constexpr std::int64_t block_pairs = 64;
 static_assert(block_pairs <= conv_staged_rows && 2 * block_pairs <= conv_tile_rows);
 
-struct PairRows {
-  const float* input;
-  const float* gradient;
-};
+// Keeps the compiler from indexing with an offset for each row, which would use up the registers.
+PUMICE_INLINE const float* opaque(const float* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
 
 struct Block {
-  PairRows rows[block_pairs];
+  const float* inputs[block_pairs];
+  const float* gradients[block_pairs];
   std::int64_t count;
+};
+
+// One panel of a tap's gradient, and where its operands start within their rows.
+struct PanelOperands {
+  const Block* block;
+  std::int64_t first_input;
+  std::int64_t first_output;
+  float* sums;
 };
 
 template <int height, int vectors>
 struct OuterProducts {
-  [[gnu::noinline]] static void run(const Block& block, std::int64_t first_input,
-                                    std::int64_t first_output, float* sums) {
+  static PUMICE_INLINE void run(std::int64_t input, const PanelOperands& operands) {
     RegisterTile<height, vectors> tile;
-    const PairRows* pair = block.rows;
+    const Block& block = *operands.block;
+    std::int64_t pair = 0;
     do {
-      const float* input = pair->input + first_input;
-      tile.add_product([&](int r) { return input[r]; }, pair->gradient + first_output);
-    } while (++pair < block.rows + block.count);
-    tile.add_to([&](int r) { return sums + (std::int64_t{r} * vectors * lanes); });
+      const float* inputs = opaque(block.inputs[pair] + operands.first_input + input);
+      tile.add_product([&](int r) { return inputs[r]; },
+                       block.gradients[pair] + operands.first_output);
+    } while (++pair < block.count);
+    tile.add_to([&](int r) { return operands.sums + ((input + r) * vectors * lanes); });
   }
 };
 
@@ -45,48 +57,66 @@ PUMICE_INLINE bool reads_gradient_in_place(const ConvShape& shape) {
   return reads_in_place(shape, shape.output_width()) && shape.outputs % lanes == 0;
 }
 
-void locate_rows(const WeightGradientJob& job, const Pair* pairs, float* scratch, Block& block) {
+void locate_rows(const WeightGradientJob& job, const std::int32_t* input_rows,
+                 const std::int32_t* output_rows, float* scratch, Block& block) {
   const ConvShape shape = job.shape;
-  float* input_stage = scratch + (conv_tile_rows * shape.padded_width());
-  for (std::int64_t i = 0; i < block.count; ++i) {
-    PairRows& rows = block.rows[i];
-    rows.input =
-        input_row(shape, job.input, pairs[i].input_row, reads_in_place(shape, shape.input_width()),
-                  input_stage + (i * conv_stage_width(shape.input_width())));
-    const std::int64_t row = row_of_column(job.table, pairs[i].column);
-    if (reads_gradient_in_place(shape)) {
-      rows.gradient = static_cast<const float*>(job.grad_output) + (row * shape.output_width());
-    } else {
-      float* stage = scratch + (i * conv_stage_width(shape.padded_width()));
-      widen_by_group(shape, stage, job.grad_output, shape.dtype, row);
-      rows.gradient = stage;
+  if (reads_in_place(shape, shape.input_width())) {
+    point_at(block.inputs, static_cast<const float*>(job.input), shape.input_width(), input_rows,
+             block.count);
+  } else {
+    float* stage = scratch + (conv_tile_rows * shape.padded_width());
+    for (std::int64_t i = 0; i < block.count; ++i, stage += conv_stage_width(shape.input_width())) {
+      block.inputs[i] = input_row(shape, job.input, input_rows[i], false, stage);
+    }
+  }
+  if (reads_gradient_in_place(shape)) {
+    point_at(block.gradients, static_cast<const float*>(job.grad_output), shape.output_width(),
+             output_rows, block.count);
+  } else {
+    float* stage = scratch;
+    for (std::int64_t i = 0; i < block.count;
+         ++i, stage += conv_stage_width(shape.padded_width())) {
+      widen_by_group(shape, stage, job.grad_output, shape.dtype, output_rows[i]);
+      block.gradients[i] = stage;
     }
   }
 }
 
-// Meanwhile it fetches the rows of the pairs from `ahead` to `limit`.
-void add_block(const WeightGradientJob& job, const Block& block, float* partial, const Pair* ahead,
-               const Pair* limit) {
-  const ConvShape shape = job.shape;
+struct Fetchers {
+  RowFetcher inputs;
+  RowFetcher gradients;
+
+  PUMICE_INLINE void operator()() {
+    inputs();
+    gradients();
+  }
+};
+
+Fetchers fetchers_for(const WeightGradientJob& job) {
+  const ConvShape& shape = job.shape;
   const std::int64_t size = size_of(shape.dtype);
   const std::int64_t share =
-      ceil_div(block_pairs, panel_count(shape) * ceil_div(shape.inputs, tile_height));
+      ceil_div(block_pairs, panel_count(shape) * ceil_div(shape.inputs, narrow_tile_height));
+  return {{job.input, job.input_rows, shape.input_width() * size, share},
+          {job.grad_output, job.table.columns, shape.output_width() * size, share}};
+}
+
+void add_block(const ConvShape& shape, const Block& block, float* partial, Fetchers& fetchers) {
+  if (shape.depthwise) {
+    for (std::int64_t i = 0; i < block.count; ++i) {
+      add_elementwise_product(partial, block.inputs[i], block.gradients[i], shape.outputs);
+    }
+    return;
+  }
   for_each_panel(shape, 0, shape.groups, [&](const Panel& panel) {
     const std::int64_t first_output = reads_gradient_in_place(shape)
                                           ? (panel.group * shape.outputs) + panel.output
                                           : panel.first_sum;
-    for (std::int64_t input = 0; input < shape.inputs;) {
-      for (std::int64_t j = 0; j < share && ahead < limit; ++j, ++ahead) {
-        prefetch_row(job.input, ahead->input_row, shape.input_width() * size);
-        prefetch_row(job.grad_output, row_of_column(job.table, ahead->column),
-                     shape.output_width() * size);
-      }
-      const std::int64_t height = next_height(shape.inputs - input);
-      run_tile<OuterProducts>(height, panel.vectors, block, (panel.group * shape.inputs) + input,
-                              first_output,
-                              partial + panel.first_weight + (input * panel.vectors * lanes));
-      input += height;
-    }
+    run_tiles<OuterProducts>(shape.inputs, panel.vectors, fetchers,
+                             PanelOperands{.block = &block,
+                                           .first_input = panel.group * shape.inputs,
+                                           .first_output = first_output,
+                                           .sums = partial + panel.first_weight});
   });
 }
 
@@ -94,48 +124,24 @@ void add_block(const WeightGradientJob& job, const Block& block, float* partial,
 
 void add_weight_gradient(const WeightGradientJob& job, std::int64_t line, std::int64_t first_column,
                          float* partial, float* scratch) {
-  Pair pairs[conv_gradient_columns];
-  const std::int64_t end_column = smaller(first_column + conv_gradient_columns, job.table.columns);
-  const Pair* last = list_pairs(job.table, line, first_column, end_column, job.input_rows, pairs);
-  for (const Pair* next = pairs; next < last;) {
-    Block block;
-    block.count = smaller(block_pairs, last - next);
-    locate_rows(job, next, scratch, block);
-    next += block.count;
-    if (job.shape.depthwise) {
-      for (std::int64_t i = 0; i < block.count; ++i) {
-        const auto [input, gradient] = block.rows[i];
-        add_elementwise_product(partial, input, gradient, job.shape.outputs);
-      }
-    } else {
-      add_block(job, block, partial, next, next + smaller(block_pairs, last - next));
-    }
+  Pairs<conv_gradient_columns> pairs;
+  pairs.append(job.table, line, first_column,
+               smaller(first_column + conv_gradient_columns, job.table.columns), job.input_rows);
+  std::int32_t* output_rows = pairs.columns;
+  if (const std::int32_t* order = job.table.order; order != nullptr) {
+    for (std::int64_t i = 0; i < pairs.count; ++i) output_rows[i] = order[output_rows[i]];
   }
-}
-
-void unpack_weight_gradient(const ConvShape& shape, const float* partials, std::int64_t copies,
-                            const StridedWeight& weight, std::int64_t group,
-                            std::int64_t first_input) {
-  const std::int64_t copy_size = shape.taps * shape.tap_size();
-  with_format(shape.dtype, [&]<class Format>(Format) {
-    auto* stored = static_cast<Format::Storage*>(weight.data);
-    const std::int64_t stride = weight.output_stride;
-    for_each_weight_line(shape, weight, group, first_input,
-                         [&](std::int64_t from, std::int64_t to, const Panel& panel) {
-                           typename Format::Storage rounded[panel_width];
-                           for (std::int64_t i = 0; i < panel.vectors * lanes; i += lanes) {
-                             Floats sum{};
-                             for (std::int64_t copy = 0; copy < copies; ++copy) {
-                               sum += load(partials + (copy * copy_size) + from + i);
-                             }
-                             Format::store(rounded + i, sum);
-                           }
-                           const std::int64_t count =
-                               smaller(panel_width, shape.outputs - panel.output);
-                           for (std::int64_t i = 0; i < count; ++i)
-                             stored[to + (i * stride)] = rounded[i];
-                         });
-  });
+  Fetchers fetchers = fetchers_for(job);
+  for (std::int64_t next = 0; next < pairs.count;) {
+    Block block;
+    block.count = smaller(block_pairs, pairs.count - next);
+    locate_rows(job, pairs.input_rows + next, output_rows + next, scratch, block);
+    next += block.count;
+    const std::int64_t coming = smaller(block_pairs, pairs.count - next);
+    fetchers.inputs.aim(pairs.input_rows + next, coming);
+    fetchers.gradients.aim(output_rows + next, coming);
+    add_block(job.shape, block, partial, fetchers);
+  }
 }
 
 void sum_rows(const void* rows, DType dtype, std::int64_t count, std::int64_t width, void* sums,
@@ -150,7 +156,9 @@ void sum_rows(const void* rows, DType dtype, std::int64_t count, std::int64_t wi
       for (std::int64_t i = 0; i < length; i += lanes)
         store(total + i, load(total + i) + load(values + i));
     }
-    narrow(sums, sums_dtype, first, total, length);
+    with_format(sums_dtype, [&]<class Format>(Format) {
+      narrow<Format>(static_cast<Format::Storage*>(sums) + first, total, length);
+    });
   }
 }
 

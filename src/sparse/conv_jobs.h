@@ -10,7 +10,7 @@ namespace pumice {
 
 // The widest vector's lanes. Rows of scratch memory are padded to it.
 constexpr std::int64_t conv_padding = 16;
-// The output rows of one task. Their sums stay in the L2 cache.
+// The most output rows of one task. Their sums stay in the L2 cache.
 constexpr std::int64_t conv_tile_rows = 256;
 // The most rows that a task holds widened to float32 at one time.
 constexpr std::int64_t conv_staged_rows = 192;
@@ -65,6 +65,7 @@ struct ConvJob {
   const void* input;
   std::uint32_t input_rows;
   const float* packed_weight;
+  std::int64_t tile_rows;
   // Sums start from these float32 rows if there are any, and else from the bias, or from zero.
   const float* carried;
   const void* bias;
@@ -86,7 +87,6 @@ PUMICE_INLINE std::int64_t conv_stage_width(std::int64_t width) {
 }
 
 // A thread's scratch memory, in floats: this many rows as wide as the output, then as the input.
-// It must start as zeros.
 PUMICE_INLINE std::int64_t conv_scratch_size(const ConvShape& shape) {
   return (conv_tile_rows * shape.padded_width()) +
          ((conv_staged_rows + 1) * conv_stage_width(shape.input_width()));

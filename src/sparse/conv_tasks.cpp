@@ -1,10 +1,11 @@
-// Cuts a convolution and its gradients into tasks. No cut depends on the thread count, and each
-// sum has one owner, so the bits do not depend on it either.
+// Cuts a convolution and its gradients into tasks. Each sum has one owner, and no cut within a sum
+// depends on the thread count, so the bits do not depend on it either.
 #include "sparse/conv_tasks.h"
 
 #include <algorithm>
 #include <memory>
 
+#include "core/buffers.h"
 #include "core/huge_pages.h"
 #include "sparse/ranges.h"
 
@@ -20,7 +21,7 @@ std::int64_t bytes_for(std::int64_t floats) {
 
 float* aligned_floats(const Buffer& workspace) {
   void* data = workspace.data;
-  auto space = static_cast<std::size_t>(workspace.count * size_of(workspace.dtype));
+  auto space = static_cast<std::size_t>(bytes_of(workspace));
   advise_huge_pages(data, static_cast<std::int64_t>(space));
   return static_cast<float*>(std::align(line_bytes, 0, data, space));
 }
@@ -45,9 +46,6 @@ class Workers {
   // Returns the memory that follows.
   float* take_scratch(float* memory) {
     scratch_ = memory;
-    parallel_tasks(count_, [&](std::int64_t worker) {
-      std::fill_n(scratch_ + (worker * scratch_size_), scratch_size_, 0.0F);
-    });
     return memory + floats();
   }
 
@@ -64,8 +62,19 @@ class Workers {
   float* scratch_ = nullptr;
 };
 
+// Every task reads all the weights, so few rows are cut only as finely as the threads need. The
+// implicit GEMM sums the taps in batches that depend on a tile's rows, so its cuts are fixed.
+std::int64_t tile_rows_for(const SparseConv& conv) {
+  if (conv.route.implicit) return conv_tile_rows;
+  constexpr std::int64_t fewest = 24;
+  const std::int64_t rows = std::max(conv.output.sizes[0], fewest);
+  const std::int64_t tiles = round_up(ceil_div(rows, conv_tile_rows), thread_count());
+  return std::clamp(round_up(ceil_div(rows, tiles), conv_padding), fewest, conv_tile_rows);
+}
+
 struct ConvPlan {
   ConvShape shape;
+  std::int64_t tile_rows;
   std::int64_t tiles;
   Workers workers;
   // Sums pass from table to table in float32: in the output itself, if that is its dtype.
@@ -73,7 +82,8 @@ struct ConvPlan {
 
   ConvPlan(const SparseConv& conv, const ConvShape& conv_shape)
       : shape(conv_shape),
-        tiles(ceil_div(conv.output.sizes[0], conv_tile_rows)),
+        tile_rows(tile_rows_for(conv)),
+        tiles(ceil_div(conv.output.sizes[0], tile_rows)),
         workers(shape, tiles) {
     if (conv.route.tables.size() > 1 && shape.dtype != DType::float32) {
       carried_floats = conv.output.count();
@@ -142,12 +152,13 @@ void run_tasks(const SparseConv& arguments, const ConvShape& shape,
                       .input = input.data,
                       .input_rows = static_cast<std::uint32_t>(input.sizes[0]),
                       .packed_weight = packed,
+                      .tile_rows = plan.tile_rows,
                       .carried = &table == tables.data() ? nullptr : carried,
                       .bias = bias.data,
                       .output = is_last ? output.data : carried,
                       .output_dtype = is_last ? output.dtype : DType::float32};
     plan.workers.run(plan.tiles, [&](std::int64_t tile, float* scratch) {
-      convolve(job, tile * conv_tile_rows, scratch);
+      convolve(job, tile * plan.tile_rows, scratch);
     });
   }
 }

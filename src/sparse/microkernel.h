@@ -15,6 +15,8 @@ constexpr int tile_vectors = 4;
 #else
 constexpr int tile_vectors = 2;
 #endif
+// A narrower tile has room for more rows, and needs them to keep the arithmetic units busy.
+constexpr int narrow_tile_height = 8;
 constexpr std::int64_t panel_width = std::int64_t{tile_vectors} * lanes;
 
 template <int height, int vectors>
@@ -46,22 +48,13 @@ struct RegisterTile {
   }
 };
 
-// Calls Kernel<height, vectors>::run(arguments...).
-template <template <int, int> class Kernel, int most_height = tile_height,
-          int most_vectors = tile_vectors, class... Arguments>
-PUMICE_INLINE void run_tile(std::int64_t height, std::int64_t vectors,
-                            const Arguments&... arguments) {
-  if constexpr (most_height > 1) {
-    if (height < most_height) {
-      return run_tile<Kernel, most_height - 1, most_vectors>(height, vectors, arguments...);
-    }
+// Calls `visit.operator()<count>()`, for a count from 1 to `most`.
+template <int most, class Visit>
+PUMICE_INLINE void with_count(std::int64_t count, const Visit& visit) {
+  if constexpr (most > 1) {
+    if (count < most) return with_count<most - 1>(count, visit);
   }
-  if constexpr (most_vectors > 1) {
-    if (vectors < most_vectors) {
-      return run_tile<Kernel, most_height, most_vectors - 1>(height, vectors, arguments...);
-    }
-  }
-  Kernel<most_height, most_vectors>::run(arguments...);
+  visit.template operator()<most>();
 }
 
 // How many of `left` rows the next tile takes. A tile of under four rows waits on its own sums, so
@@ -69,6 +62,34 @@ PUMICE_INLINE void run_tile(std::int64_t height, std::int64_t vectors,
 PUMICE_INLINE std::int64_t next_height(std::int64_t left) {
   if (left <= tile_height) return left;
   return smaller(tile_height, (left + 1) / 2);
+}
+
+// Covers `count` rows with full tiles and then lower ones. For each it calls `between()`, and
+// Kernel<height, vectors>::run(first row, arguments...).
+template <template <int, int> class Kernel, int vectors, class Between, class... Arguments>
+[[gnu::noinline, gnu::flatten]] void run_column_of_tiles(std::int64_t count, Between& between,
+                                                         Arguments... arguments) {
+  constexpr int height = vectors < tile_vectors ? narrow_tile_height : tile_height;
+  std::int64_t row = 0;
+  for (; count - row >= height + 3 || count - row == height; row += height) {
+    between();
+    Kernel<height, vectors>::run(row, arguments...);
+  }
+  while (row < count) {
+    between();
+    const std::int64_t low = next_height(count - row);
+    with_count<tile_height>(low,
+                            [&]<int rows>() { Kernel<rows, vectors>::run(row, arguments...); });
+    row += low;
+  }
+}
+
+template <template <int, int> class Kernel, class Between, class... Arguments>
+PUMICE_INLINE void run_tiles(std::int64_t count, std::int64_t vectors, Between& between,
+                             Arguments... arguments) {
+  with_count<tile_vectors>(vectors, [&]<int width>() {
+    run_column_of_tiles<Kernel, width>(count, between, arguments...);
+  });
 }
 
 // As many outputs of one group as a tile is wide. A tap's packed weights, or its partial gradient,
@@ -100,28 +121,50 @@ PUMICE_INLINE std::int64_t panel_count(const ConvShape& shape) {
   return shape.groups * ceil_div(shape.outputs, panel_width);
 }
 
-// Visits one task's share of a weight: the lines of each panel of `group` that belong to some
-// inputs. `visit` gets a line's offsets among packed and among strided weights, and its panel.
-template <class Visit>
-PUMICE_INLINE void for_each_weight_line(const ConvShape& shape, const StridedWeight& weight,
-                                        std::int64_t group, std::int64_t first_input,
-                                        const Visit& visit) {
-  const std::int64_t end_input = smaller(first_input + conv_weight_block, shape.inputs);
-  for_each_panel(shape, group, group + 1, [&](const Panel& panel) {
-    const std::int64_t origin =
-        (group * weight.group_stride) + (panel.output * weight.output_stride);
-    for (std::int64_t tap = 0; tap < shape.taps; ++tap) {
-      for (std::int64_t input = first_input; input < end_input; ++input) {
-        visit((tap * shape.tap_size()) + panel.first_weight + (input * panel.vectors * lanes),
-              origin + (tap * weight.tap_stride) + (input * weight.input_stride), panel);
-      }
-    }
-  });
-}
-
 PUMICE_INLINE void prefetch_row(const void* rows, std::int64_t row, std::int64_t row_bytes) {
   const char* from = static_cast<const char*>(rows) + (row * row_bytes);
   for (std::int64_t byte = 0; byte < row_bytes; byte += 64) __builtin_prefetch(from + byte, 0, 2);
+}
+
+// Asks for a few rows of a list at each call, while earlier ones are being multiplied.
+class RowFetcher {
+ public:
+  // A matrix of up to this size is in the L2 cache already, or soon will be.
+  static constexpr std::int64_t cached_bytes = std::int64_t{1} << 20;
+
+  PUMICE_INLINE RowFetcher(const void* matrix, std::int64_t rows, std::int64_t row_bytes,
+                           std::int64_t share)
+      : matrix_(matrix),
+        row_bytes_(row_bytes),
+        share_(rows * row_bytes > cached_bytes ? share : 0) {}
+
+  PUMICE_INLINE void aim(const std::int32_t* rows, std::int64_t count) {
+    next_ = rows;
+    end_ = rows + count;
+  }
+  PUMICE_INLINE void operator()() {
+    const std::int32_t* stop = next_ + smaller(share_, end_ - next_);
+    for (const std::int32_t* row = next_; row < stop; ++row)
+      prefetch_row(matrix_, *row, row_bytes_);
+    next_ = stop;
+  }
+
+ private:
+  const void* matrix_;
+  std::int64_t row_bytes_;
+  std::int64_t share_;
+  const std::int32_t* next_ = nullptr;
+  const std::int32_t* end_ = nullptr;
+};
+
+// Points at some rows of a matrix of floats.
+template <class Float>
+PUMICE_INLINE void point_at(Float** __restrict pointers, Float* matrix, std::int64_t width,
+                            const std::int32_t* rows, std::int64_t count,
+                            std::int32_t first_row = 0) {
+  for (std::int64_t i = 0; i < count; ++i) {
+    pointers[i] = matrix + (std::int64_t{rows[i] - first_row} * width);
+  }
 }
 
 PUMICE_INLINE const void* element_at(const void* data, DType dtype, std::int64_t offset) {
@@ -137,14 +180,11 @@ PUMICE_INLINE void widen(float* to, const void* from, DType dtype, std::int64_t 
   });
 }
 
-PUMICE_INLINE void narrow(void* to, DType dtype, std::int64_t offset, const float* from,
-                          std::int64_t count) {
-  with_format(dtype, [&]<class Format>(Format) {
-    auto* stored = static_cast<Format::Storage*>(to) + offset;
-    std::int64_t i = 0;
-    for (; i + lanes <= count; i += lanes) Format::store(stored + i, load(from + i));
-    for (; i < count; ++i) stored[i] = Format::encode(from[i]);
-  });
+template <class Format>
+PUMICE_INLINE void narrow(typename Format::Storage* to, const float* from, std::int64_t count) {
+  std::int64_t i = 0;
+  for (; i + lanes <= count; i += lanes) Format::store(to + i, load(from + i));
+  for (; i < count; ++i) to[i] = Format::encode(from[i]);
 }
 
 // An input row as floats: where it lies, or else widened into `stage`.
@@ -159,6 +199,9 @@ PUMICE_INLINE const float* input_row(const ConvShape& shape, const void* input, 
 PUMICE_INLINE void widen_by_group(const ConvShape& shape, float* to, const void* from, DType dtype,
                                   std::int64_t row) {
   for (std::int64_t group = 0; group < shape.groups; ++group) {
+    // Tiles compute on the padding too, and stray subnormals there would slow them.
+    memset(to + ((group + 1) * shape.padded_outputs()) - conv_padding, 0,
+           conv_padding * sizeof(float));
     widen(to + (group * shape.padded_outputs()),
           element_at(from, dtype, ((row * shape.groups) + group) * shape.outputs), dtype,
           shape.outputs);
@@ -172,51 +215,6 @@ PUMICE_INLINE void add_elementwise_product(float* sums, const float* a, const fl
     store(sums + i, fma(load(a + i), load(b + i), load(sums + i)));
   }
   for (; i < count; ++i) sums[i] = fma(a[i], b[i], sums[i]);
-}
-
-PUMICE_INLINE std::int64_t row_of_column(const ConvTable& table, std::int64_t column) {
-  return table.order == nullptr ? column : table.order[column];
-}
-
-struct Pair {
-  std::int32_t input_row;
-  std::int32_t column;
-};
-
-// A bit for each of `count` neighbours, up to 32. A row that the input lacks counts as missing.
-PUMICE_INLINE std::uint32_t presence(const std::int32_t* rows, std::uint32_t count,
-                                     std::uint32_t input_rows) {
-  std::uint32_t bits = 0;
-  for (std::uint32_t i = 0; i < count; ++i)
-    bits |= (as_unsigned(rows[i]) < input_rows ? 1U : 0U) << i;
-  return bits;
-}
-
-// Without BMI, counting zeros takes BSF, which AMD processors run from microcode.
-PUMICE_INLINE int lowest_bit(std::uint64_t bits) {
-#ifdef __POPCNT__
-  return __builtin_popcountll(~bits & (bits - 1));
-#else
-  return __builtin_ctzll(bits);
-#endif
-}
-
-// Lists the pairs among some columns of one line, and returns the list's end.
-PUMICE_INLINE Pair* list_pairs(const ConvTable& table, std::int64_t line, std::int64_t begin,
-                               std::int64_t end, std::uint32_t input_rows, Pair* pairs) {
-  const std::int32_t* rows = table.neighbours + (line * table.columns);
-  for (std::int64_t first = begin; first < end; first += 64) {
-    std::uint64_t bits = 0;
-    for (std::int64_t half = first; half < smaller(first + 64, end); half += 32) {
-      const auto count = static_cast<std::uint32_t>(smaller(end - half, 32));
-      bits |= std::uint64_t{presence(rows + half, count, input_rows)} << (half - first);
-    }
-    for (; bits != 0; bits &= bits - 1) {
-      const std::int64_t column = first + lowest_bit(bits);
-      *pairs++ = {.input_row = rows[column], .column = static_cast<std::int32_t>(column)};
-    }
-  }
-  return pairs;
 }
 
 }  // namespace pumice::PUMICE_TARGET

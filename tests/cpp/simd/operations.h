@@ -51,7 +51,14 @@ enum class VectorOperation : std::uint8_t {
   store_uint8,
   load_high_halves,
   store_high_halves,
+  // The number of lanes below 100, and then those lanes.
+  keep_below_100,
+  // A matrix with a row for each lane, `column_stride` apart, and its first four columns.
+  load_columns,
+  store_columns,
 };
+
+constexpr int column_stride = 7;
 
 struct TargetDescription {
   const char* name;

@@ -111,6 +111,23 @@ void apply_to_vector(VectorOperation operation, const void* from, void* to) {
     case VectorOperation::store_high_halves:
       store_high_halves(static_cast<std::uint16_t*>(to), to_bits(load(words)));
       break;
+    case VectorOperation::keep_below_100: {
+      auto* kept = static_cast<std::int32_t*>(to);
+      *kept = store_lanes(kept + 1, integers(load(words)), lanes_below(to_bits(load(words)), 100));
+      break;
+    }
+    case VectorOperation::load_columns: {
+      Floats columns[4];
+      load_columns(columns, words, column_stride);
+      memcpy(result, columns, sizeof columns);
+      break;
+    }
+    case VectorOperation::store_columns: {
+      Floats columns[4];
+      memcpy(columns, words, sizeof columns);
+      store_columns(result, column_stride, columns);
+      break;
+    }
   }
 }
 

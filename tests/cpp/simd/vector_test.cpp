@@ -114,5 +114,45 @@ TEST(SimdVectors, HighHalvesMoveUnchanged) {
       +[](std::uint32_t x) { return static_cast<std::uint16_t>(x >> 16); });
 }
 
+TEST(SimdVectors, AnySetOfLanesIsKeptInOrder) {
+  test::for_each_instruction_set([](Backend backend) {
+    const int lanes = lanes_of(backend);
+    for (int set = 0; set < 1 << lanes; set += lanes > 8 ? 51 : 1) {
+      std::vector<int> input(lanes);
+      std::vector<int> expected{0};
+      for (int lane = 0; lane < lanes; ++lane) {
+        const bool kept = ((set >> lane) & 1) != 0;
+        const int too_large = lane % 2 == 0 ? -1 : 100;
+        input[lane] = kept ? 99 - lane : too_large;
+        if (kept) expected.push_back(input[lane]);
+      }
+      expected[0] = static_cast<int>(expected.size()) - 1;
+      std::vector<int> actual(1 + lanes);
+      PUMICE_CPU_KERNEL(backend, apply_to_vector)(VectorOperation::keep_below_100, input.data(),
+                                                  actual.data());
+      actual.resize(expected.size());
+      ASSERT_EQ(actual, expected) << set;
+    }
+  });
+}
+
+TEST(SimdVectors, ColumnsMoveWithoutTheirNeighbours) {
+  test::for_each_instruction_set([](Backend backend) {
+    const auto lanes = static_cast<std::size_t>(lanes_of(backend));
+    std::vector<float> matrix(lanes * column_stride, -1);
+    std::vector<float> columns(4 * lanes);
+    for (std::size_t i = 0; i < columns.size(); ++i) {
+      columns[i] = matrix[(i % lanes * column_stride) + (i / lanes)] = static_cast<float>(i);
+    }
+    const auto run = PUMICE_CPU_KERNEL(backend, apply_to_vector);
+    std::vector<float> loaded(columns.size());
+    run(VectorOperation::load_columns, matrix.data(), loaded.data());
+    EXPECT_EQ(loaded, columns);
+    std::vector<float> stored(matrix.size(), -1);
+    run(VectorOperation::store_columns, columns.data(), stored.data());
+    EXPECT_EQ(stored, matrix);
+  });
+}
+
 }  // namespace
 }  // namespace pumice

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -99,8 +100,9 @@ def test_no_rows(device, kind, algorithm, groups):
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("kind", KINDS)
-def test_bits_do_not_depend_on_the_thread_count(kind, algorithm):
-    layer = plane(kind, 5, 6, shape=(190, 230), density=0.45)
+@pytest.mark.parametrize("shape", [(190, 230), (13, 17)])
+def test_bits_do_not_depend_on_the_thread_count(kind, algorithm, shape):
+    layer = plane(kind, 5, 6, shape=shape, density=0.45)
     tensors = layer.draw()
     previous = torch.get_num_threads()
     results = []
@@ -158,3 +160,22 @@ def test_tensors_of_any_strides(device):
     expected = results(torch.clone)
     layer.indices = scattered(layer.indices)
     assert all(map(torch.equal, results(scattered), expected))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(21, 83, 1), (38, 34, 2)])
+def test_any_axis_of_the_weight_may_be_the_contiguous_one(device, dtype, inputs, outputs, groups):
+    layer = plane("strided", inputs, outputs, groups=groups, shape=(5, 6))
+    features, weight, bias = (each.to(dtype) for each in layer.draw(device=device))
+
+    def results(order):
+        dimensions = [axis for axes in order for axis in axes]
+        arranged = torch.empty_permuted(weight.shape, dimensions, dtype=dtype, device=device)
+        y = layer.sparse(features, arranged.copy_(weight), bias).features
+        return y, *torch.autograd.grad(y, (features, weight), y.detach())
+
+    expected, *others = map(results, itertools.permutations([(0,), (1,), (2, 3)]))
+    exact = [each.detach().cpu().double() for each in (features, weight, bias)]
+    assert relative_error(expected[0], layer.reference(*exact)[0]) < 2**-8
+    for other in others:
+        assert all(map(torch.equal, other, expected))
