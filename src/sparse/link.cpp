@@ -25,7 +25,9 @@ constexpr std::int64_t tile_length = 512;
 struct Corner {
   SparseAxes at;
   std::uint64_t line;
-  bool repeated;
+  // The part of the last axis that the window covers. It is empty for a repeated cell.
+  std::int64_t low;
+  std::int64_t high;
 };
 
 std::uint64_t line_of(const SparseSites& sites, std::int64_t batch, const SparseAxes& at) {
@@ -53,16 +55,24 @@ struct Linker {
   [[nodiscard]] Corner corner_of(std::int64_t position) const {
     const std::int64_t* keys = keys_of(coarse);
     const std::int32_t* cell = cell_of(coarse, row_at(coarse.order, position));
-    Corner corner{.repeated = position > 0 && keys[position] == keys[position - 1]};
+    Corner corner{};
     for (int d = 0; d < coarse.dimensions; ++d) {
       corner.at[d] = (cell[1 + d] * window.stride[d]) - window.padding[d];
     }
     corner.line = line_of(fine, cell[0], corner.at);
+    const int last = fine.dimensions - 1;
+    const std::int64_t extent = (window.kernel[last] - 1) * window.dilation[last];
+    const bool repeated = position > 0 && keys[position] == keys[position - 1];
+    corner.low = std::max<std::int64_t>(corner.at[last], 0);
+    corner.high = repeated ? -1 : std::min(corner.at[last] + extent, fine.shape[last] - 1);
     return corner;
   }
 
   // Fills the taps from `first_tap` that differ only along the last axis: their keys are close.
-  void link_line(std::span<const Corner> corners, std::int64_t first_tap, std::int32_t* to) const {
+  // With `mirror`, each pair is also entered from its other end.
+  template <bool mirror>
+  void link_line(std::span<const Corner> corners, std::int64_t first_column,
+                 std::int64_t first_tap) const {
     const int last = fine.dimensions - 1;
     SparseAxes shift{};
     for (std::int64_t d = last, rest = first_tap; d >= 0; rest /= window.kernel[d--]) {
@@ -70,46 +80,74 @@ struct Linker {
     }
     const std::uint64_t line_shift = line_of(fine, 0, shift);
     const SparseAxes shape = fine.shape;
+    const Buffer order = fine.order;
     const std::int64_t dilation = window.dilation[last];
-    const std::int64_t extent = (window.kernel[last] - 1) * dilation;
     const std::int64_t columns = coarse.keys.count;
-    const auto* keys = static_cast<const std::int64_t*>(fine.keys.data);
+    std::int32_t* const ahead = table + (first_tap * columns);
+    std::int32_t* const back = table + ((taps - 1 - first_tap) * columns);
+    const std::int64_t* keys = keys_of(fine);
     const std::int64_t* end = keys + fine.keys.count;
     const std::int64_t* cursor = nullptr;
 
-    for (std::size_t column = 0; column < corners.size(); ++column) {
-      const auto& [at, corner_line, repeated] = corners[column];
-      bool inside = !repeated && at[last] < shape[last] && at[last] + extent >= 0;
+    std::int64_t column = first_column - 1;
+    for (const auto& [at, corner_line, low, high] : corners) {
+      ++column;
+      bool inside = low <= high;
       for (int d = 0; d < last; ++d) inside &= at[d] + shift[d] >= 0 && at[d] + shift[d] < shape[d];
       if (!inside) continue;
       const auto line = static_cast<std::int64_t>(corner_line + line_shift);
-      const std::int64_t lowest = line + std::max<std::int64_t>(at[last], 0);
-      const std::int64_t highest = line + std::min(at[last] + extent, shape[last] - 1);
-      if (cursor == nullptr) cursor = std::lower_bound(keys, end, lowest);
-      while (cursor != end && *cursor < lowest) ++cursor;
-      for (const std::int64_t* key = cursor; key != end && *key <= highest; ++key) {
+      if (cursor == nullptr) cursor = std::lower_bound(keys, end, line + low);
+      while (cursor != end && *cursor < line + low) ++cursor;
+      for (const std::int64_t* key = cursor; key != end && *key <= line + high; ++key) {
         const std::int64_t tap = tap_at(*key - line - at[last], dilation);
         if (tap < 0 || (key != cursor && key[0] == key[-1])) continue;
-        to[(tap * columns) + column] = row_at(fine.order, key - keys);
+        ahead[(tap * columns) + column] = row_at(order, key - keys);
+        if constexpr (mirror) back[(key - keys) - (tap * columns)] = row_at(order, column);
       }
     }
   }
 
+  // A submanifold table is its own mirror image, so the lines after the middle one are not sought.
+  [[nodiscard]] std::int64_t mirrored_taps() const {
+    return submanifold ? (taps - window.kernel[fine.dimensions - 1]) / 2 : 0;
+  }
+
+  void clear(std::int64_t first_tap, std::int64_t end_tap, std::int64_t begin,
+             std::int64_t end) const {
+    for (std::int64_t tap = first_tap; tap < end_tap; ++tap) {
+      std::fill_n(table + (tap * coarse.keys.count) + begin, end - begin, -1);
+    }
+  }
+
   void link_tile(std::int64_t begin, std::int64_t end) const {
-    const std::int64_t columns = coarse.keys.count;
     Corner corners[tile_length];
     for (std::int64_t column = begin; column < end; ++column) {
       corners[column - begin] = corner_of(column);
     }
-    for (std::int64_t tap = 0; tap < taps; ++tap) {
-      std::fill_n(table + (tap * columns) + begin, end - begin, -1);
-    }
-    for (std::int64_t tap = 0; tap < taps; tap += window.kernel[fine.dimensions - 1]) {
-      link_line(std::span(corners).first(end - begin), tap, table + (tap * columns) + begin);
+    const std::span used = std::span(corners).first(end - begin);
+    const std::int64_t sought = taps - mirrored_taps();
+    clear(0, sought, begin, end);
+    for (std::int64_t tap = 0; tap < sought; tap += window.kernel[fine.dimensions - 1]) {
+      if (tap < mirrored_taps()) {
+        link_line<true>(used, begin, tap);
+      } else {
+        link_line<false>(used, begin, tap);
+      }
     }
     for (std::int64_t column = begin; submanifold && column < end; ++column) {
-      table[(taps / 2 * columns) + column] = row_at(coarse.order, column);
+      table[(taps / 2 * coarse.keys.count) + column] = row_at(coarse.order, column);
     }
+  }
+
+  void run() const {
+    if (mirrored_taps() > 0) {
+      parallel_ranges(coarse.keys.count, [&](std::int64_t begin, std::int64_t end) {
+        clear(taps - mirrored_taps(), taps, begin, end);
+      });
+    }
+    parallel_ranges(
+        coarse.keys.count, [&](std::int64_t begin, std::int64_t end) { link_tile(begin, end); },
+        tile_length);
   }
 };
 
@@ -156,9 +194,7 @@ void sparse_link(const SparseSites& coarse, const SparseSites& fine, const Spars
                       .taps = taps,
                       .submanifold = submanifold,
                       .table = static_cast<std::int32_t*>(neighbours.data)};
-  parallel_ranges(
-      columns, [&](std::int64_t begin, std::int64_t end) { linker.link_tile(begin, end); },
-      tile_length);
+  linker.run();
 }
 
 }  // namespace pumice
