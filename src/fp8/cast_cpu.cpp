@@ -1,5 +1,6 @@
 #include "core/parallel.h"
 #include "fp8/spans_cpu.h"
+#include "simd/memory.h"
 
 namespace pumice::PUMICE_TARGET {
 namespace {
@@ -15,14 +16,6 @@ void for_each_tile(const EncodedMatrix& matrix, CastTiling tiling, const Body& b
   const std::int64_t across = tiling.across(matrix);
   parallel_tasks(tiling.count(matrix),
                  [&](std::int64_t task) { body(tiling.at(matrix, task / across, task % across)); });
-}
-
-// NOLINTNEXTLINE(readability-non-const-parameter)
-void raise_to(std::int32_t* target, std::int32_t bits) {
-  std::int32_t seen = __atomic_load_n(target, __ATOMIC_RELAXED);
-  while (seen < bits && !__atomic_compare_exchange_n(target, &seen, bits, true, __ATOMIC_RELAXED,
-                                                     __ATOMIC_RELAXED)) {
-  }
 }
 
 float input_scale_of(const CastJob& job) {
@@ -52,7 +45,7 @@ void measure_columns(const CastJob& job, const CastTile& tile) {
     });
   }
   for (int i = 0; i < tile.columns; ++i) {
-    raise_to(job.amax_bits + tile.column + i, magnitude_bits(largest[i]));
+    raise_to(job.amax_bits[tile.column + i], magnitude_bits(largest[i]));
   }
 }
 
@@ -68,8 +61,7 @@ void measure(const CastJob& job, const CastTile& tile) {
       const float* x = read_span(job.input, position, count, input_scale_of(job), buffer);
       largest = largest_in_span(x, count, largest);
     });
-    raise_to(job.amax_bits + (job.scaling == Scaling::row ? tile.row + row : 0),
-             reduce_max(largest));
+    raise_to(job.amax_bits[job.scaling == Scaling::row ? tile.row + row : 0], reduce_max(largest));
   }
 }
 
@@ -207,7 +199,7 @@ void cast(const CastJob& job, const CastTile& tile, std::int32_t delayed_bits) {
       if (job.rounded != nullptr) write_rounded<Format>(job, x, position, count, scale);
     });
   }
-  if (delayed_bits != 0) raise_to(job.amax_bits, reduce_max(largest));
+  if (delayed_bits != 0) raise_to(*job.amax_bits, reduce_max(largest));
   if (job.transposed != nullptr) write_transposed(job, tile, codes);
 }
 

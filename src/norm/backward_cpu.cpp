@@ -87,15 +87,21 @@ template <class X, class Y, bool from_output>
   const Inputs<X, Y, from_output> in(job, row);
   const Row<Float32> grad_weight(partial(job, job.weight_partials, part));
   const Row<Float32> grad_bias(partial(job, job.bias_partials, part));
-  return sweep_sums<2>(span, [=]<class F>(Sums<F>& sums, std::int64_t column) {
-    const F grad = in.grad_output.template get<F>(column);
-    const F normal = in.template normal<F>(column);
-    sums.add(grad * in.weights.template get<F>(column), normal);
-    if (grad_weight.data != nullptr) {
-      grad_weight.set(column, fma(grad, normal, grad_weight.get<F>(column)));
-    }
-    if (grad_bias.data != nullptr) grad_bias.set(column, grad + grad_bias.get<F>(column));
-  });
+  return sweep_sums<2>(
+      span,
+      [=]<class F>(Sums<F>& sums, std::int64_t column) {
+        const F grad = in.grad_output.template get<F>(column);
+        const F normal = in.template normal<F>(column);
+        sums.add(grad * in.weights.template get<F>(column), normal);
+        if (grad_weight.data != nullptr) {
+          grad_weight.set(column, fma(grad, normal, grad_weight.get<F>(column)));
+        }
+        if (grad_bias.data != nullptr) grad_bias.set(column, grad + grad_bias.get<F>(column));
+      },
+      [=](std::int64_t column) {
+        in.grad_output.stream(column);
+        in.saved.stream(column);
+      });
 }
 
 template <class X, class Y, bool from_output>
@@ -116,6 +122,7 @@ template <class X, class Y, bool from_output>
       [=](std::int64_t column) {
         next.grad_output.prefetch(column);
         next.saved.prefetch(column);
+        grad_input.stream(column);
       });
 }
 
@@ -150,6 +157,8 @@ void bank(float* floats, double* totals, bool is_last, Span span) {
 void differentiate_rows(const Job& job, const Sweeps& sweeps, const Segments& segments,
                         std::int64_t part, Span rows) {
   const std::int64_t batch = batch_rows(job.width);
+  // A very wide next row would push this one and the parameters' sums out of the L2 cache.
+  const std::int64_t lead = job.width * size_of(job.saved.dtype) < (96 << 10) ? batch : 0;
   for (std::int64_t first = rows.begin; first < rows.end; first += batch) {
     const std::int64_t end = smaller(first + batch, rows.end);
     Projection projections[largest_batch];
@@ -159,7 +168,7 @@ void differentiate_rows(const Job& job, const Sweeps& sweeps, const Segments& se
     }
     if (job.grad_input.data == nullptr) continue;
     for (std::int64_t row = first; row < end; ++row) {
-      const std::int64_t ahead = smaller(row + batch, job.rows - 1);
+      const std::int64_t ahead = smaller(row + lead, job.rows - 1);
       segments.each(
           [&](Span span) { sweeps.write(job, row, ahead, projections[row - first], span); });
     }

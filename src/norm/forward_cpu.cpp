@@ -34,10 +34,13 @@ template <class Input, class Residual>
 template <class X>
 [[gnu::flatten]] Sums<double> sum_around(const Job& job, std::int64_t at, float shift, Span span) {
   const Row<X> x(job.x, at);
-  return sweep_sums<4>(span, [=]<class F>(Sums<F>& sums, std::int64_t column) {
-    const F deviation = x.template get<F>(column) - shift;
-    sums.add(deviation, deviation);
-  });
+  return sweep_sums<4>(
+      span,
+      [=]<class F>(Sums<F>& sums, std::int64_t column) {
+        const F deviation = x.template get<F>(column) - shift;
+        sums.add(deviation, deviation);
+      },
+      [](std::int64_t /*column*/) {});
 }
 
 template <class X, class Output, bool round_each_step>
@@ -61,7 +64,10 @@ template <class X, class Output, bool round_each_step>
           output.set(column, fma(normal, weight, bias));
         }
       },
-      [=](std::int64_t column) { next.prefetch(column); });
+      [=](std::int64_t column) {
+        next.prefetch(column);
+        output.stream(column);
+      });
 }
 
 struct Sweeps {

@@ -6,6 +6,7 @@
 #include "core/parallel.h"
 #include "norm/formulas.h"
 #include "norm/kernels.h"
+#include "simd/memory.h"
 
 namespace pumice::PUMICE_TARGET {
 
@@ -46,6 +47,11 @@ struct Row {
     constexpr int line = 64 / sizeof(*data);
     for (int i = 0; i < 2 * lanes; i += line) __builtin_prefetch(data + column + i, 0, 2);
   }
+  // Asks for two vectors that this sweep will soon reach. A store waits for its line as a load
+  // does.
+  PUMICE_INLINE void stream(std::int64_t column) const {
+    prefetch_ahead<2 * lanes>(data + column, 1024 / sizeof(*data));
+  }
 };
 
 // Calls `body(F{}, column)` across the span, and `prefetch(column)` every two vectors.
@@ -71,9 +77,10 @@ PUMICE_INLINE void sweep(Span span, const Body& body) {
 }
 
 // Calls `add(sums, column)` across the span, with Sums<Floats> or Sums<float>. No float takes more
-// than about 32 terms, so the error does not grow with the width.
-template <int chains, class Add>
-PUMICE_INLINE Sums<double> sweep_sums(Span span, const Add& add) {
+// than about 32 terms, so the error does not grow with the width. `prefetch(column)` comes once in
+// `chains` vectors.
+template <int chains, class Add, class Prefetch>
+PUMICE_INLINE Sums<double> sweep_sums(Span span, const Add& add, const Prefetch& prefetch) {
   constexpr std::int64_t step = std::int64_t{chains} * lanes;
   Sums<double> total{};
   std::int64_t column = span.begin;
@@ -81,6 +88,7 @@ PUMICE_INLINE Sums<double> sweep_sums(Span span, const Add& add) {
     const std::int64_t end = smaller(column + (32 * step), span.end);
     Sums<Floats> sums[chains]{};
     for (; column + step <= end; column += step) {
+      prefetch(column);
       PUMICE_UNROLL
       for (std::int64_t i = 0; i < chains; ++i) add(sums[i], column + (i * lanes));
     }

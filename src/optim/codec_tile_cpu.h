@@ -10,6 +10,7 @@ void decode_tile(const Format codec, const typename Format::Code* codes, float s
   if constexpr (requires { typename Format::Stored; }) {
     widen_tile<typename Format::Stored>(codes, scale, out);
   } else {
+    prefetch<optim::tile_size>(codes);
 #pragma GCC unroll 4
     for (int i = 0; i < optim::tile_size; i += lanes) {
       store(out + i, codec.template decode<Floats>(load_widened(codes + i), scale));

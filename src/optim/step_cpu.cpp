@@ -18,6 +18,8 @@ using optim::max_moments;
 using optim::MomentEntry;
 using optim::tile_size;
 
+constexpr int line_floats = 16;
+
 // One tile's operands as floats, and what the rule's loop measures.
 struct Tile {
   float* weight;
@@ -36,6 +38,12 @@ void apply_rule(const optim::Options& options, const optim::Factors& factors, Ti
   Tile tile = result;
   Ints largest[max_moments]{};
   for (int i = 0; i < tile_size; i += lanes) {
+    // Operands that are used in place are read nowhere else.
+    if (i % line_floats == 0) {
+      prefetch<line_floats>(tile.weight + i);
+      prefetch<line_floats>(tile.gradient + i);
+      for (int m = 0; m < moment_count; ++m) prefetch<line_floats>(tile.old_moments[m] + i);
+    }
     Floats moments[max_moments]{};
     for (int m = 0; m < moment_count; ++m) moments[m] = load(tile.old_moments[m] + i);
     if constexpr (pass == Pass::update) {

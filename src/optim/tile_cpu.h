@@ -6,6 +6,7 @@
 #include "formats/fp8.h"
 #include "formats/noise.h"
 #include "optim/tensor_list.h"
+#include "simd/memory.h"
 
 namespace pumice::PUMICE_TARGET {
 
@@ -37,16 +38,9 @@ PUMICE_INLINE void for_each_tile(ElementRange range, Visit&& visit) {
   }
 }
 
-// Asks for the `count` elements that lie `ahead` elements after `at`, perhaps past the tensor's
-// end.
 template <int count, class T>
 PUMICE_INLINE void prefetch(const T* at, std::size_t ahead = std::size_t{2} * optim::tile_size) {
-  const auto address = reinterpret_cast<std::uintptr_t>(at) + (ahead * sizeof(T));
-  PUMICE_UNROLL
-  for (std::size_t byte = 0; byte < count * sizeof(T); byte += 64) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    __builtin_prefetch(reinterpret_cast<const void*>(address + byte));
-  }
+  prefetch_ahead<count>(at, ahead);
 }
 
 // Starts the address translation of a coming page, which takes longer than fetching its lines.
@@ -191,16 +185,5 @@ class NoiseStream {
   UInts bits_;
   UInts step_;
 };
-
-// An atomic maximum, of a magnitude given by its bits.
-PUMICE_INLINE void raise_to(float& shared, std::int32_t magnitude) {
-  float seen = 0;
-  float wanted = from_bits(as_unsigned(magnitude));
-  __atomic_load(&shared, &seen, __ATOMIC_RELAXED);
-  while (magnitude_bits(seen) < magnitude &&
-         !__atomic_compare_exchange(&shared, &seen, &wanted, true, __ATOMIC_RELAXED,
-                                    __ATOMIC_RELAXED)) {
-  }
-}
 
 }  // namespace pumice::PUMICE_TARGET
