@@ -182,7 +182,7 @@ std::optional<TensorView> optional_view_of(nb::handle tensor, const char* op,
 
 Buffer buffer_of(nb::handle tensor, const char* op, const char* argument) {
   if (tensor.is_none()) return {};
-  const TensorView view = borrow(tensor, op, argument);
+  const TensorView view = view_of(tensor, op, argument);
   if (!view.is_contiguous()) throw ArgumentError(op, argument, "contiguous", "a strided tensor");
   return {.data = view.data, .count = view.count(), .dtype = view.dtype, .device = view.device};
 }

@@ -304,3 +304,8 @@ def test_bad_arguments_are_named(arguments, message):
 def test_a_residual_is_not_broadcast():
     with pytest.raises(ValueError, match=r"rms_norm: expected residual to be of shape \[2, 4\]"):
         functional.add_rms_norm(X, ONES, [4])
+
+
+def test_a_lazily_negated_weight_is_not_read_with_the_wrong_sign():
+    with pytest.raises(ValueError, match="expected weight to be materialized with resolve_neg"):
+        functional.layer_norm(torch.randn(2, 4), [4], torch._neg_view(torch.ones(4)))
