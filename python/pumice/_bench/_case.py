@@ -62,6 +62,8 @@ class Case:
         flops: For a case bound by arithmetic, counts the operations needed. The case is then held
             against the rate of a dense matmul, and each contender's peak memory is measured.
         dtype: That of the dense matmul.
+        in_place: Whether it writes only what it has read. A CPU does that faster than it copies,
+            since a copy must first fetch its destination.
     """
 
     name: str
@@ -69,6 +71,7 @@ class Case:
     build: Callable[[], Sequence[Contender]]
     flops: Callable[[], int] | None = None
     dtype: torch.dtype = torch.float32
+    in_place: bool = False
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import torch
 from pumice import _bench, _info
 from pumice._bench import _report
 from pumice._bench._case import Case, Count, Settings, UsageError
-from pumice._bench._measure import copy_bandwidth, matmul_rate, measure
+from pumice._bench._measure import bandwidth, matmul_rate, measure
 from pumice._files import replacing
 
 
@@ -34,8 +34,7 @@ def run_benchmarks(
     if threads is not None:
         torch.set_num_threads(threads)
 
-    bandwidth = copy_bandwidth(settings)
-    environment: _report.Record = {**_info.describe(), "copy_bandwidth": bandwidth}
+    environment: _report.Record = {**_info.describe(), "copy_bandwidth": bandwidth(settings)}
     if settings.device == "cuda":
         environment["gpu"] = torch.cuda.get_device_name()
     print(_report.format_header(environment), flush=True)
@@ -48,8 +47,10 @@ def run_benchmarks(
             print(f"\n{_report.format_count(counts[-1])}", flush=True)
             continue
         outcomes = measure(case, settings)
+        # The limits drift with the machine's other load, so each case has its own.
+        streaming = bandwidth(settings, case.in_place)
         rate = matmul_rate(settings, case.dtype) if case.flops else None
-        records.append(_report.summarize(family, case, outcomes, bandwidth, rate))
+        records.append(_report.summarize(family, case, outcomes, streaming, rate))
         print(f"\n{_report.format_case(records[-1])}", flush=True)
         gc.collect()  # optimizers and graphs hold their tensors in reference cycles
     _print_conclusions(records, settings)

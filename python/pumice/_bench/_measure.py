@@ -68,12 +68,14 @@ def measure(case: Case, settings: Settings) -> list[Outcome]:
     return outcomes
 
 
-def copy_bandwidth(settings: Settings) -> float:
-    """Bytes read plus bytes written a second, when torch copies a tensor larger than any cache."""
+def bandwidth(settings: Settings, in_place: bool = False) -> float:
+    """Bytes read plus bytes written a second, when torch copies a tensor larger than any cache,
+    or adds it to another."""
     source = torch.ones(2**18 if settings.small else 2**26, device=settings.device)
     target = torch.zeros_like(source)
-    times = [_seconds(lambda: target.copy_(source), 1, settings.device) for _ in range(9)]
-    return 2 * source.nbytes / statistics.median(times)
+    move = partial(target.add_ if in_place else target.copy_, source)
+    times = [_seconds(move, 1, settings.device) for _ in range(9)]
+    return (2 + in_place) * source.nbytes / statistics.median(times)
 
 
 def matmul_rate(settings: Settings, dtype: torch.dtype = torch.float32) -> float:
@@ -112,7 +114,9 @@ def _recording_failure(outcome: Outcome) -> Iterator[None]:
 
 def _calibrate(trial: Trial, outcome: Outcome, settings: Settings) -> int:
     """Warms the trial up, sets its batch size and returns its number of repeats."""
-    seconds = min(_sample(trial, 1, settings.device) for _ in range(2))
+    seconds = _sample(trial, 1, settings.device)
+    if seconds < _CONTENDER_SECONDS:
+        seconds = min(seconds, _sample(trial, 1, settings.device))
     if trial.before is None:
         outcome.calls = math.ceil(_BATCH_SECONDS / max(seconds, 1e-7))
     affordable = int(_CONTENDER_SECONDS / max(seconds, _BATCH_SECONDS))

@@ -29,6 +29,8 @@ def summarize(
         "family": family,
         "case": case.name,
         "bytes_moved": case.bytes_moved,
+        "in_place": case.in_place,
+        "bandwidth": bandwidth,
         "bandwidth_share": case.bytes_moved / own / bandwidth if own else None,
         "flops": flops,
         "matmul_rate": matmul_rate,
@@ -88,7 +90,8 @@ def _remark(row: Record, record: Record) -> str:
         return f"{record['matmul_share']:7.0%} of dense matmul's {rate:.0f} GFLOP/s"
     if row is record["pumice"]:
         share = record["bandwidth_share"]
-        return f"{share:7.0%} of copy bandwidth" if share else ""
+        kind = "in-place" if record["in_place"] else "copy"
+        return f"{share:7.0%} of {kind} bandwidth" if share else ""
     if row["speedup"] is None:
         return ""
     return f"{row['speedup']:6.2f}x" + (" best peer" if row["name"] == record["best_peer"] else "")

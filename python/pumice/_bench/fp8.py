@@ -28,9 +28,12 @@ def cases(settings: Settings) -> Iterator[Case]:
     side = 48 if settings.small else 8192 if on_card else 4096
     for dtype, name in _DTYPES.items():
         for variant in _VARIANTS:
-            cast = _Cast(side, dtype, variant, settings.device)
+            cast = _Cast(side, side, dtype, variant, settings.device)
             title = f"scale and cast, {name}, {variant}, {side} x {side}"
             yield Case(title, cast.bytes_moved(), cast.contenders)
+    cast = _Cast(10 * side, side, torch.float32, "per tensor", settings.device)
+    title = f"scale and cast, fp32, ten times the rows, {cast.rows} x {side}"
+    yield Case(title, cast.bytes_moved(), cast.contenders)
 
     sizes = [(1024, 512), (1024, 2048)]
     if on_card:
@@ -58,7 +61,8 @@ def conclusion(records: Sequence[Record], settings: Settings) -> str | None:
 
 @dataclass(frozen=True)
 class _Cast:
-    side: int
+    rows: int
+    columns: int
     dtype: torch.dtype
     variant: str
     device: str
@@ -67,10 +71,10 @@ class _Cast:
         """One scale for the whole tensor is known only after a first reading."""
         reads = 1 if self.variant == "per row" else 2
         writes = 2 if self.variant == "with transpose" else 1
-        return self.side**2 * (reads * self.dtype.itemsize + writes)
+        return self.rows * self.columns * (reads * self.dtype.itemsize + writes)
 
     def contenders(self) -> list[Contender]:
-        x = torch.randn(self.side, self.side, device=self.device).to(self.dtype)
+        x = torch.randn(self.rows, self.columns, device=self.device).to(self.dtype)
         expected = self._in_torch(x)
 
         def trial(cast: Callable[[Tensor], list[Tensor]]) -> Trial:

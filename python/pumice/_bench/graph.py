@@ -41,6 +41,9 @@ def cases(settings: Settings) -> Iterator[Case]:
     yield _Workload(resnet, settings).case(
         f"ResNet-18, BatchNorm folded, {8 * scale} x 224 x 224", 11_689_512
     )
+    yield _Workload(partial(_onnx_models.resnet18, 80 * scale, 224), settings).case(
+        f"ResNet-18, BatchNorm folded, ten times the batch, {80 * scale} x 224 x 224", 11_689_512
+    )
     yield _Workload(resnet, settings, trains_batch_norm=True).case(
         f"ResNet-18, BatchNorm training, {8 * scale} x 224 x 224", 11_689_512
     )

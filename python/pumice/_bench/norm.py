@@ -42,6 +42,10 @@ def cases(settings: Settings) -> Iterator[Case]:
         suffix = "" if direction == "both" else f", {direction}"
         name = f"{_NAMES[op]}, {_DTYPES[dtype]}, {rows} x {width}{suffix}"
         yield Case(name, work.bytes_moved(), work.contenders)
+    rows, width = shapes[0] if settings.small else (4096, 4096)
+    work = _Workload("layer_norm", 10 * rows, width, torch.float32, settings.device, "both")
+    name = f"LayerNorm, fp32, ten times the rows, {work.rows} x {width}"
+    yield Case(name, work.bytes_moved(), work.contenders)
 
 
 @dataclass(frozen=True)

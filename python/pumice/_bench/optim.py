@@ -24,12 +24,14 @@ _CHECK_SCALES = (1.0, 8.0, 0.25)
 def cases(settings: Settings) -> Iterator[Case]:
     large: list[Shape] = [(128, 128)] if settings.small else [(4096, 4096)]
     size = "16K" if settings.small else "16M"
+    tenfold: list[Shape] = [(10 * rows, columns) for rows, columns in large]
     gpt2 = _gpt2_shapes(*((32, 256, 16) if settings.small else (768, 50257, 1024)))
     count = 20 if settings.small else 2000
     tiny: list[Shape] = [(64 * (1 + i % 32),) for i in range(count)]
     workload = partial(_Workload, settings.device)
     for name, work in {
         f"AdamW, {size} fp32 weights": workload(large, eight_bit_peers=True),
+        "AdamW, fp32, ten times the weights": workload(tenfold),
         f"AdamW, {size} bf16 weights": workload(large, dtype=torch.bfloat16),
         f"AdamW with 32-bit state, {size} weights": workload(large, state_bits=32),
         "AdamW, distilgpt2's parameters": workload(gpt2),
@@ -37,7 +39,7 @@ def cases(settings: Settings) -> Iterator[Case]:
         f"clipping and AdamW, {size} weights": workload(large, clip=True),
         f"bitsandbytes adapter's AdamW8bit, {size} weights": workload(large, adapter=True),
     }.items():
-        yield Case(name, work.bytes_moved(), work.contenders)
+        yield Case(name, work.bytes_moved(), work.contenders, in_place=settings.device == "cpu")
 
 
 def _gpt2_shapes(width: int, vocabulary: int, positions: int) -> list[Shape]:

@@ -142,14 +142,15 @@ class _Workload:
             networks.with_pumice, keep_maps=self.keep_maps, algorithm=self.algorithm
         )
         ours = Contender("pumice", partial(trial, with_pumice, layer_by_layer=scale is not None))
-        if self.copies > 1 or self.algorithm is not None:
+        if self.algorithm is not None:
             return [ours]
         with_torch = partial(networks.with_torch, keep_maps=self.keep_maps)
         baseline = Contender(_TORCH, partial(trial, with_torch), slow=True)
         if self.keep_maps:
             return [ours, baseline]  # spconv reuses only the maps of submanifold layers.
         with_spconv = partial(trial, networks.with_spconv, races=device.type == "cpu")
-        return [ours, Contender("spconv", with_spconv, requires="spconv"), baseline]
+        spconv = Contender("spconv", with_spconv, requires="spconv", slow=self.copies > 1)
+        return [ours, spconv] if self.copies > 1 else [ours, spconv, baseline]
 
     def _one(self) -> Scan:
         return self.scan().widened() if self.copies > 1 else self.scan()

@@ -30,7 +30,7 @@ def test_the_report_on_a_given_scan(tmp_path, capsys):
     forward, both, tenfold = report["cases"]
     issued = {name: row["output"] for name, row in report["counts"][0]["table"].items()}
     assert 1 < issued["pair_lists"] < issued["implicit_gemm, unsorted"]
-    assert [peer["error"] for peer in forward["peers"] + both["peers"]] == [None] * 4
+    assert [peer["error"] for case in report["cases"] for peer in case["peers"]] == [None] * 5
     assert tenfold["flops"] == 10 * forward["flops"]
     assert 2.9 < both["flops"] / forward["flops"] < 3
 
