@@ -9,8 +9,9 @@ export PATH := $(BIN):$(PATH)
 
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
-.PHONY: build run bench gpu-check test test-cpp test-slow conformance test-sanitize test-emulated \
-	test-avx512 test-threads test-fuzz test-package test-install lint format clean configure-tests build-tests
+.PHONY: build run bench bench-chart gpu-check test test-cpp test-slow conformance test-sanitize \
+	test-emulated test-avx512 test-threads test-fuzz test-package test-wheel test-install lint format \
+	clean configure-tests build-tests
 
 # The environment. A file in .venv/has/ records that one set of packages is up to date.
 
@@ -78,14 +79,18 @@ run: build $(HAS)/extra-examples
 	"$(BIN)/python" examples/finetune_lm.py $(ARGS)
 
 bench: build $(HAS)/extra-bench $(HAS)/extra-examples
-	"$(BIN)/pumice" bench $(ARGS)
+	"$(BIN)/pumice" bench --json build/bench.json $(ARGS)
+
+bench-chart: $(HAS)/extra-examples
+	"$(BIN)/python" tools/bench_chart.py build/bench.json docs/performance.svg
 
 # Tests.
 
 FOR_PYTEST := $(HAS)/pumice $(HAS)/extra-examples $(HAS)/group-test
 
 # Most tests use one core. Idle threads must not spin while the other process needs theirs.
-PYTEST := OMP_WAIT_POLICY=passive "$(BIN)/python" -m pytest --numprocesses 2 --dist loadfile
+pytest = OMP_WAIT_POLICY=passive "$(1)/python" -m pytest --numprocesses 2 --dist loadfile
+PYTEST := $(call pytest,$(BIN))
 
 test-cpp: build-tests
 	$(CTEST) build/dev
@@ -164,6 +169,16 @@ test-package: $(HAS)/uv
 	PUMICE_CUDA=OFF $(PIP) install --no-cache-dir --force-reinstall --no-deps \
 		"git+file://$(CURDIR)/build/scratch/repository"
 	build/package/bin/python -I tools/check_package.py OFF
+
+# The quick tests on the wheel that `test-package` left, beside another torch.
+TORCH ?= torch==2.10.*
+test-wheel: $(HAS)/uv
+	@ls dist/*.whl >/dev/null || { echo "Build the wheel first: make test-package"; exit 1; }
+	"$(BIN)/uv" venv --quiet --clear --python "$(BIN)/python" build/wheel-tests
+	"$(BIN)/uv" pip install --quiet --compile-bytecode --python build/wheel-tests --group test \
+		"$$(ls dist/*.whl)[examples]" "$(TORCH)" ninja
+	build/wheel-tests/bin/pumice info
+	PATH="$(CURDIR)/build/wheel-tests/bin:$$PATH" $(call pytest,build/wheel-tests/bin) -m "not slow" $(ARGS)
 
 # Installs the C++ library alone, moves it, and builds and runs the example against it.
 test-install: $(HAS)/group-build

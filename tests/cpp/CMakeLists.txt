@@ -1,4 +1,16 @@
 include(${PROJECT_SOURCE_DIR}/cmake/GTest.cmake)
+if(NOT TARGET GTest::gtest)
+  string(CONCAT reason "GoogleTest is not installed (Debian: libgtest-dev) and could not be "
+    "downloaded, so the C++ tests cannot run")
+  if(PUMICE_WERROR)
+    message(FATAL_ERROR ${reason})
+  endif()
+  # The Python tests still reach every kernel on every back end.
+  message(WARNING ${reason})
+  add_test(NAME pumice_tests_need_googletest COMMAND ${CMAKE_COMMAND} -E echo ${reason})
+  set_tests_properties(pumice_tests_need_googletest PROPERTIES SKIP_REGULAR_EXPRESSION GoogleTest)
+  return()
+endif()
 
 # *_test.cpp holds tests; *_cpu.cpp and *_cuda.cu hold their kernels, built like the library's.
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp)
