@@ -154,11 +154,13 @@ void bank(float* floats, double* totals, bool is_last, Span span) {
   }
 }
 
+// A next row of this size would push the present one and the parameters' sums out of the L2 cache.
+constexpr std::int64_t crowding_row_bytes = std::int64_t{96} * 1024;
+
 void differentiate_rows(const Job& job, const Sweeps& sweeps, const Segments& segments,
                         std::int64_t part, Span rows) {
   const std::int64_t batch = batch_rows(job.width);
-  // A very wide next row would push this one and the parameters' sums out of the L2 cache.
-  const std::int64_t lead = job.width * size_of(job.saved.dtype) < (96 << 10) ? batch : 0;
+  const std::int64_t lead = job.width * size_of(job.saved.dtype) < crowding_row_bytes ? batch : 0;
   for (std::int64_t first = rows.begin; first < rows.end; first += batch) {
     const std::int64_t end = smaller(first + batch, rows.end);
     Projection projections[largest_batch];

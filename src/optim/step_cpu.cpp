@@ -38,7 +38,7 @@ void apply_rule(const optim::Options& options, const optim::Factors& factors, Ti
   Tile tile = result;
   Ints largest[max_moments]{};
   for (int i = 0; i < tile_size; i += lanes) {
-    // Operands that are used in place are read nowhere else.
+    // No decoder has prefetched the operands that are used in place.
     if (i % line_floats == 0) {
       prefetch<line_floats>(tile.weight + i);
       prefetch<line_floats>(tile.gradient + i);

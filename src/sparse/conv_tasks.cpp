@@ -1,5 +1,5 @@
-// Cuts a convolution and its gradients into tasks. Each sum has one owner, and no cut within a sum
-// depends on the thread count, so the bits do not depend on it either.
+// Cuts a convolution and its gradients into tasks. No cut depends on the thread count, and each
+// sum has one owner, so the bits do not depend on it either.
 #include "sparse/conv_tasks.h"
 
 #include <algorithm>
@@ -62,14 +62,12 @@ class Workers {
   float* scratch_ = nullptr;
 };
 
-// Every task reads all the weights, so few rows are cut only as finely as the threads need. The
-// implicit GEMM sums the taps in batches that depend on a tile's rows, so its cuts are fixed.
-std::int64_t tile_rows_for(const SparseConv& conv) {
-  if (conv.route.implicit) return conv_tile_rows;
-  constexpr std::int64_t fewest = 24;
-  const std::int64_t rows = std::max(conv.output.sizes[0], fewest);
-  const std::int64_t tiles = round_up(ceil_div(rows, conv_tile_rows), thread_count());
-  return std::clamp(round_up(ceil_div(rows, tiles), conv_padding), fewest, conv_tile_rows);
+// A small layer gets a few short tiles, and no more, since each of them reads all the weights.
+std::int64_t tile_rows_for(std::int64_t rows) {
+  constexpr std::int64_t shortest = 32;
+  std::int64_t tile_rows = conv_tile_rows;
+  while (tile_rows > shortest && rows <= 3 * tile_rows) tile_rows /= 2;
+  return tile_rows;
 }
 
 struct ConvPlan {
@@ -82,7 +80,7 @@ struct ConvPlan {
 
   ConvPlan(const SparseConv& conv, const ConvShape& conv_shape)
       : shape(conv_shape),
-        tile_rows(tile_rows_for(conv)),
+        tile_rows(tile_rows_for(conv.output.sizes[0])),
         tiles(ceil_div(conv.output.sizes[0], tile_rows)),
         workers(shape, tiles) {
     if (conv.route.tables.size() > 1 && shape.dtype != DType::float32) {

@@ -140,6 +140,8 @@ struct Linker {
   }
 
   void run() const {
+    // Mirrored entries land in other tiles' columns. Each has one writer, but must be cleared
+    // first.
     if (mirrored_taps() > 0) {
       parallel_ranges(coarse.keys.count, [&](std::int64_t begin, std::int64_t end) {
         clear(taps - mirrored_taps(), taps, begin, end);

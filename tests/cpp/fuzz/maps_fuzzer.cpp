@@ -127,6 +127,28 @@ void check_links(Sites& coarse, Sites& fine, const SparseWindow& window, std::in
   require(reverse == expected_reverse, "the reverse table has the same pairs");
 }
 
+// On the nearest window that is odd and centred.
+void check_submanifold(Sites& sites, SparseWindow window) {
+  std::int64_t taps = 1;
+  for (int d = 0; d < sites.grid.dimensions; ++d) {
+    window.kernel[d] -= 1 - (window.kernel[d] % 2);
+    window.stride[d] = 1;
+    window.padding[d] = window.kernel[d] / 2 * window.dilation[d];
+    taps *= window.kernel[d];
+  }
+  Int32s table(taps * sites.rows());
+  sparse_link(sites.view(), sites.view(), window, true, buffer_of(table, DType::int32));
+  for (int column = 0; column < sites.rows(); ++column) {
+    const int row = sites.row_of(column);
+    const bool repeats = sites.find(sites.cell(row)) != row;
+    for (int tap = 0; tap < taps; ++tap) {
+      const int partner = repeats ? -1 : sites.find(across(sites.cell(row), window, tap, true));
+      require(table[(tap * sites.rows()) + column] == (tap == taps / 2 ? row : partner),
+              "a submanifold table has each neighbour");
+    }
+  }
+}
+
 void build_maps(Input input) try {
   const int choice = input.byte();
   SparseSites grid{.dimensions = 1 + (choice % 4), .batch_size = input.number(1)};
@@ -147,6 +169,7 @@ void build_maps(Input input) try {
   Sites given = indexed(grid, input);
   Sites reached = spread(given, window, taps, transposed, output_shape);
   check_links(transposed ? given : reached, transposed ? reached : given, window, taps);
+  check_submanifold(given, window);
 } catch (const ArgumentError&) {  // NOLINT(bugprone-empty-catch): a refusal is a right answer.
 }
 
