@@ -50,10 +50,17 @@ def gelu(op: Op) -> Kernel:
     return functools.partial(functional.gelu, approximate=op.choice("approximate", "none", "tanh"))
 
 
+def _gelu_by_erfc(x: Tensor) -> Tensor:
+    """In the negative tail, torch's gelu on AVX-512 errs by more than ONNX's tests allow."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return (0.5 * wide * torch.erfc(wide * -(0.5**0.5))).to(x.dtype)
+
+
 @operator("GeGLU", "SwiGLU")
 def gated(op: Op) -> Kernel:
     if op.node.op_type == "GeGLU":
-        gate = gelu(op)
+        exact = op.choice("approximate", "none", "tanh") == "none"
+        gate = _gelu_by_erfc if exact else gelu(op)
     else:
         gate = functools.partial(WITH_ALPHA["Swish"][0], alpha=op.get("alpha", 1.0))
     return lambda a, b: gate(a) * b
