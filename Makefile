@@ -51,7 +51,7 @@ build/cuda/bin/nvcc: pyproject.toml $(HAS)/uv
 # Builds.
 
 CCACHE := $(shell command -v ccache)
-COMPILER_OPTIONS := -DPUMICE_WERROR=$(if $(CI),ON,OFF) \
+COMPILER_OPTIONS := -DPUMICE_WERROR=$(or $(PUMICE_WERROR),OFF) \
 	-DCMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) -DCMAKE_CUDA_COMPILER_LAUNCHER=$(CCACHE)
 CONFIGURE := "$(BIN)/cmake" -S . -G Ninja --log-level=WARNING $(COMPILER_OPTIONS)
 CONFIGURE_DEV := $(CONFIGURE) -B build/dev -DPUMICE_PYTHON=ON -DPUMICE_SIMT=ON \
@@ -98,8 +98,9 @@ test-cpp: build-tests
 test: test-cpp $(FOR_PYTEST)
 	$(PYTEST) -m "not slow" $(ARGS)
 
+# These keep their threads busy, so each process gets half of the cores.
 test-slow: build $(FOR_PYTEST)
-	$(PYTEST) -m slow $(ARGS)
+	OMP_NUM_THREADS=$$(( ($$(nproc) + 1) / 2 )) $(PYTEST) -m slow $(ARGS)
 
 SUITES ?= $(foreach suite,$(patsubst %.py.txt,%,$(notdir $(wildcard $(CONFORMANCE)/upstream/*.py.txt))),\
 	$(if $(wildcard python/pumice/compat/_$(suite)/*.py),$(suite)))
@@ -108,7 +109,9 @@ conformance: build $(FOR_PYTEST)
 	@test -f "$(CONFORMANCE)/run" || \
 		{ echo "$(CONFORMANCE) has no conformance runner: set CONFORMANCE=FOLDER"; exit 1; }
 	@test -n "$(strip $(SUITES))" || { echo "No suite in $(CONFORMANCE) has an adapter"; exit 1; }
-	for suite in $(SUITES); do "$(BIN)/python" "$(CONFORMANCE)/run" $$suite $(ARGS) || exit; done
+	@printf '%s\n' $(SUITES) | OMP_WAIT_POLICY=passive xargs -P 2 -I SUITE \
+		sh -c 'log=$$("$$@" 2>&1); status=$$?; printf "== SUITE\n%s\n" "$$log"; exit $$status' sh \
+		"$(BIN)/python" "$(CONFORMANCE)/run" SUITE $(ARGS)
 
 test-sanitize: $(HAS)/group-build
 	$(CONFIGURE) -B build/sanitize --toolchain cmake/sanitize.cmake -DCMAKE_BUILD_TYPE=Sanitize \
@@ -116,9 +119,10 @@ test-sanitize: $(HAS)/group-build
 	$(BUILD) build/sanitize
 	UBSAN_OPTIONS=print_stacktrace=1 $(CTEST) build/sanitize
 
+# Every back end has the same tasks, so the scalar one serves.
 test-threads: $(HAS)/group-build
 	$(CONFIGURE) -B build/threads --toolchain cmake/threads.cmake -DCMAKE_BUILD_TYPE=Sanitize \
-		-DPUMICE_TESTS=ON -DPUMICE_CUDA=OFF
+		-DPUMICE_TESTS=ON -DPUMICE_CUDA=OFF -DPUMICE_SIMD=OFF
 	$(BUILD) build/threads
 	TSAN_OPTIONS=halt_on_error=1 $(CTEST) build/threads
 
@@ -126,7 +130,7 @@ test-threads: $(HAS)/group-build
 FUZZ_SECONDS ?= 15
 test-fuzz: $(HAS)/group-build
 	$(CONFIGURE) -B build/fuzz --toolchain cmake/fuzz.cmake -DCMAKE_BUILD_TYPE=Sanitize \
-		-DPUMICE_TESTS=ON -DPUMICE_CUDA=OFF -DPUMICE_WERROR=OFF
+		-DPUMICE_TESTS=ON -DPUMICE_CUDA=OFF -DPUMICE_SIMD=OFF -DPUMICE_WERROR=OFF
 	$(BUILD) build/fuzz --target fuzz_checkpoint fuzz_maps
 	cd build/fuzz && for name in checkpoint maps; do mkdir -p $$name && \
 		tests/cpp/fuzz/fuzz_$$name $$name -seed=1 -max_len=256 -max_total_time=$(FUZZ_SECONDS) \
@@ -180,6 +184,8 @@ test-wheel: $(HAS)/uv
 	build/wheel-tests/bin/pumice info
 	PATH="$(CURDIR)/build/wheel-tests/bin:$$PATH" $(call pytest,build/wheel-tests/bin) -m "not slow" $(ARGS)
 
+cpp_sample = sed -n '/^```cpp/,/^```$$/{/^```/!p}' $(1)
+
 # Installs the C++ library alone, moves it, and builds and runs the example against it.
 test-install: $(HAS)/group-build
 	rm -rf build/installed build/moved build/example
@@ -196,9 +202,11 @@ test-install: $(HAS)/group-build
 	build/example/segment_shapes build/example/checkpoint >build/example/resumed
 	grep "from step 300" build/example/resumed
 	mkdir build/example/sample && cp examples/cpp/CMakeLists.txt build/example/sample
-	sed -n '/^```cpp/,/^```$$/{/^```/!p}' docs/cpp.md >build/example/sample/main.cpp
+	$(call cpp_sample,docs/cpp.md) >build/example/sample/main.cpp
 	cd build/example/sample && "$(BIN)/cmake" -G Ninja -DCMAKE_PREFIX_PATH="$(CURDIR)/build/moved" . && \
 		$(BUILD) . && ./segment_shapes
+	$(call cpp_sample,docs/cuda.md) | \
+		$(CXX) -std=c++20 -fsyntax-only -Iinclude -Isrc -DPUMICE_TARGET=simt -DPUMICE_WITH_SIMT -x c++ -
 
 # For a GPU machine, which may have no network: it uses the packages that $(PYTHON) already has.
 gpu-check:

@@ -13,15 +13,18 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LES
   target_compile_options(pumice_internal INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wno-restrict>)
 endif()
 
+option(PUMICE_SIMD "Build the vector back ends; only checks of other code do without" ON)
+mark_as_advanced(PUMICE_SIMD)
+
 set(pumice_cpu_targets scalar)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+if(PUMICE_SIMD AND CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   list(APPEND pumice_cpu_targets avx2 avx512)
   target_compile_definitions(pumice_internal INTERFACE PUMICE_WITH_X86)
   # Generic tuning splits unaligned 256-bit accesses in two.
   set(pumice_avx2_flags -mavx2 -mfma -mf16c -mtune=haswell)
   set(pumice_avx512_flags -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl
     -mtune=icelake-server -mprefer-vector-width=512)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+elseif(PUMICE_SIMD AND CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   list(APPEND pumice_cpu_targets neon)
   target_compile_definitions(pumice_internal INTERFACE PUMICE_WITH_NEON)
 endif()

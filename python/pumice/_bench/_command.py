@@ -94,6 +94,8 @@ def _select(
         for family in dict.fromkeys(families or known)
         for case in importlib.import_module(f"{_bench.__name__}.{family}").cases(settings)
     ]
+    if not cases:
+        raise UsageError("no case is left to run")
     chosen = [(family, case) for family, case in cases if only.lower() in case.name.lower()]
     if not chosen:
         names = "".join(f"\n  {family}: {case.name}" for family, case in cases)

@@ -30,6 +30,7 @@ def cases(settings: Settings) -> Iterator[Case]:
     missing = [name for name in _onnx_models.PACKAGES if importlib.util.find_spec(name) is None]
     if missing:
         print(f"The graph family is left out: it needs {', '.join(missing)}.", file=sys.stderr)
+        print("pip install 'pumice[bench]' brings them", file=sys.stderr)
         return
     if settings.small:
         yield _Workload(partial(_gpt2, 2, 8, n_layer=1, n_embd=16, n_head=2), settings).case(

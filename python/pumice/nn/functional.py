@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pumice.nn._autograd import belongs_to_torch, normalize
+from pumice.nn import _autograd
 
 __all__ = ["add_layer_norm", "add_rms_norm", "layer_norm", "rms_norm"]
 
@@ -35,10 +35,10 @@ def layer_norm(
     memory_efficient: bool = False,
 ) -> Tensor:
     """(input - mean) / sqrt(variance + eps) * weight + bias, over the trailing dimensions."""
-    if belongs_to_torch(input, weight):
+    if _autograd.belongs_to_torch(input, weight):
         return torch.nn.functional.layer_norm(input, normalized_shape, weight, bias, eps)
     dtype = _dtype_on_cuda(input.dtype, True) if input.is_cuda else input.dtype
-    output: Tensor = normalize(
+    output: Tensor = _autograd.normalize(
         input, None, normalized_shape, weight, bias, eps, True, dtype, memory_efficient
     )
     return output
@@ -54,10 +54,10 @@ def rms_norm(
 ) -> Tensor:
     """input / sqrt(mean(input²) + eps) * weight. `eps` defaults to float32's machine epsilon."""
     eps = _DEFAULT_RMS_EPS if eps is None else eps
-    if belongs_to_torch(input, weight):
+    if _autograd.belongs_to_torch(input, weight):
         return torch.nn.functional.rms_norm(input, list(normalized_shape), weight, eps)
     dtype = _dtype_on_cuda(input.dtype, False) if input.is_cuda else input.dtype
-    output: Tensor = normalize(
+    output: Tensor = _autograd.normalize(
         input, None, normalized_shape, weight, None, eps, False, dtype, memory_efficient
     )
     return output
@@ -101,7 +101,7 @@ def _add(
     centered: bool,
     memory_efficient: bool,
 ) -> tuple[Tensor, Tensor]:
-    if belongs_to_torch(input, weight) or belongs_to_torch(residual, None):
+    if _autograd.belongs_to_torch(input, weight) or _autograd.belongs_to_torch(residual, None):
         total = input + residual
         if centered:
             return total, layer_norm(total, shape, weight, bias, eps)
@@ -109,7 +109,7 @@ def _add(
     dtype = torch.promote_types(input.dtype, residual.dtype)
     if input.is_cuda:
         dtype = _dtype_on_cuda(dtype, centered)
-    total, output = normalize(
+    total, output = _autograd.normalize(
         input, residual, shape, weight, bias, eps, centered, dtype, memory_efficient
     )
     return total, output

@@ -178,6 +178,8 @@ def test_noise_below_the_ground_changes_no_feature(arrays):
 
 @pytest.mark.slow
 def test_it_learns_a_real_survey(capsys):
-    assert segment_lidar.main([str(DATA / "ign_lidarhd_6tiles.npz")]) == 0
+    survey = DATA / "ign_lidarhd_6tiles.npz"
+    assert survey.is_file(), f"set PUMICE_TEST_DATA to the folder that holds {survey.name}"
+    assert segment_lidar.main([str(survey)]) == 0
     printed = re.search(r"ground, vegetation, building: (\S+)", capsys.readouterr().out)
     assert float(printed[1]) >= 0.75

@@ -16,6 +16,10 @@ from optim.support import CLASSES, assert_identical, assert_same_change, change_
 RECORDS = torch.load(Path(__file__).with_name("format_version_1.pt"), weights_only=True)
 
 
+def test_all_nine_rules_are_still_here():
+    assert sum(case.name in RECORDS for case in CLASSES) == 9
+
+
 def take_step(optimizer, step):
     """Gradients come from integers: torch's random numbers vary with its version."""
     for group in optimizer.param_groups:
@@ -25,7 +29,7 @@ def take_step(optimizer, step):
     optimizer.step()
 
 
-@pytest.mark.parametrize("name", [case.name for case in CLASSES])
+@pytest.mark.parametrize("name", [case.name for case in CLASSES if case.name in RECORDS])
 def test_loads_whole_and_resumes_to_the_recorded_weights(name, device):
     record = RECORDS[name]
     weights = copies([each.float() for each in record["weights"]], device)

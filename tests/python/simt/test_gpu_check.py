@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+import pumice
+
 
 @pytest.fixture
 def tool(monkeypatch):
@@ -19,6 +21,13 @@ def tool(monkeypatch):
 
 
 @pytest.fixture
+def _this_pumice(tool, tmp_path, monkeypatch):
+    """The tool puts the checkout first on the path, and this Pumice may be an installed one."""
+    monkeypatch.setattr(tool, "ROOT", tmp_path)
+    (tmp_path / "python").symlink_to(Path(pumice.__file__).parents[1])
+
+
+@pytest.fixture
 def check(tool, tmp_path, monkeypatch):
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["gpu_check", "--out", str(tmp_path), *arguments])
@@ -27,6 +36,7 @@ def check(tool, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.usefixtures("_this_pumice")
 def test_a_part_fails_without_a_card(check, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     status, report = check("primitives")
@@ -93,6 +103,7 @@ def test_a_missing_module_that_is_not_optional_fails(check_tests):
     assert "Tests left out" not in report
 
 
+@pytest.mark.usefixtures("_this_pumice")
 def test_a_benchmark_without_its_packages_is_left_out(check, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['onnx'] = None")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)

@@ -2,6 +2,8 @@
 
 import json
 import os
+import platform
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,11 @@ import pytest
 from compat.spconv_adapter.support import run_script
 
 DATA = Path(os.environ.get("PUMICE_TEST_DATA", Path(__file__).parents[5] / "shared" / "data"))
+
+pytestmark = pytest.mark.skipif(
+    platform.machine() != "x86_64" or sys.version_info >= (3, 14),
+    reason="spconv has no build for this platform",
+)
 
 
 def assert_matches(count, *arguments):
