@@ -246,14 +246,60 @@ def _check_parts(
         require(fits and part.is_contiguous(), name, expected, part)
 
 
+def _check_record(saved: dict[str, Any]) -> None:
+    """The constructor checks the parts against each other. A live scale may have any value."""
+    types = {
+        "kind": str,
+        "parts": tuple,
+        "layout": tuple | None,
+        "requires_grad": bool,
+        "attributes": dict,
+    }
+    for name, expected in types.items():
+        if name not in saved or not isinstance(saved[name], expected):
+            found = type(saved[name]).__name__ if name in saved else "none"
+            raise ValueError(f"ScaledTensor: expected a valid {name} in the record, got {found}")
+    if saved["kind"] not in ScaledTensor._kinds:
+        raise ValueError(
+            f"ScaledTensor: expected the saved kind to be one of {sorted(ScaledTensor._kinds)}, "
+            f"got {saved['kind']!r}"
+        )
+    parts, part_types = saved["parts"], (Tensor, Tensor, Tensor, str, torch.dtype)
+    if len(parts) != len(part_types) or not all(map(isinstance, parts, part_types)):
+        raise ValueError(
+            "ScaledTensor: expected the saved parts to be a payload, scale, amax, format and "
+            f"dtype, got {[type(part).__name__ for part in parts]}"
+        )
+
+
+def _is_layout_of(whole: ScaledTensor, layout: tuple[Any, ...]) -> bool:
+    if len(layout) != 3 or not all(isinstance(each, tuple) for each in layout[:2]):
+        return False
+    shape, strides, offset = layout
+    numbers = (*shape, *strides, offset)
+    if len(shape) != len(strides) or not all(isinstance(n, int) and n >= 0 for n in numbers):
+        return False
+    if not whole.per_row:
+        # Under one scale, a view is saved as a copy, with no layout.
+        return whole._store.is_whole(whole._wrap(whole._store, whole.dtype, layout))
+    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return bool(0 in shape or last < whole.numel())
+
+
 def _rebuild(saved: dict[str, Any]) -> ScaledTensor:
     """Checkpoints name this function."""
-    if saved["version"] != _FORMAT_VERSION:
+    if saved.get("version") != _FORMAT_VERSION:
         raise ValueError(
-            f"this ScaledTensor was saved in format version {saved['version']}, "
+            f"this ScaledTensor was saved in format version {saved.get('version')}, "
             f"and this Pumice reads version {_FORMAT_VERSION}"
         )
+    _check_record(saved)
     whole = ScaledTensor._kinds[saved["kind"]](*saved["parts"])
+    if saved["layout"] is not None and not _is_layout_of(whole, saved["layout"]):
+        raise ValueError(
+            "ScaledTensor: expected the saved layout (shape, strides, offset) to fit a payload of "
+            f"shape {list(whole.shape)}, got {saved['layout']!r}"
+        )
     result = whole._wrap(whole._store, whole.dtype, saved["layout"])
     vars(result).update(saved["attributes"])
     result.requires_grad_(saved["requires_grad"])

@@ -157,6 +157,48 @@ def test_a_later_stored_format_is_refused(monkeypatch):
         pickle.loads(saved)
 
 
+class Record:
+    """Pickles as a scaled tensor would, with some of its record replaced."""
+
+    def __init__(self, tensor, **changes):
+        (self.saved,) = tensor.__reduce_ex__(2)[1]
+        names = ("payload", "scale", "amax", "format", "dtype")
+        parts = zip(names, self.saved["parts"], strict=True)
+        self.saved["parts"] = tuple(changes.pop(name, part) for name, part in parts)
+        self.saved |= changes
+
+    def __reduce__(self):
+        return _tensor._rebuild, (self.saved,)
+
+
+@pytest.mark.parametrize(
+    ("per_row", "changes", "message"),
+    [
+        (False, {"kind": "other"}, "kind to be one of"),
+        (False, {"payload": torch.zeros(3, dtype=torch.uint8)}, "layout"),
+        (False, {"layout": ((2, 3), (1, 2), 0)}, "layout"),
+        (True, {"payload": torch.zeros(2, 2, dtype=torch.uint8)}, "layout"),
+        (True, {"layout": ((2, 3), (3, 1), 1)}, "layout"),
+        (True, {"layout": ((2, 3), (-3, 1), 0)}, "layout"),
+        (True, {"layout": ((2, 3), (1,), 0)}, "layout"),
+        (True, {"layout": "x"}, "layout"),
+        (False, {"payload": torch.zeros(2, 3)}, "payload to be"),
+        (False, {"dtype": torch.int32}, "dtype to be"),
+        (False, {"format": "e3m4"}, "format"),
+        (False, {"scale": 1.0}, "parts to be"),
+        (True, {"scale": torch.ones(1, 1)}, "scale to be"),
+        (False, {"attributes": None}, "attributes"),
+    ],
+)
+def test_a_damaged_record_is_refused_as_it_is_read(per_row, changes, message):
+    layer = fp8.Linear(3, 2, bias=False)
+    before = layer.weight.float()
+    record = Record(fp8.quantize(torch.ones(2, 3), "e4m3", per_row=per_row), **changes)
+    with pytest.raises(ValueError, match=message):
+        layer.load_state_dict(saved_and_loaded({"weight": record}), strict=False)
+    assert torch.equal(layer.weight.float(), before)
+
+
 def test_recasting_in_place_reaches_every_alias(device):
     weight = fp8.Linear(8, 4, device=device).weight
     master, alias = weight.detach().clone(), weight.detach()[1:]
