@@ -1,6 +1,7 @@
 """Saves and restores a run: its settings, weights, optimizer state and history."""
 
 import shutil
+import zipfile
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -77,7 +78,11 @@ def check_resumable(out: Path, name: str, settings: Settings, kind: str | None, 
         if kind:
             raise InputError(f"{file} is from a run without --parallel; {ADVICE}")
         read(file, settings, mmap=True)
-    if folder := latest_checkpoint(path_of(out, name, parallel=True)):
+    try:
+        folder = latest_checkpoint(path_of(out, name, parallel=True))
+    except ValueError as error:
+        raise InputError(f"{error}; {ADVICE}") from error
+    if folder:
         record = read(folder / RECORD, settings)
         if record["kind"] != kind:
             raise InputError(f"{folder} is from a run with --parallel {record['kind']}; {ADVICE}")
@@ -100,9 +105,18 @@ def restore(
     return History(**contents["history"])
 
 
+def _verify(path: Path) -> None:
+    """torch.save writes a CRC-32 for each entry of its zip file, but torch.load ignores them."""
+    with zipfile.ZipFile(path) as archive:
+        # No CRC covers the flag for a directory, under which torch.load would skip an entry.
+        if archive.testzip() or any(each.external_attr & 0x10 for each in archive.infolist()):
+            raise zipfile.BadZipFile(f"{path} has been altered")
+
+
 def read(path: Path, settings: Settings, mmap: bool = False) -> dict[str, Any]:
     """Refuses a file that is damaged, or that a run with other settings wrote."""
     try:
+        _verify(path)
         contents = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except Exception as error:  # the type depends on where the damage is
         raise InputError(f"{path} is damaged or is not a checkpoint; {ADVICE}") from error

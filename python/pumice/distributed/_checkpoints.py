@@ -4,20 +4,29 @@ import contextlib
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import torch.distributed as dist
+from pumice.distributed import _checksums
+from pumice.distributed._checksums import on_each_rank, on_first_rank
 
 _COMPLETE = re.compile(r"save-(\d{6,})")
 _UNFINISHED = re.compile(r"save-\d{6,}\.partial")
 
 
-def latest_checkpoint(folder: str | os.PathLike[str]) -> Path | None:
-    """The last directory that `new_checkpoint(folder)` completed, if any."""
-    complete = _complete(Path(folder))
-    return complete[max(complete)] if complete else None
+def latest_checkpoint(folder: str | os.PathLike[str], *, verify: bool = True) -> Path | None:
+    """The last directory that `new_checkpoint(folder)` completed, if any.
+
+    Every rank calls this: they share the reading, and all raise ValueError if a file is not as it
+    was saved. With `verify=False` no file is read, and a rank may call it alone.
+    """
+    if not verify:
+        return _latest(Path(folder))
+    name = on_first_rank(lambda: (latest := _latest(Path(folder))) and latest.name)
+    if name is None:
+        return None
+    _checksums.verify("latest_checkpoint", Path(folder, name))
+    return Path(folder, name)
 
 
 @contextlib.contextmanager
@@ -30,12 +39,18 @@ def new_checkpoint(folder: str | os.PathLike[str], *, keep: int = 1) -> Iterator
     if not isinstance(keep, int) or keep < 1:
         raise ValueError(f"new_checkpoint: expected keep to be at least 1, got {keep!r}")
     root = Path(folder)
-    partial = root / _on_first_rank(lambda: _begin(root))
-    if not all(_from_each_rank(partial.is_dir())):
+    partial = root / on_first_rank(lambda: _begin(root))
+    if not all(on_each_rank(partial.is_dir)):
         raise OSError(f"new_checkpoint: expected every rank to see {partial}; use a shared folder")
     yield partial
-    _from_each_rank(None)  # Returns once all have written.
-    _on_first_rank(lambda: _commit(partial, keep))
+    on_each_rank(lambda: None)  # Returns once all have written.
+    _checksums.record(partial, on_first_rank(lambda: _written_sizes(partial)))
+    on_first_rank(lambda: _commit(partial, keep))
+
+
+def _latest(root: Path) -> Path | None:
+    complete = _complete(root)
+    return complete[max(complete)] if complete else None
 
 
 def _complete(root: Path) -> dict[int, Path]:
@@ -53,7 +68,7 @@ def _begin(root: Path) -> str:
     return name
 
 
-def _commit(partial: Path, keep: int) -> None:
+def _written_sizes(partial: Path) -> dict[str, int]:
     written = list(partial.rglob("*"))
     # torch.distributed.checkpoint writes its metadata last.
     begun = {path.parent for path in written if path.suffix == ".distcp"}
@@ -63,7 +78,13 @@ def _commit(partial: Path, keep: int) -> None:
             f"new_checkpoint: {partial} is empty or still being written, so the previous "
             "checkpoint stays the latest; wait for async_save's result inside the block"
         )
-    for path in (*written, partial):
+    # A copy of an earlier checkpoint brings a record along, which is about to be replaced.
+    files = [path for path in written if path.is_file() and path != partial / _checksums.RECORD]
+    return {path.relative_to(partial).as_posix(): path.stat().st_size for path in files}
+
+
+def _commit(partial: Path, keep: int) -> None:
+    for path in (*partial.rglob("*"), partial):
         _sync(path)
     partial.rename(partial.with_suffix(""))
     _sync(partial.parent)
@@ -78,25 +99,3 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _from_each_rank(value: Any) -> list[Any]:
-    if not dist.is_initialized():
-        return [value]
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
-def _on_first_rank(action: Callable[[], Any]) -> Any:
-    """Every rank gets the result, or the error."""
-    outcome = None
-    if not dist.is_initialized() or dist.get_rank() == 0:
-        try:
-            outcome = action()
-        except OSError as error:
-            outcome = error
-    outcome = _from_each_rank(outcome)[0]
-    if isinstance(outcome, OSError):
-        raise outcome
-    return outcome

@@ -1,5 +1,7 @@
 import os
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +10,9 @@ import torch.distributed.checkpoint as dcp
 
 import ranks
 from distributed.sharding import mesh_of, place, whole
-from pumice.distributed import latest_checkpoint, new_checkpoint
+from pumice.distributed import _checksums, latest_checkpoint, new_checkpoint
+
+FIXTURE = Path(__file__).with_name("folder_version_1")
 
 
 def save(folder, value, victim=None, moment=None):
@@ -68,6 +72,50 @@ def test_a_save_that_is_still_running_does_not_replace_the_last(tmp_path, names)
     with pytest.raises(OSError, match="wait for async_save"), new_checkpoint(tmp_path) as path:
         [(path / name).touch() for name in names]
     assert (latest_checkpoint(tmp_path) / ".metadata").exists()
+
+
+def refuses_damaged_files(folder):
+    save(folder, 1.0)
+    state = {"x": place(torch.zeros(8), mesh_of(2), (0,))}
+    paths = sorted((folder / "save-000001").iterdir())
+    assert len(paths) == 4
+    for path in paths:
+        data = path.read_bytes()
+        flipped = bytearray(data)
+        flipped[-20] ^= 0x40
+        for damaged in (flipped, data[:-1], data + b"0", None):
+            dist.barrier()
+            if dist.get_rank() == 0:
+                path.unlink() if damaged is None else path.write_bytes(damaged)
+            dist.barrier()
+            with pytest.raises(ValueError, match="is damaged"):
+                dcp.load(state, checkpoint_id=latest_checkpoint(folder))
+            assert not whole(state["x"]).any()
+        if dist.get_rank() == 0:
+            path.write_bytes(data)
+    dist.barrier()
+
+    read, sums_of = [], _checksums._sums_of
+    _checksums._sums_of = lambda path: read.append(path.name) or sums_of(path)
+    assert load(folder) == {1.0}
+    if dist.get_rank() == 1:
+        assert latest_checkpoint(folder, verify=False) == folder / "save-000001"
+    return read
+
+
+def test_ranks_share_the_reading_and_all_refuse_a_damaged_file(tmp_path):
+    first, second = ranks.run(refuses_damaged_files, 2, tmp_path)
+    assert first
+    assert second
+    assert sorted(first + second) == [".metadata", "__0_0.distcp", "__1_0.distcp"]
+
+
+def test_the_first_format_is_read_and_a_later_one_refused(tmp_path):
+    assert (latest_checkpoint(FIXTURE) / "model/weights").read_text() == "123456789"
+    record = shutil.copytree(FIXTURE, tmp_path / "copy") / "save-000001" / _checksums.RECORD
+    record.write_text(record.read_text().replace('"version": 1', '"version": 2'))
+    with pytest.raises(ValueError, match="version 1, got 2"):
+        latest_checkpoint(tmp_path / "copy")
 
 
 def save_into_bad_folders(root):

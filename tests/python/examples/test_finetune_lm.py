@@ -3,9 +3,13 @@ import signal
 import pytest
 import torch
 
+import checkpoint
 import corpus
 import finetune_lm
 import training
+from archives import with_a_flipped_bit, with_a_tensor_flagged_as_a_directory
+from common import InputError
+from pumice.distributed import new_checkpoint
 
 TINY = ["--steps", "12", "--batch-size", "4", "--context", "16", "--device", "cpu"]
 
@@ -82,6 +86,33 @@ def test_a_checkpoint_from_other_settings_is_refused_and_kept(tmp_path, capsys):
     assert "damaged" in capsys.readouterr().err
     assert run("--restart", "--seed", "1", "--only", "torch") == 0
     assert load(path)["settings"]["seed"] == 1
+
+
+SETTINGS = checkpoint.Settings("model", "text", 1, 1, 1, 0.1, 0)
+
+
+@pytest.mark.parametrize(
+    "damage", [with_a_flipped_bit, with_a_tensor_flagged_as_a_directory, lambda data: data[:-1]]
+)
+def test_an_altered_checkpoint_changes_nothing(tmp_path, damage):
+    path, (saved, model) = tmp_path / "run.pt", (torch.nn.Linear(4, 4) for _ in range(2))
+    checkpoint.save(
+        path, SETTINGS, saved, torch.optim.SGD(saved.parameters(), lr=1), checkpoint.History()
+    )
+    path.write_bytes(damage(path.read_bytes()))
+    optimizer = torch.optim.SGD(model.parameters(), lr=2)
+    before = model.weight.tolist(), model.bias.tolist(), optimizer.state_dict()
+    with pytest.raises(InputError, match="damaged"):
+        checkpoint.restore(path, SETTINGS, model, optimizer)
+    assert (model.weight.tolist(), model.bias.tolist(), optimizer.state_dict()) == before
+
+
+def test_an_altered_parallel_checkpoint_is_refused_before_training(tmp_path):
+    with new_checkpoint(checkpoint.path_of(tmp_path, "run", parallel=True)) as folder:
+        (folder / "weights").write_text("0")
+    next(tmp_path.rglob("weights")).write_text("1")
+    with pytest.raises(InputError, match=r"weights is damaged.*--restart"):
+        checkpoint.check_resumable(tmp_path, "run", SETTINGS, "ddp or fsdp", 1)
 
 
 def test_a_failed_save_leaves_the_previous_checkpoint(tmp_path, monkeypatch, capsys):

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from archives import with_a_flipped_bit
 from compat import scripts
 from compat.msamp_adapter.support import (
     BATCH,
@@ -458,6 +459,81 @@ def reads_format_version_1():
 
 def test_fp8_optimizer_reads_format_version_1():
     run(reads_format_version_1, 1)
+
+
+def snapshot(model, optimizer):
+    def plain(value):
+        if isinstance(value, dict):
+            return {key: plain(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [plain(each) for each in value]
+        return value.tolist() if isinstance(value, torch.Tensor) else value
+
+    return values_of(model).tolist(), plain(optimizer.state_dict())
+
+
+def refuses_damaged_state():
+    model, optimizer = fp8_optimizer(seed=1, dynamic_loss_scale=True, initial_dynamic_scale=4)
+    optimizer.set_lr(0.5)
+    step(model, optimizer)
+    before = snapshot(model, optimizer)
+    saved = torch.load(HERE / "fp8_optimizer_version_1.pt", weights_only=True)
+    master, inner = saved["fp8_master_groups"][0][0].flatten(), saved["optimizer_state_dict"]
+    short = inner["state"] | {1: inner["state"][1] | {"exp_avg": torch.ones(1)}}
+    cases = [({key: saved[key] for key in saved if key != name}, name) for name in saved]
+    for name, value in (
+        ("fp8_master_groups", [[master[:1]]]),
+        ("fp8_master_groups", [[master[:3]]]),
+        ("fp8_master_groups", [[]]),
+        ("fp8_master_groups", [["x"]]),
+        ("fp32_groups_flat", [torch.ones(1)]),
+        ("fp32_groups_flat", []),
+        ("held", [[True]]),
+        ("cur_scale", "x"),
+        ("cur_scale", 0.0),
+        ("cur_scale", torch.nan),
+        ("scale_window", 0),
+    ):
+        cases.append((saved | {name: value}, name))
+    for state, message in (({7: {}}, "parameters below 2"), (short, "exp_avg")):
+        cases.append((saved | {"optimizer_state_dict": inner | {"state": state}}, message))
+    messages = {"pumice_format": "did not write", "layout": "shape, is scaled"}
+    for damaged, cause in cases:
+        with pytest.raises(ValueError, match=messages.get(cause, cause)):
+            optimizer.load_state_dict(damaged)
+        assert snapshot(model, optimizer) == before, cause
+
+
+def test_fp8_optimizer_refuses_damaged_state_and_changes_nothing():
+    run(refuses_damaged_state, 1)
+
+
+def refuses_damaged_files(folder):
+    source, engine = engine_at(1), engine_at(1, seed=5)
+    train(source, [0])
+    source.save_checkpoint(folder)
+    before = snapshot(engine, engine.optimizer)
+    paths = sorted(Path(folder).glob("*/*.pt"))
+    assert len(paths) == 3
+    for path in paths:
+        whole = path.read_bytes()
+        for damaged in (with_a_flipped_bit(whole), whole[:-100]):
+            dist.barrier()
+            if dist.get_rank() == 0:
+                path.write_bytes(damaged)
+            dist.barrier()
+            with pytest.raises(ValueError, match=f"{path.name} is damaged"):
+                engine.load_checkpoint(folder)
+            assert snapshot(engine, engine.optimizer) == before
+        if dist.get_rank() == 0:
+            path.write_bytes(whole)
+    dist.barrier()
+    engine.load_checkpoint(folder)
+    assert torch.equal(values_of(engine), values_of(source))
+
+
+def test_every_rank_refuses_a_damaged_file_and_changes_nothing(tmp_path):
+    run(refuses_damaged_files, 2, str(tmp_path))
 
 
 @pytest.mark.slow

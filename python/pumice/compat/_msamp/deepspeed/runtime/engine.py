@@ -16,7 +16,7 @@ from torch import Tensor
 from pumice._files import replacing
 from pumice.compat._msamp.deepspeed._config import Settings
 from pumice.compat._msamp.deepspeed.runtime.fp8.fused_optimizer import FP8Optimizer
-from pumice.distributed import _replicas
+from pumice.distributed import _checksums, _replicas
 from pumice.fp8._linear import Layer
 
 _SHARD_COUNT = "pumice_shards"
@@ -99,6 +99,7 @@ class MSAMPDeepSpeedEngine(DeepSpeedEngine):  # type: ignore[misc]
         load_module_only: bool = False,
         custom_load_fn: Any = None,
     ) -> tuple[Any, Any]:
+        _checksums.on_each_rank(lambda: self._check_files(Path(load_dir), tag, load_module_only))
         path, client_state = super().load_checkpoint(
             load_dir,
             tag,
@@ -117,16 +118,30 @@ class MSAMPDeepSpeedEngine(DeepSpeedEngine):  # type: ignore[misc]
             self.lr_scheduler.load_state_dict(client_state.pop("lr_scheduler"))
         return path, client_state
 
-    def _read_shards(self, folder: Path, saved: dict[str, Any] | None) -> list[dict[str, Any]]:
-        if saved is None or _SHARD_COUNT not in saved:
-            return [saved or {}]
-        masters, count = self.optimizer._masters, saved[_SHARD_COUNT]
+    def _check_files(self, root: Path, tag: Any, module_only: bool) -> None:
+        """Those that this rank will read. DeepSpeed fills the model before the optimizer's turn."""
+        if tag is None and not (root / "latest").is_file():
+            return
+        folder = root / str((root / "latest").read_text().strip() if tag is None else tag)
+        for path in folder.glob("*_model_states.pt"):
+            _checksums.check_archive("load_checkpoint", path)
+            if not module_only:
+                # Unrestricted, as in DeepSpeed: the client's state may hold any object.
+                saved = torch.load(path, "cpu", weights_only=False, mmap=True).get("optimizer")
+                for shard in self._shard_paths(folder, saved):
+                    _checksums.check_archive("load_checkpoint", shard)
+                self.optimizer._checked_masters(self._read_shards(folder, saved))
+
+    def _shard_paths(self, folder: Path, saved: dict[str, Any] | None) -> list[Path]:
+        masters, count = self.optimizer._masters, (saved or {}).get(_SHARD_COUNT, 0)
         ranks = [masters.rank] if count == masters.rank_count else range(count)
-        # Mapped, so that a rank reads only what it keeps.
-        return [
-            torch.load(_shard_path(folder, rank, count), "cpu", weights_only=True, mmap=True)
-            for rank in ranks
-        ]
+        return [_shard_path(folder, rank, count) for rank in ranks]
+
+    def _read_shards(self, folder: Path, saved: dict[str, Any] | None) -> list[dict[str, Any]]:
+        # Mapped, so that a rank holds only what it keeps.
+        paths = self._shard_paths(folder, saved)
+        shards = [torch.load(path, "cpu", weights_only=True, mmap=True) for path in paths]
+        return shards or [saved or {}]
 
     @torch.no_grad()
     def _share_histories(self) -> None:

@@ -123,22 +123,15 @@ class Masters:
         """Each master of this rank with its saved value, from whichever shard has it."""
         saved: dict[int, Tensor] = {}
         for shard in shards:
-            if shard["layout"] != self._layout():
+            if (layout := shard.get("layout")) != self._layout():
                 raise ValueError(
                     "FP8Optimizer: expected a checkpoint whose parameters' (shape, is scaled) are "
-                    f"{self._layout()}, got {shard['layout']}"
+                    f"{self._layout()}, got {layout}"
                 )
+            for name in ("held", "fp8_master_groups", "fp32_groups_flat"):
+                _check_list(name, shard.get(name), len(self.groups))
             for index, group in enumerate(self.groups):
-                held = [s for s, flag in zip(group, shard["held"][index], strict=True) if flag]
-                scaled, plain = (
-                    [s for s in held if s.is_scaled],
-                    [s for s in held if not s.is_scaled],
-                )
-                flat = shard["fp32_groups_flat"][index]
-                values = [*shard["fp8_master_groups"][index]]
-                values += flat.split([slot.weight.numel() for slot in plain]) if plain else []
-                for slot, value in zip(scaled + plain, values, strict=True):
-                    saved[id(slot)] = value if slot.is_scaled else value.view(slot.weight.shape)
+                saved |= {id(slot): value for slot, value in _saved_masters(shard, index, group)}
         if any(slot.master is not None and id(slot) not in saved for slot in self.slots):
             raise ValueError(
                 "FP8Optimizer: the checkpoint lacks some of this rank's master weights; "
@@ -148,6 +141,46 @@ class Masters:
 
     def _layout(self) -> list[list[tuple[list[int], bool]]]:
         return [[(list(s.weight.shape), s.is_scaled) for s in group] for group in self.groups]
+
+
+def _saved_masters(
+    shard: dict[str, Any], index: int, group: list[Slot]
+) -> list[tuple[Slot, Tensor]]:
+    flags = shard["held"][index]
+    _check_list(f"held[{index}]", flags, len(group))
+    scaled = [s for s, flag in zip(group, flags, strict=True) if flag and s.is_scaled]
+    plain = [s for s, flag in zip(group, flags, strict=True) if flag and not s.is_scaled]
+
+    values = shard["fp8_master_groups"][index]
+    _check_list(f"fp8_master_groups[{index}]", values, len(scaled))
+    for position, (slot, value) in enumerate(zip(scaled, values, strict=True)):
+        _check_tensor(f"fp8_master_groups[{index}][{position}]", value, slot.weight.shape)
+
+    flat, sizes = shard["fp32_groups_flat"][index], [slot.weight.numel() for slot in plain]
+    _check_tensor(f"fp32_groups_flat[{index}]", flat, [sum(sizes)])
+    pieces = flat.split(sizes) if plain else []
+    shaped = [piece.view(slot.weight.shape) for slot, piece in zip(plain, pieces, strict=True)]
+    return list(zip(scaled + plain, [*values, *shaped], strict=True))
+
+
+def _check_list(name: str, value: object, length: int) -> None:
+    if not isinstance(value, list | tuple) or len(value) != length:
+        found = f"{len(value)}" if isinstance(value, list | tuple) else type(value).__name__
+        raise ValueError(
+            f"FP8Optimizer: expected the checkpoint's {name} to be a list of {length}, got {found}"
+        )
+
+
+def _check_tensor(name: str, value: object, shape: Sequence[int]) -> None:
+    found = type(value).__name__
+    if isinstance(value, Tensor):
+        if value.is_floating_point() and list(value.shape) == list(shape) and not value.is_meta:
+            return
+        found = f"{value.dtype} of shape {list(value.shape)} on {value.device}"
+    raise ValueError(
+        f"FP8Optimizer: expected the checkpoint's {name} to be floating-point values of shape "
+        f"{list(shape)}, got {found}"
+    )
 
 
 def _master_of(weight: Tensor) -> Tensor:

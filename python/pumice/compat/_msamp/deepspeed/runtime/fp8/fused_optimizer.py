@@ -1,5 +1,6 @@
 import math
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -14,19 +15,23 @@ from pumice.fp8._clipping import sum_squares
 _FORMAT_VERSION = 1
 # A float32 loss may never overflow, and its scale would grow until float32 could not hold it.
 _LARGEST_SCALE = 2.0**64
-_SCALE_STATE = (
-    "dynamic_loss_scale",
-    "cur_scale",
-    "cur_iter",
-    "last_overflow_iter",
-    "scale_factor",
-    "scale_window",
-    "min_loss_scale",
-    "delayed_shift",
-    "consecutive_hysteresis",
-    "cur_hysteresis",
-    "clip_grad",
-)
+_Range = tuple[str, Callable[[Any], bool]]
+_FLAG: _Range = ("a bool", lambda value: value in (0, 1))
+_FINITE: _Range = ("a finite number", math.isfinite)
+_POSITIVE: _Range = ("a positive, finite number", lambda value: 0 < value < math.inf)
+_SCALE_STATE: dict[str, _Range] = {
+    "dynamic_loss_scale": _FLAG,
+    "cur_scale": _POSITIVE,
+    "cur_iter": _FINITE,
+    "last_overflow_iter": _FINITE,
+    "scale_factor": _POSITIVE,
+    "scale_window": ("a positive number", lambda value: value > 0),
+    "min_loss_scale": _FINITE,
+    "delayed_shift": _FINITE,
+    "consecutive_hysteresis": _FLAG,
+    "cur_hysteresis": _FINITE,
+    "clip_grad": ("a number", lambda value: not math.isnan(value)),
+}
 
 
 def _of_inner(name: str) -> Any:
@@ -170,29 +175,51 @@ class FP8Optimizer(Optimizer):
     @torch.no_grad()
     def _load_shards(self, shards: Sequence[dict[str, Any]], load_optimizer_states: bool) -> None:
         """Takes what this rank holds from the state dicts of any number of ranks."""
+        masters = self._checked_masters(shards)
+        if load_optimizer_states:
+            # It comes first, since it may still refuse; it then changes nothing itself.
+            self.optimizer.load_state_dict(self._inner_state_dict(shards))
+        vars(self).update({name: shards[0][name] for name in _SCALE_STATE})
+        for master, saved in masters:
+            master.copy_(saved.to(master.device))
+        self._masters.publish()
+
+    def _checked_masters(self, shards: Sequence[dict[str, Any]]) -> list[tuple[Tensor, Tensor]]:
+        """Checks all but the inner optimizer's part, and pairs masters with their saved values."""
         for shard in shards:
-            if (version := shard.get("pumice_format")) != _FORMAT_VERSION:
+            version = shard.get("pumice_format") if isinstance(shard, dict) else None
+            if version != _FORMAT_VERSION:
                 found = "one that it did not write" if version is None else f"format {version!r}"
                 raise ValueError(
                     f"FP8Optimizer: expected a checkpoint of Pumice's format {_FORMAT_VERSION}, "
                     f"got {found}"
                 )
-        masters = self._masters.matched(shards)
-        scale_state = {name: shards[0][name] for name in _SCALE_STATE}
-        if load_optimizer_states:
-            inner = [shard["optimizer_state_dict"] for shard in shards]
-            slots = self._masters.slots
-            held = {
-                index: state
-                for each in inner
-                for index, state in each["state"].items()
-                if slots[index].master is not None
-            }
-            self.optimizer.load_state_dict(inner[0] | {"state": held})
-        vars(self).update(scale_state)
-        for master, saved in masters:
-            master.copy_(saved.to(master.device))
-        self._masters.publish()
+            for name, (expected, holds) in _SCALE_STATE.items():
+                if not isinstance(value := shard.get(name), Real) or not holds(value):
+                    raise ValueError(
+                        f"FP8Optimizer: expected the checkpoint's {name} to be {expected}, "
+                        f"got {value!r}"
+                    )
+        return self._masters.matched(shards)
+
+    def _inner_state_dict(self, shards: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        slots, held = self._masters.slots, {}
+        for shard in shards:
+            inner = shard.get("optimizer_state_dict")
+            if not isinstance(inner, dict) or not isinstance(inner.get("state"), dict):
+                raise ValueError(
+                    "FP8Optimizer: expected the checkpoint's optimizer_state_dict to be a dict "
+                    "that has a state"
+                )
+            for index, state in inner["state"].items():
+                if not isinstance(index, int) or not 0 <= index < len(slots):
+                    raise ValueError(
+                        "FP8Optimizer: expected the checkpoint's state to be of parameters below "
+                        f"{len(slots)}, got {index!r}"
+                    )
+                if slots[index].master is not None:
+                    held[index] = state
+        return {**shards[0]["optimizer_state_dict"], "state": held}
 
     def __getstate__(self) -> dict[str, Any]:
         # A scheduler replaces `step` by a local function.
