@@ -237,8 +237,8 @@ class Tile {
     } else if (taps > 0) {
       const TapOperands operands{.rows = rows, .weights = weights, .taps = taps, .sums = sums};
       for_each_panel(shape_, 0, shape_.groups, [&](const Panel& panel) {
-        with_count<tile_height>(height, [&]<int tall>() {
-          with_count<tile_vectors>(panel.vectors, [&]<int wide>() {
+        with_count<tile_height>(height, [&]<int tall> {
+          with_count<tile_vectors>(panel.vectors, [&]<int wide> {
             multiply_taps<tall, wide>(operands, panel, shape_.inputs);
           });
         });

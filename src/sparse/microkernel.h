@@ -78,8 +78,7 @@ template <template <int, int> class Kernel, int vectors, class Between, class...
   while (row < count) {
     between();
     const std::int64_t low = next_height(count - row);
-    with_count<tile_height>(low,
-                            [&]<int rows>() { Kernel<rows, vectors>::run(row, arguments...); });
+    with_count<tile_height>(low, [&]<int rows> { Kernel<rows, vectors>::run(row, arguments...); });
     row += low;
   }
 }
@@ -87,7 +86,7 @@ template <template <int, int> class Kernel, int vectors, class Between, class...
 template <template <int, int> class Kernel, class Between, class... Arguments>
 PUMICE_INLINE void run_tiles(std::int64_t count, std::int64_t vectors, Between& between,
                              Arguments... arguments) {
-  with_count<tile_vectors>(vectors, [&]<int width>() {
+  with_count<tile_vectors>(vectors, [&]<int width> {
     run_column_of_tiles<Kernel, width>(count, between, arguments...);
   });
 }
