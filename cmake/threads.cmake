@@ -1,2 +1,2 @@
 # Toolchain file: ThreadSanitizer. tests/cpp/core/parallel_test.cpp supplies threads that it can see.
-set(CMAKE_CXX_FLAGS_INIT "-O1 -g1 -fsanitize=thread")
+set(CMAKE_CXX_FLAGS_INIT "-Og -g1 -fsanitize=thread")

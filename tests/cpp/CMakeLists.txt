@@ -24,6 +24,8 @@ endif()
 add_executable(pumice_tests ${test_sources})
 target_include_directories(pumice_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(pumice_tests PRIVATE pumice pumice_internal GTest::gtest GTest::gtest_main)
+# Compiling the assertions takes far longer than running them. Kernels keep the build's level.
+target_compile_options(pumice_tests PRIVATE $<$<CONFIG:Release>:-O1>)
 pumice_add_cpu_kernels(pumice_tests ${test_cpu_kernels})
 pumice_add_cuda_kernels(pumice_tests ${test_cuda_kernels})
 if(PUMICE_SIMT)
