@@ -175,6 +175,15 @@ std::int32_t amax_bits_of_row(const CastJob& job, std::int64_t row, std::int32_t
   return job.amax_bits[job.scaling == Scaling::row ? row : 0];
 }
 
+template <class Storage>
+PUMICE_INLINE void prefetch_payload(const CastJob& job, const CastTile& tile, int row) {
+  if (job.payload == nullptr || row >= tile.rows) return;
+  const Storage* start =
+      static_cast<Storage*>(job.payload) + ((tile.row + row) * job.input.width) + tile.column;
+  for (int i = 0; i < tile.columns; i += cache_line / sizeof(Storage))
+    __builtin_prefetch(start + i, 1);
+}
+
 // With `delayed_bits` the scale is known already, and the tile is measured on the way.
 template <class Format>
 void cast(const CastJob& job, const CastTile& tile, std::int32_t delayed_bits) {
@@ -190,7 +199,10 @@ void cast(const CastJob& job, const CastTile& tile, std::int32_t delayed_bits) {
     const std::int32_t amax_bits = amax_bits_of_row(job, tile.row + row, delayed_bits);
     const float scale = scale_from<Format>(amax_bits);
     const bool in_range = was_measured && amax_bits < infinity_bits;
-    if (tile.columns <= square_tiling.columns) prefetch_row(job.input, tile, row + rows_ahead);
+    if (tile.columns <= square_tiling.columns) {
+      prefetch_row(job.input, tile, row + rows_ahead);
+      prefetch_payload<typename Format::Storage>(job, tile, row + rows_ahead);
+    }
     for_each_span(job.input, tile, row, [&](std::int64_t position, int count) {
       const float* x = read_span(job.input, position, count, input_scale_of(job), buffer);
       if (delayed_bits != 0) largest = largest_in_span(x, count, largest);
