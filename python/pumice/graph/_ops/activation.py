@@ -44,23 +44,42 @@ def rectified(op: Op) -> Kernel:
     return lambda *inputs: first(*inputs).relu_()
 
 
-@operator("Gelu")
+class _GeluByErfc(torch.autograd.Function):
+    """In the negative tail, torch's CPU kernel for float32 errs by more than ONNX's tests allow."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor) -> Tensor:
+        return (x * -math.sqrt(0.5)).erfc_().mul_(0.5).mul_(x)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return torch.ops.aten.gelu_backward(grad, *ctx.saved_tensors)
+
+
+def _exact_gelu(x: Tensor) -> Any:
+    return _GeluByErfc.apply(x) if x.is_cpu and x.dtype == torch.float32 else functional.gelu(x)
+
+
 @operator("Gelu", domain=FUSED)
-def gelu(op: Op) -> Kernel:
+def fused_gelu(op: Op) -> Kernel:
     return functools.partial(functional.gelu, approximate=op.choice("approximate", "none", "tanh"))
 
 
-def _gelu_by_erfc(x: Tensor) -> Tensor:
-    """In the negative tail, torch's gelu on AVX-512 errs by more than ONNX's tests allow."""
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return (0.5 * wide * torch.erfc(wide * -(0.5**0.5))).to(x.dtype)
+@operator("Gelu")
+def gelu(op: Op) -> Kernel:
+    return _exact_gelu if op.choice("approximate", "none", "tanh") == "none" else fused_gelu(op)
 
 
 @operator("GeGLU", "SwiGLU")
 def gated(op: Op) -> Kernel:
     if op.node.op_type == "GeGLU":
-        exact = op.choice("approximate", "none", "tanh") == "none"
-        gate = _gelu_by_erfc if exact else gelu(op)
+        gate = gelu(op)
     else:
         gate = functools.partial(WITH_ALPHA["Swish"][0], alpha=op.get("alpha", 1.0))
     return lambda a, b: gate(a) * b
