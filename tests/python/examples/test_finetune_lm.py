@@ -28,10 +28,20 @@ def load(path):
     return torch.load(path, weights_only=True)
 
 
-def test_both_optimizers_learn_from_the_same_batches(tmp_path, capsys):
+def test_both_optimizers_learn_from_the_same_batches(tmp_path, capsys, monkeypatch):
+    # The models' norms round differently, so what goes into them is compared, not their losses.
+    loss_of, calls = training.next_token_loss, []
+
+    def recording(model, batch):
+        calls.append((batch, torch.nn.utils.parameters_to_vector(model.parameters()).detach()))
+        return loss_of(model, batch)
+
+    monkeypatch.setattr(training, "next_token_loss", recording)
     assert run() == 0
+    (batches, weights), half = zip(*calls, strict=True), len(calls) // 2
+    assert torch.equal(torch.cat(batches[:half]), torch.cat(batches[half:]))
+    assert torch.equal(weights[0], weights[half])
     ours, theirs = (load(f"runs/small-gpt/{name}.pt")["history"] for name in ("pumice", "torch"))
-    assert ours["training_loss"][0] == theirs["training_loss"][0]
     assert ours["training_loss"] == pytest.approx(theirs["training_loss"], rel=0.02)
     assert ours["validation_loss"][12] < 0.8 * ours["validation_loss"][0]
     assert ours["state_bytes"] < 0.3 * theirs["state_bytes"]
