@@ -72,6 +72,8 @@ function(pumice_add_cuda_kernels owner)
     pumice_add_kernel_objects(${owner} simt ${ARGN})
     # Kernels view shared memory as several types.
     target_compile_options(${owner}_simt PRIVATE -fno-strict-aliasing -Wno-unknown-pragmas)
+    # With GCC 12's -Og and the sanitizers, the norm's backward kernel reads a set member as zero.
+    target_compile_options(${owner}_simt PRIVATE $<$<CONFIG:Sanitize>:-O1>)
   endif()
   if(ARGN AND pumice_with_cuda)
     # CMake gives a file one language, so nvcc reaches each through a file that includes it.
