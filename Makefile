@@ -147,7 +147,7 @@ test-emulated: build-tests
 	$(call on,avx2) qemu-x86_64 -cpu $(HASWELL) build/dev/$(CPP_TESTS)
 	$(call on,scalar) qemu-x86_64 -cpu Nehalem build/dev/$(CPP_TESTS)
 	$(CONFIGURE) -B build/aarch64 --toolchain cmake/aarch64.cmake \
-		-DPUMICE_TESTS=ON -DPUMICE_SIMT=ON -DPUMICE_CUDA=OFF
+		-DPUMICE_TESTS=ON -DPUMICE_SIMT=$(or $(SIMT),OFF) -DPUMICE_CUDA=OFF
 	$(BUILD) build/aarch64
 	$(call on,neon) qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu build/aarch64/$(CPP_TESTS)
 
