@@ -532,6 +532,35 @@ def refuses_damaged_files(folder):
     assert torch.equal(values_of(engine), values_of(source))
 
 
+def saves_over_a_tag(folder):
+    sharded, whole, engine = engine_at(1), engine_at(0, seed=9), engine_at(2, seed=5)
+    sharded.save_checkpoint(folder, "last")
+    stale = Path(folder, "last", f"fp8_optimizer_{dist.get_rank()}_of_2.pt")
+    contents = stale.read_bytes()
+    dist.barrier()
+    whole.save_checkpoint(folder, "last", client_state={"options": argparse.Namespace(epoch=3)})
+    assert not stale.exists()
+    before = snapshot(engine, engine.optimizer)
+
+    stale.write_bytes(contents)
+    with pytest.raises(ValueError, match=r"mixes saves by \[1, 2\] ranks"):
+        engine.load_checkpoint(folder)
+    assert snapshot(engine, engine.optimizer) == before
+    stale.unlink()
+    dist.barrier()
+    assert engine.load_checkpoint(folder)[1]["options"].epoch == 3
+    assert torch.equal(values_of(engine), values_of(whole))
+
+    dist.barrier()
+    Path(folder, "last", "fp8_optimizer_0_of_1.pt").unlink(missing_ok=True)
+    with pytest.raises(ValueError, match="load_module_only=True"):
+        engine.load_checkpoint(folder)
+
+
+def test_a_tag_holds_the_shards_of_one_save(tmp_path):
+    run(saves_over_a_tag, 2, str(tmp_path))
+
+
 def test_every_rank_refuses_a_damaged_file_and_changes_nothing(tmp_path):
     run(refuses_damaged_files, 2, str(tmp_path))
 

@@ -13,13 +13,11 @@ import torch.distributed as dist
 from deepspeed import DeepSpeedEngine
 from torch import Tensor
 
-from pumice._files import replacing
 from pumice.compat._msamp.deepspeed._config import Settings
+from pumice.compat._msamp.deepspeed.runtime import _shard_files
 from pumice.compat._msamp.deepspeed.runtime.fp8.fused_optimizer import FP8Optimizer
 from pumice.distributed import _checksums, _replicas
 from pumice.fp8._linear import Layer
-
-_SHARD_COUNT = "pumice_shards"
 
 
 class MSAMPDeepSpeedEngine(DeepSpeedEngine):  # type: ignore[misc]
@@ -75,16 +73,14 @@ class MSAMPDeepSpeedEngine(DeepSpeedEngine):  # type: ignore[misc]
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
     ) -> Any:
-        client_state = dict(client_state or {})
         masters = self.optimizer._masters
-        if masters.rank_count > 1 and save_dir:
-            tag = f"global_step{self.global_steps}" if tag is None else tag
+        tag = f"global_step{self.global_steps}" if tag is None else tag
+        if save_dir and (masters.rank_count > 1 or self.save_non_zero_checkpoint):
             # First the shards, since the engine ends by marking the checkpoint as the latest.
-            path = _shard_path(Path(save_dir, str(tag)), masters.rank, masters.rank_count)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as file:
-                torch.save(self.optimizer.state_dict(), file)
-            client_state["optimizer"] = {_SHARD_COUNT: masters.rank_count}
+            folder, state = Path(save_dir, str(tag)), self.optimizer.state_dict()
+            _shard_files.write(folder, state, masters.rank, masters.rank_count)
+        # This keeps a second copy out of the engine's own file.
+        client_state = {**(client_state or {}), "optimizer": None}
         return super().save_checkpoint(
             save_dir, tag, client_state, save_latest, exclude_frozen_parameters
         )
@@ -99,7 +95,11 @@ class MSAMPDeepSpeedEngine(DeepSpeedEngine):  # type: ignore[misc]
         load_module_only: bool = False,
         custom_load_fn: Any = None,
     ) -> tuple[Any, Any]:
-        _checksums.on_each_rank(lambda: self._check_files(Path(load_dir), tag, load_module_only))
+        # DeepSpeed fills the model before the optimizer's turn, so all is checked beforehand.
+        shards: list[dict[str, Any]] = []
+        _checksums.on_each_rank(
+            lambda: shards.extend(self._checked_shards(Path(load_dir), tag, load_module_only))
+        )
         path, client_state = super().load_checkpoint(
             load_dir,
             tag,
@@ -111,37 +111,27 @@ class MSAMPDeepSpeedEngine(DeepSpeedEngine):  # type: ignore[misc]
         )
         if path is None or load_module_only:
             return path, client_state
-        shards = self._read_shards(Path(path).parent, client_state.pop("optimizer"))
+        del client_state["optimizer"]
         self.optimizer._load_shards(shards, load_optimizer_states)
         # After the optimizer, as in DeepSpeed: its schedulers may set the rate as they load.
         if load_lr_scheduler_states and self.lr_scheduler is not None:
             self.lr_scheduler.load_state_dict(client_state.pop("lr_scheduler"))
         return path, client_state
 
-    def _check_files(self, root: Path, tag: Any, module_only: bool) -> None:
-        """Those that this rank will read. DeepSpeed fills the model before the optimizer's turn."""
+    def _checked_shards(self, root: Path, tag: Any, module_only: bool) -> list[dict[str, Any]]:
+        """Verifies the files that this rank will read, and returns the optimizer's."""
         if tag is None and not (root / "latest").is_file():
-            return
+            return []
         folder = root / str((root / "latest").read_text().strip() if tag is None else tag)
-        for path in folder.glob("*_model_states.pt"):
+        model_files = list(folder.glob("*_model_states.pt"))
+        for path in model_files:
             _checksums.check_archive("load_checkpoint", path)
-            if not module_only:
-                # Unrestricted, as in DeepSpeed: the client's state may hold any object.
-                saved = torch.load(path, "cpu", weights_only=False, mmap=True).get("optimizer")
-                for shard in self._shard_paths(folder, saved):
-                    _checksums.check_archive("load_checkpoint", shard)
-                self.optimizer._checked_masters(self._read_shards(folder, saved))
-
-    def _shard_paths(self, folder: Path, saved: dict[str, Any] | None) -> list[Path]:
-        masters, count = self.optimizer._masters, (saved or {}).get(_SHARD_COUNT, 0)
-        ranks = [masters.rank] if count == masters.rank_count else range(count)
-        return [_shard_path(folder, rank, count) for rank in ranks]
-
-    def _read_shards(self, folder: Path, saved: dict[str, Any] | None) -> list[dict[str, Any]]:
-        # Mapped, so that a rank holds only what it keeps.
-        paths = self._shard_paths(folder, saved)
-        shards = [torch.load(path, "cpu", weights_only=True, mmap=True) for path in paths]
-        return shards or [saved or {}]
+        if module_only or not model_files:
+            return []
+        masters = self.optimizer._masters
+        shards = _shard_files.read(folder, masters.rank, masters.rank_count)
+        self.optimizer._checked_masters(shards)
+        return shards
 
     @torch.no_grad()
     def _share_histories(self) -> None:
@@ -151,7 +141,3 @@ class MSAMPDeepSpeedEngine(DeepSpeedEngine):  # type: ignore[misc]
             flat = torch.cat(histories)
             dist.all_reduce(flat, dist.ReduceOp.MAX, self.data_parallel_group)
             torch._foreach_copy_(histories, flat.split([len(each) for each in histories]))
-
-
-def _shard_path(folder: Path, rank: int, count: int) -> Path:
-    return folder / f"fp8_optimizer_{rank}_of_{count}.pt"
