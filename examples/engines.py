@@ -78,7 +78,7 @@ class _Parallel(Engine):
                 checkpoint.save_record(folder, self.settings, history, self.kind, self.size)
 
     def restore(self, path: Path) -> History:
-        folder = latest_checkpoint(path)
+        folder = latest_checkpoint(path, verify=False)  # check_resumable has verified it
         if folder is None:
             return History()
         record = checkpoint.read(folder / checkpoint.RECORD, self.settings)
