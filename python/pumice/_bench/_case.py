@@ -64,6 +64,7 @@ class Case:
         dtype: That of the dense matmul.
         in_place: Whether it writes only what it has read. A CPU does that faster than it copies,
             since a copy must first fetch its destination.
+        seconds: A slow contender gets only the repeats that fit in this time.
     """
 
     name: str
@@ -72,6 +73,7 @@ class Case:
     flops: Callable[[], int] | None = None
     dtype: torch.dtype = torch.float32
     in_place: bool = False
+    seconds: float = 3.0
 
 
 @dataclass(frozen=True)

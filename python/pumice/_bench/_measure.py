@@ -19,8 +19,6 @@ from pumice._bench._memory import peak_bytes
 
 # A shorter call is timed in a batch that lasts this long, to drown the clock's own cost.
 _BATCH_SECONDS = 2e-3
-# A slow contender gets as many repeats as fit in this time, but no fewer than _FEWEST_REPEATS.
-_CONTENDER_SECONDS = 3.0
 _FEWEST_REPEATS = 3
 
 
@@ -52,7 +50,7 @@ def measure(case: Case, settings: Settings) -> list[Outcome]:
             with _recording_failure(outcome):
                 trial = contender.prepare()
                 trial.check()
-                entries.append((trial, outcome, _calibrate(trial, outcome, settings)))
+                entries.append((trial, outcome, _calibrate(trial, outcome, case, settings)))
                 if case.flops is not None:
                     outcome.peak_bytes = peak_bytes(trial, settings.device)
         if outcomes[0].status != "ok":
@@ -112,14 +110,14 @@ def _recording_failure(outcome: Outcome) -> Iterator[None]:
         outcome.error = f"{type(error).__name__}: {error}"
 
 
-def _calibrate(trial: Trial, outcome: Outcome, settings: Settings) -> int:
+def _calibrate(trial: Trial, outcome: Outcome, case: Case, settings: Settings) -> int:
     """Warms the trial up, sets its batch size and returns its number of repeats."""
     seconds = _sample(trial, 1, settings.device)
-    if seconds < _CONTENDER_SECONDS:
+    if seconds < case.seconds:
         seconds = min(seconds, _sample(trial, 1, settings.device))
     if trial.before is None:
         outcome.calls = math.ceil(_BATCH_SECONDS / max(seconds, 1e-7))
-    affordable = int(_CONTENDER_SECONDS / max(seconds, _BATCH_SECONDS))
+    affordable = int(case.seconds / max(seconds, _BATCH_SECONDS))
     return min(settings.repeats, max(affordable, _FEWEST_REPEATS))
 
 

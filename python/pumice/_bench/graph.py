@@ -24,6 +24,8 @@ from pumice.optim import AdamW
 
 # Both passes read a weight, one writes its gradient, and AdamW reads four floats and writes three.
 _BYTES_PER_WEIGHT = 40
+# The two sides differ by less than single steps do, so each needs a dozen of them.
+_SECONDS = 15.0
 
 
 def cases(settings: Settings) -> Iterator[Case]:
@@ -76,7 +78,8 @@ class _Workload:
     flops: int = 0
 
     def case(self, name: str, weights: int) -> Case:
-        return Case(name, weights * _BYTES_PER_WEIGHT, self.contenders, lambda: self.flops)
+        moved = weights * _BYTES_PER_WEIGHT
+        return Case(name, moved, self.contenders, lambda: self.flops, seconds=_SECONDS)
 
     def contenders(self) -> list[Contender]:
         task = self.make()

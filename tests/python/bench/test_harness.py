@@ -67,6 +67,11 @@ def test_fast_calls_are_batched_and_slow_ones_repeated_less(clock):
     assert [len(outcome.samples) for outcome in (fast, medium, slow)] == [9, 9, 3]
 
 
+def test_a_case_may_allow_its_contenders_more_time(clock):
+    case = Case("case", 1000, lambda: [contender("slow", clock(2.0))], seconds=14)
+    assert len(_measure.measure(case, Settings())[0].samples) == 7
+
+
 def test_contenders_are_checked_first_and_then_alternate():
     log = []
 
