@@ -123,7 +123,7 @@ class NativeOptimizer(torch.optim.Optimizer):
         _wrappers.check_state_dict(self)
 
         def finish(_: torch.optim.Optimizer, state_dict: StateDict) -> None:
-            _checkpoint.mark_version(self, state_dict)
+            _checkpoint.publish_groups(self, state_dict)
             loans = _sharded_checkpoint.publish(self, state_dict)
             # Earlier ones stand until the next step has checked them.
             self._loans = self._loans or loans
@@ -215,6 +215,8 @@ class NativeOptimizer(torch.optim.Optimizer):
             else:
                 stored = [(FLOAT32, state[m.name], None) for m in moments]
             step = state["step"]
+            if not _is_counter(step, batch.device):
+                raise KeyError("step")  # Like a missing entry, it is made anew.
             if keeps_history:
                 batch.histories.append(state[_checkpoint.HISTORY])
             if type(parameter) is not torch.nn.Parameter and _shards.is_distributed(parameter):
@@ -272,6 +274,10 @@ class NativeOptimizer(torch.optim.Optimizer):
         moments = self._active_moments(group)
         if "step" not in old or not any(moment.is_in(old) for moment in moments):
             state["step"] = torch.zeros((), dtype=torch.int64, device=device)
+        elif not _is_counter(old["step"], device):
+            # As when ZeroRedundancyOptimizer has loaded the state, and put the count on the host.
+            count = _checkpoint.step_count(op, old["step"])
+            state["step"] = torch.full((), count, dtype=torch.int64, device=device)
         initial = self._initial_value(group)
         for moment in moments:
             for key in moment.keys:
@@ -287,6 +293,11 @@ class NativeOptimizer(torch.optim.Optimizer):
                 HISTORY_LENGTH, dtype=torch.float32, device=device
             )
         return state
+
+
+def _is_counter(step: object, device: torch.device) -> bool:
+    """Whether the engine can advance it. It would take an int for the number of every step."""
+    return isinstance(step, Tensor) and step.dtype is torch.int64 and step.device == device
 
 
 def betas_of(group: Group, count: int) -> dict[str, Any]:

@@ -29,9 +29,17 @@ _RULE_MARKS = _TORCH_MARKS | {"bias_correction", "trust_coefficient", "exp_avg_f
 Converted = tuple[list[dict[str, Any]], dict[Tensor, dict[str, Any]]]
 
 
-def mark_version(optimizer: Optimizer, state_dict: StateDict) -> None:
+def publish_groups(optimizer: Optimizer, state_dict: StateDict) -> None:
     for group in state_dict["param_groups"]:
+        group.update({name: _without_numpy(value) for name, value in group.items()})
         group[VERSION_KEY] = FORMAT_VERSION
+
+
+def _without_numpy(value: Any) -> Any:
+    """A schedule that calls NumPy leaves its numbers, which `weights_only` would not load."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_numpy, value))
+    return value.tolist() if type(value).__module__ == "numpy" else value
 
 
 def load_with(

@@ -1,10 +1,23 @@
 """States that torch's own tools leave an optimizer in."""
 
+import copy
+
+import numpy as np
 import pytest
 import torch
-from torch.optim.lr_scheduler import OneCycleLR
+from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
 
-from optim.support import assert_same_change, copies, set_gradients, train, weights
+from optim.support import (
+    assert_identical,
+    assert_same_change,
+    copies,
+    refused,
+    set_gradients,
+    snapshot,
+    through_file,
+    train,
+    weights,
+)
 from pumice.compat._apex.optimizers import FusedAdam
 from pumice.compat._bitsandbytes.optim import AdamW8bit
 from pumice.optim import SGD, AdamW
@@ -59,3 +72,29 @@ def test_torchs_fused_kernel_continues_on_channels_last_weights():
     ours.step()
     theirs.step()
     assert_same_change(taken_over, [weight], start, 1e-3)
+
+
+@pytest.mark.parametrize(
+    "count", [2, torch.tensor(2), torch.tensor([2.0])], ids=["int", "on-the-host", "float"]
+)
+def test_a_step_count_that_a_wrapper_put_into_the_state_goes_on(count, device):
+    """ZeroRedundancyOptimizer restores state without load_state_dict, and so do some scripts."""
+    optimizer, straight = (train(AdamW(weights(device=device)), 2) for _ in range(2))
+    for state in optimizer.state.values():
+        state["step"] = copy.deepcopy(count)
+    assert_identical(snapshot(train(optimizer, 2, first=2)), snapshot(train(straight, 2, first=2)))
+
+
+@pytest.mark.parametrize("build", [AdamW, AdamW8bit, FusedAdam])
+def test_settings_that_numpy_computed_are_saved_as_plain_numbers(build):
+    optimizer = build(weights(), betas=(np.float32(0.5), np.float64(0.75)))
+    LambdaLR(optimizer, lambda step: np.cos(step + 1))
+    [group] = through_file(train(optimizer, 1).state_dict())["param_groups"]
+    assert (group["lr"], group["betas"]) == (1e-3 * np.cos(1), (0.5, 0.75))
+
+
+def test_a_step_count_that_is_no_count_is_refused():
+    optimizer = train(AdamW(weights()), 1)
+    next(iter(optimizer.state.values()))["step"] = -1
+    with refused(optimizer, "expected step to be a count, got -1"):
+        optimizer.step()

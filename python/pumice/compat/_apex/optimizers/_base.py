@@ -54,7 +54,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return self._step(closure)
 
     def state_dict(self) -> StateDict:
-        with self.register_state_dict_post_hook(_checkpoint.mark_version, prepend=True):
+        with self.register_state_dict_post_hook(_checkpoint.publish_groups, prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: StateDict) -> None:

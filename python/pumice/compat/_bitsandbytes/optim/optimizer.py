@@ -227,7 +227,7 @@ class Optimizer8bit(torch.optim.Optimizer):
             live["step"] += 1
 
     def _pack(self, saved: StateDict) -> None:
-        _checkpoint.mark_version(self, saved)
+        _checkpoint.publish_groups(self, saved)
         for group in saved["param_groups"]:
             group[reader.RULE_KEY] = self._family.name
         for key, state in saved["state"].items():
