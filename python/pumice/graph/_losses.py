@@ -156,3 +156,8 @@ def _require_within(where: str, values: Tensor, valid: Tensor, expected: str) ->
 def log_of_probabilities(probabilities: Tensor) -> Tensor:
     wide = probabilities.to(torch.promote_types(probabilities.dtype, torch.float32))
     return wide.clamp(min=torch.finfo(wide.dtype).tiny).log()
+
+
+def log_of_odds(probabilities: Tensor) -> Tensor:
+    wide = probabilities.to(torch.promote_types(probabilities.dtype, torch.float32))
+    return log_of_probabilities(wide) - log_of_probabilities(1 - wide)

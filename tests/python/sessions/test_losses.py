@@ -1,5 +1,6 @@
 import pytest
 import torch
+from onnx import parser
 from torch.nn import functional
 
 from pumice import graph
@@ -53,6 +54,54 @@ def test_equals_torch(loss, shape, labels, ending, reference):
     expected.backward()
     actual = loss_and_gradient(loss, scores, labels, ending)
     torch.testing.assert_close(actual, (expected.detach(), scores.grad), rtol=1e-5, atol=1e-7)
+
+
+def ending_in(nodes):
+    text = f"""<ir_version: 8, opset_import: ["": 17]> g (float[4, 3] x) => (float[] y)
+        <float[3] bias = {{0.5, -1, 2}}, int64[1] one = {{1}}> {{ z = Add(x, bias) {nodes} }}"""
+    return graph.load(parser.parse_model(text))
+
+
+LABELS = torch.tensor([0, 2, 1, 1])
+HOT = functional.one_hot(LABELS).float()
+
+
+@pytest.mark.parametrize(
+    ("loss", "nodes", "labels"),
+    [
+        ("cross_entropy", "p = Softmax(z) y = Cast<to = 1>(p)", LABELS),
+        ("cross_entropy", "t = Transpose(z) p = Softmax<axis = 0>(t) y = Transpose(p)", LABELS),
+        ("cross_entropy", "y = Sigmoid(z)", LABELS),
+        ("binary_cross_entropy", "u = Unsqueeze(z, one) p = Sigmoid(u) y = Squeeze(p, one)", HOT),
+        ("binary_cross_entropy", "p = Sigmoid(z) y = Transpose<perm = [1, 0]>(p)", HOT.T),
+        ("binary_cross_entropy", "y = Sigmoid(z)", HOT),
+        ("binary_cross_entropy", "y = Softmax(z)", HOT),
+    ],
+)
+@pytest.mark.parametrize("watched", ["x", "y"])
+def test_probabilities_are_not_squashed_again(loss, nodes, labels, watched):
+    model, x = ending_in(nodes), torch.linspace(-2, 2, 12).view(4, 3).requires_grad_()
+    y = model(x)
+    if loss == "cross_entropy":
+        expected = functional.cross_entropy(y.log(), labels)
+    else:
+        expected = functional.binary_cross_entropy(y, labels)
+    (gradient,) = torch.autograd.grad(expected, {"x": x, "y": y}[watched])
+    session = graph.TrainingSession(model, loss, graph.SGD(1), gradients=[watched])
+    result = session.step({"x": x, "labels": labels})
+    torch.testing.assert_close((result.loss, result.gradients[watched][0]), (expected, gradient))
+
+
+@pytest.mark.parametrize("gap", [8.0, 30.0])
+def test_a_float16_softmax_learns_from_a_confident_mistake(gap):
+    def step(nodes):
+        model = ending_in(nodes).half()
+        session = graph.TrainingSession(model, "cross_entropy", graph.SGD(1), loss_scale=1024)
+        result = session.step({"x": gap * HOT.roll(1, 1), "labels": LABELS})
+        assert not result.skipped
+        return result.loss, model.weights["bias"]
+
+    torch.testing.assert_close(step("y = Softmax(z)"), step("y = Identity(z)"))
 
 
 def test_a_function_of_several_tensors():
