@@ -74,7 +74,9 @@ def target_name(arrays: Arrays, model: graph.Model, loss: str, chosen: str | Non
     if chosen is not None:
         if chosen not in arrays:
             raise ValueError(f"--target {chosen!r} is not among the arrays {list(arrays)}")
-        return chosen
+        # Under a name that the data lacks, the labels are derived, and leave the padding out.
+        are_tokens = loss == "causal_lm" and chosen == _tokens_name(list(model.inputs))
+        return f"{chosen} without padding" if are_tokens else chosen
     others = [name for name in arrays if name not in model.inputs]
     if usual := [name for name in _TARGET_NAMES if name in others]:
         return usual[0]
@@ -126,10 +128,14 @@ def examples(
     return Examples(used, torch.arange(max(counts.values())))
 
 
+def _tokens_name(inputs: Sequence[str]) -> str:
+    others = [name for name in inputs if name not in ("attention_mask", "position_ids")]
+    return "input_ids" if "input_ids" in others else others[0]
+
+
 def _complete_for_language(arrays: Arrays, feeds: Sequence[str], target: str) -> None:
     """Tokens are their own labels, but for padding. A mask and positions follow from them."""
-    others = [name for name in feeds if name not in ("attention_mask", "position_ids")]
-    tokens = arrays["input_ids" if "input_ids" in others else others[0]]
+    tokens = arrays[_tokens_name(feeds)]
     mask = arrays.setdefault("attention_mask", torch.ones(tokens.shape, dtype=torch.bool))
     if tokens.dim() != 2 or mask.shape != tokens.shape:
         raise ValueError(

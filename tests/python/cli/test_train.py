@@ -83,12 +83,13 @@ def language_model():
     onnx.save(proto, "model.onnx")
 
 
-def test_a_language_model_learns_the_next_token_but_not_the_padding(capsys):
+@pytest.mark.parametrize("target", [[], ["--target", "input_ids"]])
+def test_a_language_model_learns_the_next_token_but_not_the_padding(target, capsys):
     language_model()
     mask = np.arange(6) < np.full((70, 1), 2)
     tokens = np.where(mask, (np.arange(70)[:, None] + np.arange(6)) % 7, 0)
     np.savez("data.npz", input_ids=tokens.astype(np.uint16), attention_mask=mask)
-    more = ["--lr", "0.1", "--validate-every", "25"]
+    more = ["--lr", "0.1", "--validate-every", "25", *target]
     text = train(capsys, *BASIC, "--loss", "causal_lm", "--steps", "60", *more)
     assert len(validation_losses(text)) == 4
     assert validation_losses(text)[-1] < 0.05
