@@ -122,6 +122,19 @@ def test_a_saved_model_resumes_bit_for_bit(name, prefixes, tmp_path):
         second.modelToHost(path)
 
 
+def test_a_constant_does_not_train_beside_a_single_number():
+    builder, start = popart.Builder(), np.ones(1, np.float32)
+    x = builder.addInputTensor(popart.TensorInfo("FLOAT", [3]), "x")
+    scaled = builder.aiOnnx.mul([x, builder.addInitializedInputTensor(start)])
+    target = builder.aiOnnx.constant(np.array([2, 4, 6], np.float32))
+    loss = builder.aiGraphcore.l1loss([builder.aiOnnx.sub([scaled, target])], 1.0)
+    flow, device = popart.DataFlow(2, [loss]), popart.DeviceManager().createCpuDevice()
+    made = popart.TrainingSession(builder.getModelProto(), flow, loss, popart.SGD(), device)
+    made.prepareDevice()
+    made.weightsFromHost()
+    np.testing.assert_allclose(run(made, np.ones((2, 3), np.float32))[loss], [3, 2.9], rtol=1e-6)
+
+
 def test_the_host_has_its_own_weights():
     made, x = session(popart.Adam()), signed(2, 6, seed=7)
     run(made, x)
