@@ -561,6 +561,50 @@ def test_a_tag_holds_the_shards_of_one_save(tmp_path):
     run(saves_over_a_tag, 2, str(tmp_path))
 
 
+def refuses_an_interrupted_save(folder):
+    source = engine_at(1)
+    source.save_checkpoint(folder, "last")
+    train(source, [0])
+    if dist.get_rank() == 0:
+        torch.save(source.optimizer.state_dict(), Path(folder, "last", "fp8_optimizer_0_of_2.pt"))
+    dist.barrier()
+    # At stage 1 a rank reads only its own shard, and at stage 0 both.
+    for stage in (1, 0):
+        engine = engine_at(stage, seed=5)
+        before = snapshot(engine, engine.optimizer)
+        with pytest.raises(ValueError, match=r"saved at steps \[0, 1\]"):
+            engine.load_checkpoint(folder)
+        assert snapshot(engine, engine.optimizer) == before
+
+
+def test_shards_of_different_steps_are_refused(tmp_path):
+    run(refuses_an_interrupted_save, 2, str(tmp_path))
+
+
+def saves_written_weights(folder):
+    def prune(model):
+        for each in model.parameters():
+            each.mul_(each.float().abs() > 0.05)
+
+    for more in ({}, {"bf16": {"enabled": True}}):
+        for write in (prune, lambda model: model.load_state_dict(Network(9).state_dict())):
+            engine, resumed = engine_at(1, **more), engine_at(1, seed=5, **more)
+            train(engine, range(3))
+            with torch.no_grad():
+                write(engine.module)
+            written = values_of(engine)
+            engine.save_checkpoint(folder)
+            resumed.load_checkpoint(folder)
+            assert torch.equal(values_of(resumed), written)
+            for each in (engine, resumed):
+                train(each, range(3, 5))
+            assert torch.equal(values_of(resumed), values_of(engine))
+
+
+def test_a_checkpoint_keeps_weights_written_since_the_last_step(tmp_path):
+    run(saves_written_weights, 2, str(tmp_path))
+
+
 def test_every_rank_refuses_a_damaged_file_and_changes_nothing(tmp_path):
     run(refuses_damaged_files, 2, str(tmp_path))
 

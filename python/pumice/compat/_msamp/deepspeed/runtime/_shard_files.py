@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from pumice._files import replacing
-from pumice.distributed._checksums import check_archive
+from pumice.distributed._checksums import check_archive, on_each_rank
 
 _OP = "load_checkpoint"
 _NAME = re.compile(r"fp8_optimizer_\d+_of_(\d+)\.pt")
@@ -43,6 +43,16 @@ def read(folder: Path, rank: int, count: int) -> list[dict[str, Any]]:
         check_archive(_OP, path)
     # Mapped, so that a rank holds only what it keeps.
     return [torch.load(path, "cpu", weights_only=True, mmap=True) for path in paths]
+
+
+def check_one_save(shards: list[dict[str, Any]]) -> None:
+    """Every rank calls this. Each file is replaced whole, but not all of them at once."""
+    by_rank = on_each_rank(lambda: {shard["cur_iter"] for shard in shards})
+    if len(steps := set().union(*by_rank)) > 1:
+        raise ValueError(
+            f"{_OP}: the optimizer's shards were saved at steps {sorted(steps)}, as when a save "
+            "over an earlier one is interrupted; load another tag"
+        )
 
 
 def _path(folder: Path, rank: int, count: int) -> Path:

@@ -100,6 +100,7 @@ class MSAMPDeepSpeedEngine(DeepSpeedEngine):  # type: ignore[misc]
         _checksums.on_each_rank(
             lambda: shards.extend(self._checked_shards(Path(load_dir), tag, load_module_only))
         )
+        _shard_files.check_one_save(shards)
         path, client_state = super().load_checkpoint(
             load_dir,
             tag,

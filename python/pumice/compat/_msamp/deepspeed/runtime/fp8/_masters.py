@@ -89,6 +89,7 @@ class Masters:
             values = slot.weight.float()
             if (changed := rounded.float() != values).any():
                 slot.master.copy_(torch.where(changed, values, slot.master.float()))
+            slot.version = _version_of(slot.weight)
 
     @torch.no_grad()
     def publish(self) -> None:
@@ -109,6 +110,8 @@ class Masters:
         ]
 
     def state_dict(self) -> dict[str, Any]:
+        # Loading makes the weights from the masters, which would undo a write since the last step.
+        self.follow_weights(only_written=True)
         return {
             "fp8_master_groups": self.held_by_group(scaled=True),
             "fp32_groups_flat": [
