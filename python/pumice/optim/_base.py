@@ -267,16 +267,16 @@ class NativeOptimizer(torch.optim.Optimizer):
         if parameter.is_cuda and torch.cuda.is_current_stream_capturing():
             # Every replay would set the state back to zero.
             raise RuntimeError(f"{op}: take one step before capturing a CUDA graph")
-        old = self._carried_over(group, old)
+        # ZeroRedundancyOptimizer puts a checkpoint, which may be torch's, straight into the state.
+        old = self._carried_over(group, self._from_torch(group, old))
         state = dict(old)
         coded = is_coded(parameter, group["state_bits"])
         parameter = _shards.local(parameter)
         moments = self._active_moments(group)
-        if "step" not in old or not any(moment.is_in(old) for moment in moments):
+        if not any(moment.is_in(old) for moment in moments):
             state["step"] = torch.zeros((), dtype=torch.int64, device=device)
-        elif not _is_counter(old["step"], device):
-            # As when ZeroRedundancyOptimizer has loaded the state, and put the count on the host.
-            count = _checkpoint.step_count(op, old["step"])
+        elif not _is_counter(old.get("step"), device):
+            count = _checkpoint.step_count(op, old.get("step", 0 if self._NEEDS_STEP else 1))
             state["step"] = torch.full((), count, dtype=torch.int64, device=device)
         initial = self._initial_value(group)
         for moment in moments:

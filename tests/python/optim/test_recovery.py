@@ -8,6 +8,7 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
 
 from optim.support import (
+    Case,
     assert_identical,
     assert_same_change,
     copies,
@@ -83,6 +84,19 @@ def test_a_step_count_that_a_wrapper_put_into_the_state_goes_on(count, device):
     for state in optimizer.state.values():
         state["step"] = copy.deepcopy(count)
     assert_identical(snapshot(train(optimizer, 2, first=2)), snapshot(train(straight, 2, first=2)))
+
+
+@pytest.mark.parametrize(
+    "case", [Case("SGD", momentum=0.9, dampening=0.5), Case("RMSprop", centered=True)], ids=repr
+)
+def test_torchs_state_that_a_wrapper_put_in_goes_on(case):
+    theirs = train(case.build_torch(expected := weights()), 5)
+    ours, start = case.build(actual := copies(expected), state_bits=32), copies(expected)
+    for own, other in zip(actual, expected, strict=True):
+        ours.state[own] = copy.deepcopy(theirs.state[other])
+    train(ours, 1, first=5)
+    train(theirs, 1, first=5)
+    assert_same_change(actual, expected, start, 1e-3)
 
 
 @pytest.mark.parametrize("build", [AdamW, AdamW8bit, FusedAdam])
