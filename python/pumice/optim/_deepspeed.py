@@ -48,9 +48,11 @@ def check_caller(optimizer: "NativeOptimizer") -> None:
                 "a part here; set gradient_clipping in DeepSpeed's configuration instead"
             )
         if group["state_bits"] == 8 and cutting:
+            # DeepSpeed reads an elastic checkpoint only if the groups hold the step count.
+            other_way = "" if "elastic_checkpoint" in cutting else " or pass state_bits=32"
             raise ValueError(
                 f"{op}: DeepSpeed's {cutting[0]} takes all state for floats in the weights' shape, "
-                "which 8-bit state is not; turn it off or pass state_bits=32"
+                f"which 8-bit state is not; turn it off{other_way}"
             )
 
 

@@ -149,7 +149,7 @@ def refuses(stage):
         ("AdamW", {"max_grad_norm": 1.0}, {}, "max_grad_norm.*gradient_clipping"),
     ]
     if stage < 3:
-        cases.append(("AdamW", {}, {"elastic_checkpoint": True}, "elastic_checkpoint"))
+        cases.append(("AdamW", {}, {"elastic_checkpoint": True}, "elastic_checkpoint.*it off$"))
     for rule, settings, zero, message in cases:
         engine = engine_for(*build(rule, **settings), stage, zero=zero)
         before = weights_of(engine)
