@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
     from pumice.optim._base import NativeOptimizer
 
-# {"cuts": [...], "NAME_scales": {"checksum": ..., "rest": [...]}, ...}
+# {"cuts": [...], "step": ..., "NAME_scales": {"checksum": ..., "rest": [...]}, ...}
 Packing = dict[str, Any]
 # A state tensor that a state dict shares, its version then, and whether its scales were a copy.
 Loan = tuple[Tensor, int, bool]
@@ -64,15 +64,20 @@ def publish(optimizer: "NativeOptimizer", state_dict: StateDict) -> list[Loan]:
             owners.append((index, key, name, cuts))
             lent.append((state[moment.codes_key], True))
 
-    Exchange(shards).add_up(joined)
+    exchange = Exchange(shards)
+    exchange.add_up(joined)
+    # A rank that had no gradient has counted fewer steps.
+    counts = [int(state_dict["state"][key]["step"]) for _, key, _, _ in owners]
+    steps = exchange.over_shards(torch.tensor(counts, device="cpu"), largest=True).tolist()
     groups = state_dict["param_groups"]
     packings: dict[int, dict[int, Packing]] = {}
-    for shard, every, (index, key, name, cuts) in zip(shards, joined, owners, strict=True):
+    for shard, every, step, owner in zip(shards, joined, steps, owners, strict=True):
+        index, key, name, cuts = owner
         blocks = block_count(shard.parameter.numel())
         # Negated, so that a reader that has lost the cuts refuses them.
         packed = state_dict["state"][key][name] = -every[:blocks]
         position = groups[index]["params"].index(key)
-        packing = packings.setdefault(index, {}).setdefault(position, {"cuts": cuts})
+        packing = packings.setdefault(index, {}).setdefault(position, {"cuts": cuts, "step": step})
         packing[name] = {"checksum": _checksum(packed), "rest": every[blocks:].tolist()}
     for index, packing_at in packings.items():
         groups[index][VERSION_KEY] = SHARDED_VERSION + json.dumps(packing_at)
@@ -166,10 +171,21 @@ def localized(
         scales, cuts = _shards.whole(scales).to(parameter.device), _blocks.uncut(parameter.shape)
         if packing:
             scales, cuts = _unpacked(where, moment.scales_key, scales, packing, parameter.shape)
+            _check_not_outdated(where, saved, packing)
         _checkpoint.check_scales(where, moment.scales_key, scales)
         codes = result[moment.codes_key].to(parameter.device)
         result |= _blocks.reblocked(where, moment, codes, scales, cuts, box)
     return result
+
+
+def _check_not_outdated(where: str, saved: Mapping[str, Any], packing: Packing) -> None:
+    """A state dict's codes and count follow later steps, but its packed scales are a copy."""
+    step = _checkpoint.step_count(where, saved.get("step"))
+    if step > (taken := _checkpoint.step_count(where, packing.get("step", step))):
+        raise ValueError(
+            f"{where} has the scales of step {taken} but counts {step} steps, since its state dict "
+            "was kept while training went on; take a new one for every save, or keep a deep copy"
+        )
 
 
 def _lies_like(parameter: Tensor, value: Tensor) -> bool:

@@ -278,6 +278,23 @@ def test_scales_without_their_record_are_refused(gathered):
         assert not optimizer.state
 
 
+def save_a_kept_state_dict(shape, path):
+    model, optimizer = fresh(shape)
+    train(optimizer, model, 1)
+    kept = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    copied = copy.deepcopy(kept["optimizer"])
+    train(optimizer, model, 2)
+    dcp.save(kept, checkpoint_id=path)
+    with pytest.raises(ValueError, match="scales of step 1 but counts 3 steps"):
+        load(*fresh(shape), path)
+    set_optimizer_state_dict(model, optimizer, copied)
+    assert {int(state["step"]) for state in optimizer.state.values()} == {1}
+
+
+def test_a_state_dict_that_was_kept_across_steps_is_refused(tmp_path):
+    on((2,), save_a_kept_state_dict, tmp_path)
+
+
 def load_in_place_only(shape, path):
     model, optimizer = fresh(shape)
     state = get_optimizer_state_dict(model, optimizer)
