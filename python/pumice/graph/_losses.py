@@ -65,6 +65,10 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda" and not tensor.is_pinned())
 
 
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
 def compute(loss: Loss, *tensors: Tensor) -> Tensor:
     """Targets arrive on the device that they were given on: on the host, checks need no wait."""
     device = tensors[0].device
@@ -72,7 +76,7 @@ def compute(loss: Loss, *tensors: Tensor) -> Tensor:
         return loss.function(*(moved(each, device) for each in tensors))
     output, target = tensors
     check_target(loss, output.shape, target)
-    output = output.to(torch.promote_types(output.dtype, torch.float32))
+    output = widened(output)
     if loss.function in _BY_ELEMENT:
         return _BY_ELEMENT[loss.function](
             output, moved(target, device).to(output.dtype).reshape(output.shape)
@@ -154,10 +158,10 @@ def _require_within(where: str, values: Tensor, valid: Tensor, expected: str) ->
 
 
 def log_of_probabilities(probabilities: Tensor) -> Tensor:
-    wide = probabilities.to(torch.promote_types(probabilities.dtype, torch.float32))
+    wide = widened(probabilities)
     return wide.clamp(min=torch.finfo(wide.dtype).tiny).log()
 
 
 def log_of_odds(probabilities: Tensor) -> Tensor:
-    wide = probabilities.to(torch.promote_types(probabilities.dtype, torch.float32))
+    wide = widened(probabilities)
     return log_of_probabilities(wide) - log_of_probabilities(1 - wide)

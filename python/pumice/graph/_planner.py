@@ -1,6 +1,5 @@
 """Turns a model and what is asked of it into each stage's forward and backward programs."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -9,20 +8,16 @@ from torch import Tensor
 
 from pumice.graph import _losses, _stages
 from pumice.graph._fx_ops import read_ops
-from pumice.graph._ir import Node, needed_for, producers
+from pumice.graph._ir import needed_for, producers
+from pumice.graph._loss_ops import LOSS, loss_ops
 from pumice.graph._lower import lower
 from pumice.graph._matmul import Serialization, check_shapes, serialized
 from pumice.graph._model import Model
-from pumice.graph._ops import build
 from pumice.graph._plan import ACCUMULATED, GRADIENT, Op, Program, single
 
 ANCHOR = "Anchor___"
-LOSS = "Loss___"
 # A scalar beside the feeds, with which the backward pass starts.
 LOSS_SCALE = "LossScale___"
-_LOGITS = "Logits___"
-_ON_LOGITS = (*_losses.BY_CLASS, "binary_cross_entropy")
-_REARRANGING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 
 
 @dataclass(frozen=True)
@@ -69,7 +64,7 @@ class Plan:
 def make_plan(request: Request) -> Plan:
     model = request.model
     count, pins = _stages.pinned_tensors(request.stages)
-    loss_ops, scored, targets = _loss_ops(model, request.loss, request.gradients)
+    scoring, scored, targets = loss_ops(model, request.loss, request.gradients)
     _check_names(request, [*scored, *pins])
     wanted = list(dict.fromkeys([*scored, *request.anchors, *request.gradients]))
     computed = producers(needed_for(model._graph.nodes, wanted))
@@ -82,7 +77,7 @@ def make_plan(request: Request) -> Plan:
     lowered = read_ops(module)
     value_of = dict(zip(outputs, lowered.results, strict=True))
     ops = lowered.ops + [
-        replace(op, inputs=tuple(value_of.get(name, name) for name in op.inputs)) for op in loss_ops
+        replace(op, inputs=tuple(value_of.get(name, name) for name in op.inputs)) for op in scoring
     ]
     pins = {value_of.get(name, name): stage for name, stage in pins.items()}
     if isinstance(request.stages, int) and count > 1:
@@ -148,69 +143,6 @@ def _surviving(request: Request, pins: Mapping[str, int]) -> list[str]:
         stages = {pins.get(name) for name in node.outputs[:1]}
         inside -= {name for name in node.inputs if {pins.get(name)} != stages}
     return [name for name in pins if name not in inside]
-
-
-def _loss_ops(
-    model: Model, loss: str | _losses.Loss | None, watched: Sequence[str]
-) -> tuple[list[Op], list[str], list[str]]:
-    """The operations that lead to LOSS, the model's tensors that they read, and their feeds."""
-    if loss is None:
-        return [], [], []
-    if isinstance(loss, str):
-        return [single("Loss", [loss], LOSS, functools.partial(_scalar, loss))], [loss], []
-    outputs = _losses.outputs_of(loss, list(model.outputs))
-    targets = _losses.as_names(loss.target)
-    logits = _logits_op(model, loss, outputs[0], watched) if loss.function in _ON_LOGITS else None
-    ops = [] if logits is None else [logits]
-    read = list(outputs if logits is None else logits.inputs)
-    read += [name for name in targets if name in model._graph.tensors]
-    outputs = outputs if logits is None else logits.outputs
-    name = loss.function if isinstance(loss.function, str) else "function"
-
-    def run(*tensors: Tensor) -> Tensor:
-        return _scalar(name, _losses.compute(loss, *tensors))
-
-    ops.append(single("Loss", [*outputs, *targets], LOSS, run, function=name))
-    return ops, read, [name for name in targets if name not in model._graph.tensors]
-
-
-def _logits_op(model: Model, loss: _losses.Loss, output: str, watched: Sequence[str]) -> Op | None:
-    """For a model that ends in probabilities, which would otherwise be squashed twice.
-
-    Small probabilities underflow and their gradients overflow, so the scores before them serve,
-    unless they belong to the other kind of loss or a gradient in between is `watched`.
-    """
-    made_by = producers(model._graph.nodes)
-    last, after = made_by.get(output), list[Node]()
-    while last is not None and last.is_a("Identity", "Cast", *_REARRANGING):
-        after.insert(0, last)
-        last = made_by.get(last.inputs[0])
-    if last is None or not last.is_a("Softmax", "Sigmoid"):
-        return None
-    binary = loss.function not in _losses.BY_CLASS
-    if binary != last.is_a("Sigmoid") or any(each.outputs[0] in watched for each in (last, *after)):
-        inverse = _losses.log_of_odds if binary else _losses.log_of_probabilities
-        return single("Logits", [output], _LOGITS, inverse)
-    logs = None if binary else build(replace(last, op_type="LogSoftmax"), model._target(False))
-    moves = [node for node in after if node.is_a(*_REARRANGING)]
-
-    def run(scores: Tensor, *moved: Tensor) -> Tensor:
-        if logs is not None:
-            scores = logs(scores.to(torch.promote_types(scores.dtype, torch.float32)))
-        for node, like in zip(moves, moved, strict=True):
-            if node.is_a("Transpose"):
-                scores = scores.permute(node.attributes.get("perm") or [*range(like.ndim)][::-1])
-            scores = scores.reshape(like.shape)
-        return scores
-
-    return single("Logits", [last.inputs[0], *(node.outputs[0] for node in moves)], _LOGITS, run)
-
-
-def _scalar(name: str, loss: Tensor) -> Tensor:
-    if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
-        got = f"{loss.dtype} of shape {list(loss.shape)}" if isinstance(loss, Tensor) else loss
-        raise ValueError(f"expected the loss {name!r} to be one floating-point number, got {got}")
-    return loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
 
 
 def _with_splits(ops: Sequence[Op], splits: Mapping[str, Serialization]) -> list[Op]:

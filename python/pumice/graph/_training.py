@@ -13,13 +13,14 @@ from torch import Tensor
 from pumice.graph import _session_file, _updates
 from pumice.graph._feeds import Batch
 from pumice.graph._ir import require_known
+from pumice.graph._loss_ops import LOSS
 from pumice.graph._losses import NAMES, Loss, as_names
 from pumice.graph._matmul import Serialization
 from pumice.graph._model import Model
 from pumice.graph._optimizers import ClipGroup, Optimizer
 from pumice.graph._passes import Backup, Reports
 from pumice.graph._plan import ACCUMULATED, GRADIENT, Program, Signature, Values
-from pumice.graph._planner import ANCHOR, LOSS, LOSS_SCALE, Plan
+from pumice.graph._planner import ANCHOR, LOSS_SCALE, Plan
 from pumice.graph._session import Session
 from pumice.graph._stages import Stages
 
