@@ -1,7 +1,6 @@
-"""Everything here runs in other processes, which have imported DeepSpeed once for all."""
+"""Starting the DeepSpeed engine, and training under it."""
 
 import argparse
-import copy
 import json
 import os
 from pathlib import Path
@@ -10,17 +9,15 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from archives import with_a_flipped_bit
 from compat import scripts
+from compat.msamp_adapter.engines import CLIP, CONFIG, engine_at, initialize, train
 from compat.msamp_adapter.support import (
-    BATCH,
     WIDTH,
     Network,
     assert_same_gradient,
     assert_tracks,
     bytes_of,
     loss_of,
-    share,
     values_of,
 )
 from deepspeed_ranks import needs_deepspeed, run
@@ -31,36 +28,6 @@ from pumice.compat._msamp.optim import DSAdam, LBAdam, LBAdamW
 pytestmark = needs_deepspeed
 
 HERE = Path(__file__).parent
-CLIP = 0.3
-WARM_UP = {"warmup_max_lr": 5e-3, "warmup_num_steps": 22, "warmup_type": "linear"}
-CONFIG = {
-    "train_batch_size": BATCH,
-    "gradient_accumulation_steps": 2,
-    "gradient_clipping": CLIP,
-    "optimizer": {"type": "AdamW", "params": {"lr": 5e-3, "weight_decay": 0.1}},
-    "scheduler": {"type": "WarmupLR", "params": WARM_UP},
-    "fp16": {"initial_scale_power": 8, "loss_scale_window": 7},
-    "msamp": {"enabled": True, "opt_level": "O3"},
-}
-
-
-def initialize(**arguments):
-    from pumice.compat._msamp import deepspeed
-
-    return deepspeed.initialize(**arguments)
-
-
-def engine_at(stage, seed=0, **more):
-    config = CONFIG | {"zero_optimization": {"stage": stage}} | more
-    return initialize(model=Network(seed + dist.get_rank()), config=config)[0]
-
-
-def train(engine, steps, factor=1, **options):
-    rank, ranks = share()
-    for step in steps:
-        for half in range(2):
-            engine.backward(loss_of(engine, step, 2 * rank + half, 2 * ranks, **options) * factor)
-            engine.step()
 
 
 def held_bytes(optimizer):
@@ -253,50 +220,6 @@ def test_stage_2_divides_the_gradients():
     assert run(gradient_bytes_between_passes, 2) == pytest.approx([0.5, 0.5], abs=0.05)
 
 
-def saves(folder):
-    engine = engine_at(1)
-    train(engine, range(4))
-    engine.save_checkpoint(folder)
-    return loads(folder)
-
-
-def loads(folder, stage=1):
-    engine = engine_at(stage, seed=5)
-    engine.load_checkpoint(folder)
-    loaded = values_of(engine)
-    train(engine, range(4, 7))
-    return loaded, values_of(engine)
-
-
-@pytest.mark.slow
-def test_a_checkpoint_loads_on_other_ranks(tmp_path):
-    start, expected = run(saves, 2, str(tmp_path))[0]
-    for world_size, stage in ((1, 0), (3, 2)):
-        for loaded, trained in run(loads, world_size, str(tmp_path), stage):
-            assert torch.equal(loaded, start)
-            assert_tracks(trained, expected, start, 0.6)
-
-
-def keeps_loaded_weights(folder):
-    source = engine_at(1, seed=9)
-    source.save_checkpoint(folder)
-    for load in (
-        lambda engine: engine.load_checkpoint(folder, load_module_only=True),
-        lambda engine: engine.load_checkpoint(folder, load_optimizer_states=False),
-        lambda engine: engine.module.load_state_dict(source.module.state_dict()),
-    ):
-        engine = engine_at(1)
-        load(engine)
-        # The warm-up starts from a rate of zero.
-        train(engine, [0])
-        assert torch.equal(values_of(engine), values_of(source))
-
-
-@pytest.mark.slow
-def test_stale_masters_do_not_undo_loaded_weights(tmp_path):
-    run(keeps_loaded_weights, 2, str(tmp_path))
-
-
 def takes_any_kind_of_optimizer(folder):
     import deepspeed
 
@@ -382,231 +305,6 @@ def refuses():
 
 def test_what_cannot_work_is_refused_by_name():
     run(refuses, 1)
-
-
-def fp8_optimizer(seed=0, **arguments):
-    from pumice.compat._msamp.deepspeed.runtime.fp8.fused_optimizer import FP8Optimizer
-
-    torch.manual_seed(seed)
-    model = LinearReplacer.replace(torch.nn.Linear(4, 2))
-    return model, FP8Optimizer(LBAdamW(model.parameters(), lr=0.1), **arguments)
-
-
-def step(model, optimizer, factor=1.0):
-    optimizer.backward(model(torch.eye(4)).square().sum() * factor)
-    return optimizer.step()
-
-
-def scales_and_clips():
-    settings = {"scale_window": 2, "min_scale": 2, "delayed_shift": 2}
-    model, optimizer = fp8_optimizer(
-        dynamic_loss_scale=True, initial_dynamic_scale=4, dynamic_loss_args=settings
-    )
-    for factor, scale in zip((1, 1, *[torch.inf] * 4, 1, 1), (4, 8, 8, 4, 2, 2, 2, 4), strict=True):
-        before = values_of(model)
-        assert step(model, optimizer, factor) == (factor != 1)
-        assert torch.equal(values_of(model), before) == (factor != 1)
-        assert (optimizer.cur_scale, model.weight.grad) == (scale, None)
-
-    model, optimizer = fp8_optimizer(static_loss_scale=1024, clip_grad=1.0)
-    optimizer.backward(model.bias @ torch.tensor([3.0, 4.0]))
-    optimizer.step()
-    (state,) = optimizer.state.values()
-    assert state["exp_avg"].tolist() == pytest.approx([0.06, 0.08], rel=1e-5)
-
-
-def test_fp8_optimizer_scales_and_clips():
-    run(scales_and_clips, 1)
-
-
-def trains_under_a_mask():
-    model, optimizer = fp8_optimizer()
-    # Each update is far below E4M3's spacing.
-    optimizer.set_lr(1e-3)
-    optimizer.param_groups[0]["weight_decay"] = 0
-    steps, mask = [], torch.tensor([0.0, 1, 1, 1])
-    optimizer.register_step_post_hook(lambda *_: steps.append(1))
-    (master,) = optimizer.fp8_master_groups[0]
-    start = master.float()
-    for _ in range(30):
-        model.weight.data.mul_(mask)
-        optimizer.backward(model(torch.eye(4)).sum())
-        optimizer.step()
-    assert len(steps) == 30
-    expected = torch.where(mask > 0, start - 0.03, -1e-3)
-    torch.testing.assert_close(master.float(), expected, rtol=0, atol=0.003)
-
-
-def test_a_mask_on_the_weights_reaches_only_its_own_masters():
-    run(trains_under_a_mask, 1)
-
-
-def reads_format_version_1():
-    model, optimizer = fp8_optimizer(static_loss_scale=128.0)
-    step(model, optimizer)
-    loaded = fp8_optimizer(seed=1, dynamic_loss_scale=True)
-    saved = torch.load(HERE / "fp8_optimizer_version_1.pt", weights_only=True)
-    with pytest.raises(ValueError, match="format 2"):
-        loaded[1].load_state_dict(saved | {"pumice_format": 2})
-    loaded[1].load_state_dict(saved)
-    runs = [(model, optimizer), loaded, copy.deepcopy(loaded)]
-    for each in runs:
-        step(*each)
-    for other, other_optimizer in runs[1:]:
-        torch.testing.assert_close(values_of(other), values_of(model), rtol=1e-5, atol=0)
-        assert (other_optimizer.cur_scale, other_optimizer.dynamic_loss_scale) == (128, False)
-
-
-def test_fp8_optimizer_reads_format_version_1():
-    run(reads_format_version_1, 1)
-
-
-def snapshot(model, optimizer):
-    def plain(value):
-        if isinstance(value, dict):
-            return {key: plain(each) for key, each in value.items()}
-        if isinstance(value, list):
-            return [plain(each) for each in value]
-        return value.tolist() if isinstance(value, torch.Tensor) else value
-
-    return values_of(model).tolist(), plain(optimizer.state_dict())
-
-
-def refuses_damaged_state():
-    model, optimizer = fp8_optimizer(seed=1, dynamic_loss_scale=True, initial_dynamic_scale=4)
-    optimizer.set_lr(0.5)
-    step(model, optimizer)
-    before = snapshot(model, optimizer)
-    saved = torch.load(HERE / "fp8_optimizer_version_1.pt", weights_only=True)
-    master, inner = saved["fp8_master_groups"][0][0].flatten(), saved["optimizer_state_dict"]
-    short = inner["state"] | {1: inner["state"][1] | {"exp_avg": torch.ones(1)}}
-    cases = [({key: saved[key] for key in saved if key != name}, name) for name in saved]
-    for name, value in (
-        ("fp8_master_groups", [[master[:1]]]),
-        ("fp8_master_groups", [[master[:3]]]),
-        ("fp8_master_groups", [[]]),
-        ("fp8_master_groups", [["x"]]),
-        ("fp32_groups_flat", [torch.ones(1)]),
-        ("fp32_groups_flat", []),
-        ("held", [[True]]),
-        ("cur_scale", "x"),
-        ("cur_scale", 0.0),
-        ("cur_scale", torch.nan),
-        ("scale_window", 0),
-    ):
-        cases.append((saved | {name: value}, name))
-    for state, message in (({7: {}}, "parameters below 2"), (short, "exp_avg")):
-        cases.append((saved | {"optimizer_state_dict": inner | {"state": state}}, message))
-    messages = {"pumice_format": "did not write", "layout": "shape, is scaled"}
-    for damaged, cause in cases:
-        with pytest.raises(ValueError, match=messages.get(cause, cause)):
-            optimizer.load_state_dict(damaged)
-        assert snapshot(model, optimizer) == before, cause
-
-
-def test_fp8_optimizer_refuses_damaged_state_and_changes_nothing():
-    run(refuses_damaged_state, 1)
-
-
-def refuses_damaged_files(folder):
-    source, engine = engine_at(1), engine_at(1, seed=5)
-    train(source, [0])
-    source.save_checkpoint(folder)
-    before = snapshot(engine, engine.optimizer)
-    paths = sorted(Path(folder).glob("*/*.pt"))
-    assert len(paths) == 3
-    for path in paths:
-        whole = path.read_bytes()
-        for damaged in (with_a_flipped_bit(whole), whole[:-100]):
-            dist.barrier()
-            if dist.get_rank() == 0:
-                path.write_bytes(damaged)
-            dist.barrier()
-            with pytest.raises(ValueError, match=f"{path.name} is damaged"):
-                engine.load_checkpoint(folder)
-            assert snapshot(engine, engine.optimizer) == before
-        if dist.get_rank() == 0:
-            path.write_bytes(whole)
-    dist.barrier()
-    engine.load_checkpoint(folder)
-    assert torch.equal(values_of(engine), values_of(source))
-
-
-def saves_over_a_tag(folder):
-    sharded, whole, engine = engine_at(1), engine_at(0, seed=9), engine_at(2, seed=5)
-    sharded.save_checkpoint(folder, "last")
-    stale = Path(folder, "last", f"fp8_optimizer_{dist.get_rank()}_of_2.pt")
-    contents = stale.read_bytes()
-    dist.barrier()
-    whole.save_checkpoint(folder, "last", client_state={"options": argparse.Namespace(epoch=3)})
-    assert not stale.exists()
-    before = snapshot(engine, engine.optimizer)
-
-    stale.write_bytes(contents)
-    with pytest.raises(ValueError, match=r"mixes saves by \[1, 2\] ranks"):
-        engine.load_checkpoint(folder)
-    assert snapshot(engine, engine.optimizer) == before
-    stale.unlink()
-    dist.barrier()
-    assert engine.load_checkpoint(folder)[1]["options"].epoch == 3
-    assert torch.equal(values_of(engine), values_of(whole))
-
-    dist.barrier()
-    Path(folder, "last", "fp8_optimizer_0_of_1.pt").unlink(missing_ok=True)
-    with pytest.raises(ValueError, match="load_module_only=True"):
-        engine.load_checkpoint(folder)
-
-
-def test_a_tag_holds_the_shards_of_one_save(tmp_path):
-    run(saves_over_a_tag, 2, str(tmp_path))
-
-
-def refuses_an_interrupted_save(folder):
-    source = engine_at(1)
-    source.save_checkpoint(folder, "last")
-    train(source, [0])
-    if dist.get_rank() == 0:
-        torch.save(source.optimizer.state_dict(), Path(folder, "last", "fp8_optimizer_0_of_2.pt"))
-    dist.barrier()
-    # At stage 1 a rank reads only its own shard, and at stage 0 both.
-    for stage in (1, 0):
-        engine = engine_at(stage, seed=5)
-        before = snapshot(engine, engine.optimizer)
-        with pytest.raises(ValueError, match=r"saved at steps \[0, 1\]"):
-            engine.load_checkpoint(folder)
-        assert snapshot(engine, engine.optimizer) == before
-
-
-def test_shards_of_different_steps_are_refused(tmp_path):
-    run(refuses_an_interrupted_save, 2, str(tmp_path))
-
-
-def saves_written_weights(folder):
-    def prune(model):
-        for each in model.parameters():
-            each.mul_(each.float().abs() > 0.05)
-
-    for more in ({}, {"bf16": {"enabled": True}}):
-        for write in (prune, lambda model: model.load_state_dict(Network(9).state_dict())):
-            engine, resumed = engine_at(1, **more), engine_at(1, seed=5, **more)
-            train(engine, range(3))
-            with torch.no_grad():
-                write(engine.module)
-            written = values_of(engine)
-            engine.save_checkpoint(folder)
-            resumed.load_checkpoint(folder)
-            assert torch.equal(values_of(resumed), written)
-            for each in (engine, resumed):
-                train(each, range(3, 5))
-            assert torch.equal(values_of(resumed), values_of(engine))
-
-
-def test_a_checkpoint_keeps_weights_written_since_the_last_step(tmp_path):
-    run(saves_written_weights, 2, str(tmp_path))
-
-
-def test_every_rank_refuses_a_damaged_file_and_changes_nothing(tmp_path):
-    run(refuses_damaged_files, 2, str(tmp_path))
 
 
 @pytest.mark.slow
