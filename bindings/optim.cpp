@@ -38,7 +38,10 @@ struct Prepared {
 
 // The tuples are laid out as pumice/optim/_engine.py describes.
 optim::Moment moment_from(nb::handle item, const char* op) {
-  const auto fields = nb::cast<nb::tuple>(item);
+  if (!nb::isinstance<nb::tuple>(item) || nb::len(item) < 3) {
+    return {.codec = Codec::float32, .values = buffer_of(item, op, "a parameter's state")};
+  }
+  const auto fields = nb::borrow<nb::tuple>(item);
   optim::Moment moment{.codec = static_cast<Codec>(nb::cast<std::uint8_t>(fields[0])),
                        .values = buffer_of(fields[1], op, "a parameter's state"),
                        .scales = buffer_of(fields[2], op, "the scales of a parameter's state")};

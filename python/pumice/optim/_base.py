@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 from pumice import _C
 from pumice.optim import _checkpoint, _deepspeed, _engine, _sharded_checkpoint, _shards, _wrappers
 from pumice.optim._clipping import HISTORY_LENGTH
-from pumice.optim._moments import FLOAT32, SMALLEST_CODED, Moment, is_coded
+from pumice.optim._moments import SMALLEST_CODED, Moment, is_coded
 
 Group = dict[str, Any]
 State = dict[str, Tensor]
@@ -209,11 +209,11 @@ class NativeOptimizer(torch.optim.Optimizer):
         def enter(
             batch: _engine.Batch, parameter: Tensor, gradient: Tensor, identity: int, state: State
         ) -> None:
-            stored: list[tuple[Any, ...]]
+            stored: list[Any]
             if may_code and parameter.numel() >= SMALLEST_CODED:
                 stored = [m.operand(state) for m in moments]
             else:
-                stored = [(FLOAT32, state[m.name], None) for m in moments]
+                stored = [state[m.name] for m in moments]
             step = state["step"]
             if not _is_counter(step, batch.device):
                 raise KeyError("step")  # Like a missing entry, it is made anew.

@@ -7,6 +7,7 @@ An entry describes one parameter, as a plain tuple since a step may have thousan
 `identity` keys the rounding noise. `step` is an int64 counter on the device, which the engine
 advances, or this step's number from 1. Moments come in the order that src/optim/rules.h gives:
 
+    float32 values alone: every tuple adds to the garbage collector's work
     (codec, values, scales or None)
     (codec, values, scales or None, table or None, block_size, paged)
 
@@ -59,7 +60,7 @@ class Batch:
     def add_idle(self, op: str, parameter: Any, moment_count: int) -> None:
         """An empty entry for a DTensor without a gradient, so that all ranks' collectives match."""
         self.shards[len(self.entries)], nothing, _ = _shards.unwrap(op, parameter, None)
-        moments = [(int(_C.Codec.float32), nothing, None)] * moment_count
+        moments = [nothing] * moment_count
         self.entries.append((nothing, nothing, 0, 1, moments, None))
         if self.percentile < 100:
             self.histories.append(nothing.new_zeros(_clipping.HISTORY_LENGTH))
