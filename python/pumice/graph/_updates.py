@@ -13,7 +13,7 @@ from pumice.graph._optimizers import ClipGroup, Optimizer, matching
 from pumice.graph._plan import ACCUMULATED, Op, Program, Signature, Together, single
 from pumice.graph._processes import Processes
 from pumice.optim import _clipping, _engine
-from pumice.optim._moments import FLOAT32, is_coded
+from pumice.optim._moments import is_coded
 
 SKIPPED = "Skipped___"
 _DIVISOR = "GradientScale___"
@@ -90,12 +90,7 @@ class Updater:
         if not state or not all(moment.is_in(state) for moment in moments):
             # A momentum that is switched on later starts as in a first step.
             state = self.states[name] = self.fresh_state(name, settings, weight.device)
-        stored: list[tuple[Any, ...]] = [
-            (FLOAT32, state[m.name], None)
-            if m.name in state
-            else (m.codec, state[m.codes_key], state[m.scales_key])
-            for m in moments
-        ]
+        stored = [state[m.name] if m.name in state else m.operand(state) for m in moments]
         return weight, gradient, self._identities[name], state["step"], stored, None
 
     def _update(self, ops: Sequence[Op], inputs: list[list[Any]]) -> list[Tensor]:

@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 from pumice import _C
 from pumice.optim import _checkpoint, _engine
 from pumice.optim._base import Group, State
-from pumice.optim._moments import FLOAT32, zeros
+from pumice.optim._moments import zeros
 
 MASTER = "master_weight"
 
@@ -135,7 +135,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 step = self._step_of(int(group_step), is_new=not all(m in old for m in moments))
             if self.master_weights and MASTER in state:
                 parameter, gradient = state[MASTER], gradient.float()
-            stored: list[tuple[Any, ...]] = [(FLOAT32, state[name], None) for name in moments]
+            stored = [state[name] for name in moments]
             own[device].entries.append((parameter, gradient, identity, step, stored, None))
         batches += own.values()
         return group_step
