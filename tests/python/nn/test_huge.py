@@ -1,3 +1,5 @@
+import mmap
+
 import pytest
 import torch
 
@@ -7,13 +9,17 @@ from nn.norm_reference import BF16, assert_accurate, assert_same_bits, draw, our
 @pytest.mark.slow
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_more_than_2_to_the_32_elements(place):
-    """Holds two tensors of 8 GiB at a time: x serves as the output's gradient too."""
-    width, tail = 4096, 3
+    """Takes 9 GB on the CPU, where x is mostly unwritten pages. x is the output's gradient too."""
+    width, tail, spacing = 4096, 3, 4093
     rows = 2**32 // width + tail
     last, weight, bias = draw("layer", (tail, width), BF16, torch.float32, place)
     first = torch.randn_like(last[:1])
-    x = torch.empty(rows, width, dtype=BF16, device=place)
-    x[:-tail] = first
+    if place == "cpu":
+        memory = mmap.mmap(-1, rows * width * BF16.itemsize, flags=mmap.MAP_PRIVATE)
+        x = torch.frombuffer(memory, dtype=BF16).view(rows, width)
+    else:
+        x = torch.zeros(rows, width, dtype=BF16, device=place)
+    repeats = x[:-tail:spacing].copy_(first)
     x[-tail:] = last
 
     def run(x):
@@ -30,6 +36,5 @@ def test_more_than_2_to_the_32_elements(place):
 
     *ends, grad_weight = run(x)
     assert_same_bits(ends, run(last)[:2])
-    expected = (rows - tail) * exact_grad_weight(first) + exact_grad_weight(last)
-    # Equal terms round alike, so the error of a part's 4,096 does not average out.
-    assert_accurate([grad_weight], [expected], slack=200)
+    expected = len(repeats) * exact_grad_weight(first) + exact_grad_weight(last)
+    assert_accurate([grad_weight], [expected])
