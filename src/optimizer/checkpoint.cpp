@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstring>
 
 #include "core/buffers.h"
@@ -36,7 +37,7 @@ std::vector<Buffer> body_of(const CheckpointContents& contents) {
   std::vector<Buffer> body{contents.steps};
   for (const SavedWeight& each : contents.weights) {
     body.push_back(each.weight);
-    body.insert(body.end(), each.state.begin(), each.state.end());
+    for (const SavedBuffer& state : each.state) body.push_back(state.buffer);
   }
   return body;
 }
@@ -55,9 +56,41 @@ std::string quoted_line(std::string_view text, std::size_t start) {
   return "'" + line + "'";
 }
 
+// Why a step could not use `stored`, or nothing.
+std::string_view fault_in(std::string_view stored, Holds holds) {
+  if (holds == Holds::anything) return {};
+  for (std::size_t at = 0; at < stored.size(); at += sizeof(float)) {
+    const auto value = value_at<float>(stored, at);
+    // Divisors may be infinite or NaN: such gradients leave them so in 32-bit state.
+    if (holds == Holds::divisors && value < 0) return "a negative divisor";
+    if (holds == Holds::scales && (std::signbit(value) || !std::isfinite(value))) {
+      return "a negative or non-finite scale";
+    }
+  }
+  return {};
+}
+
+// A checksum shows that a file is as it was written, not that its writer was right.
+std::string objection_to_body(std::string_view body, const CheckpointContents& contents) {
+  std::size_t offset = bytes_of(contents.steps);
+  for (std::size_t index = 0; index < contents.weights.size(); ++index) {
+    const auto steps = value_at<std::int64_t>(body, index * sizeof(std::int64_t));
+    if (steps < 0 || steps > most_steps) return "has a step count of " + std::to_string(steps);
+    offset += bytes_of(contents.weights[index].weight);
+    for (const auto& [buffer, holds] : contents.weights[index].state) {
+      const std::string_view fault = fault_in(body.substr(offset, bytes_of(buffer)), holds);
+      if (!fault.empty()) {
+        return "has " + std::string(fault) + " in the state of weight " + std::to_string(index);
+      }
+      offset += bytes_of(buffer);
+    }
+  }
+  return {};
+}
+
 // Why a file cannot be loaded, or nothing.
 std::string objection_to(std::string_view file, std::string_view header, std::size_t size,
-                         std::int64_t weights) {
+                         const CheckpointContents& contents) {
   const auto agreed =
       static_cast<std::size_t>(std::ranges::mismatch(file, header).in1 - file.begin());
   if (agreed < std::min(file.size(), header.size())) {
@@ -77,11 +110,7 @@ std::string objection_to(std::string_view file, std::string_view header, std::si
   if (crc32(file.substr(0, end)) != value_at<std::uint32_t>(file, end)) {
     return "is damaged: its checksum does not match";
   }
-  for (std::int64_t index = 0; index < weights; ++index) {
-    const auto steps = value_at<std::int64_t>(file, header.size() + (index * sizeof(std::int64_t)));
-    if (steps < 0 || steps > most_steps) return "has a step count of " + std::to_string(steps);
-  }
-  return {};
+  return objection_to_body(file.substr(header.size()), contents);
 }
 
 }  // namespace
@@ -112,7 +141,7 @@ void read_checkpoint(const std::filesystem::path& file, const CheckpointContents
 
   // The optimizer's own sizes bound what is read, so no file can ask for more memory.
   const std::string bytes = read_at_most(file, size + 1);
-  const std::string objection = objection_to(bytes, header, size, contents.steps.count);
+  const std::string objection = objection_to(bytes, header, size, contents);
   if (!objection.empty()) throw CheckpointError("pumice: " + file.string() + " " + objection);
 
   const char* next = bytes.data() + header.size();

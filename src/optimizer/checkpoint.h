@@ -1,6 +1,7 @@
 // The file of an Optimizer. docs/checkpoints.md gives the format.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <string>
 #include <vector>
@@ -9,10 +10,18 @@
 
 namespace pumice::optim {
 
+// Divisors and scales are float32, and a step needs them to be in range.
+enum class Holds : std::uint8_t { anything, divisors, scales };
+
+struct SavedBuffer {
+  Buffer buffer;
+  Holds holds = Holds::anything;
+};
+
 struct SavedWeight {
   Buffer weight;
   int state_bits;
-  std::vector<Buffer> state;
+  std::vector<SavedBuffer> state;
 };
 
 // What a file is written from, and what it must match to be read back.

@@ -154,17 +154,20 @@ class Optimizer::Implementation {
                         .gradient = view_of(trainable.gradient),
                         .step_counter = part_of(saved_.steps, index, 1),
                         .identity = static_cast<std::uint64_t>(index)};
-    const auto allocate = [&](std::int64_t size, DType dtype) {
-      return saved.state.emplace_back(allocate_state(size, dtype));
+    const auto allocate = [&](std::int64_t size, DType dtype, Holds holds) {
+      saved.state.push_back({.buffer = allocate_state(size, dtype), .holds = holds});
+      return saved.state.back().buffer;
     };
     for (const MomentKind& kind : recipe_.moments) {
       Moment& moment = parameter.moments.at(parameter.moment_count++);
       if (coded) {
         moment.codec = kind.is_signed ? Codec::tapered_signed : Codec::tapered_unsigned;
-        moment.values = allocate(count, kind.is_signed ? DType::int8 : DType::uint8);
-        moment.scales = allocate(ceil_div(count, tile_size), DType::float32);
+        moment.values =
+            allocate(count, kind.is_signed ? DType::int8 : DType::uint8, Holds::anything);
+        moment.scales = allocate(ceil_div(count, tile_size), DType::float32, Holds::scales);
       } else {
-        moment.values = allocate(count, DType::float32);
+        moment.values =
+            allocate(count, DType::float32, kind.is_signed ? Holds::anything : Holds::divisors);
       }
     }
     saved_.weights.push_back(std::move(saved));

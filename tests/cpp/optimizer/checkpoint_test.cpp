@@ -1,5 +1,7 @@
 #include <gtest/gtest.h>
 
+#include <limits>
+
 #include "optimizer/checksum.h"
 #include "optimizer/model.h"
 #include "support/backends.h"
@@ -7,6 +9,18 @@
 
 namespace pumice::test {
 namespace {
+
+constexpr float infinity = std::numeric_limits<float>::infinity();
+constexpr float not_a_number = std::numeric_limits<float>::quiet_NaN();
+
+// `file` with `value` written at `offset`, under a checksum that matches.
+template <class T>
+std::string with_value(std::string file, std::size_t offset, T value) {
+  file.replace(offset, sizeof value, reinterpret_cast<const char*>(&value), sizeof value);
+  file.resize(file.size() - 4);
+  const std::uint32_t checksum = optim::crc32(file);
+  return file.append(reinterpret_cast<const char*>(&checksum), 4);
+}
 
 TEST(Checkpoint, ChecksumIsZlibs) {
   EXPECT_EQ(optim::crc32("123456789"), 0xCBF43926);
@@ -52,6 +66,21 @@ TEST(Checkpoint, ReadsFormat1) {
   resumed.load(folder.file);
   loaded.train(resumed, 2);
   EXPECT_EQ(loaded.values(), model.values());
+}
+
+TEST(Checkpoint, KeepsTheStateThatNonFiniteGradientsLeave) {
+  const Folder folder;
+  Model model;
+  Optimizer optimizer(AdamW{}, model.trainables());
+  for (const float divisor : {infinity, not_a_number, -not_a_number}) {
+    optimizer.save(folder.file);
+    const std::string fresh = contents_of(folder.file);
+    const std::string stored = with_value(fresh, fresh.size() - 8, divisor);
+    write_file(folder.file, stored);
+    optimizer.load(folder.file);
+    optimizer.save(folder.file);
+    EXPECT_TRUE(contents_of(folder.file) == stored) << divisor;
+  }
 }
 
 class Refusal : public testing::Test {
@@ -119,11 +148,20 @@ TEST_F(Refusal, OfAnotherOptimizersFile) {
 }
 
 TEST_F(Refusal, OfAnImpossibleStepCountUnderAGoodChecksum) {
-  std::string altered = good.substr(0, good.size() - 4);
-  altered.replace(altered.find("7 float32 with 32-bit state\n") + 28, 8, 8, '\xFF');
-  const std::uint32_t checksum = optim::crc32(altered);
-  altered.append(reinterpret_cast<const char*>(&checksum), 4);
-  EXPECT_EQ(objection_to(altered), "has a step count of -1");
+  const std::size_t steps = good.find("7 float32 with 32-bit state\n") + 28;
+  EXPECT_EQ(objection_to(with_value(good, steps, std::int64_t{-1})), "has a step count of -1");
+}
+
+TEST_F(Refusal, OfImpossibleStateUnderAGoodChecksum) {
+  const std::size_t last_divisor = good.size() - 8;
+  EXPECT_EQ(objection_to(with_value(good, last_divisor, -1.0F)),
+            "has a negative divisor in the state of weight 2");
+  // The last weight has seven values and two moments.
+  const std::size_t last_scale = last_divisor - (sizeof(float) * 7 * 3);
+  for (const float scale : {-1e-30F, -0.0F, infinity, not_a_number}) {
+    EXPECT_EQ(objection_to(with_value(good, last_scale, scale)),
+              "has a negative or non-finite scale in the state of weight 0");
+  }
 }
 
 TEST_F(Refusal, ByTheSystemNamesTheFileAndLeavesNoDraft) {
