@@ -1,8 +1,8 @@
 // Edits a good checkpoint as the input says. The optimizer must either refuse the file and stay as
 // it was, or take all of it and then be able to step.
 #include "fuzz/fuzzing.h"
-#include "optimizer/checksum.h"
 #include "optimizer/model.h"
+#include "optimizer/resealed.h"
 #include "pumice/error.h"
 
 namespace pumice::test {
@@ -27,12 +27,7 @@ std::string edited(std::string file, Input input) {
         file[at] = value;
     }
   }
-  if (reseals && file.size() >= 4) {
-    file.resize(file.size() - 4);
-    const std::uint32_t checksum = optim::crc32(file);
-    file.append(reinterpret_cast<const char*>(&checksum), 4);
-  }
-  return file;
+  return reseals && file.size() >= 4 ? resealed(file) : file;
 }
 
 void try_loading(Input input) {

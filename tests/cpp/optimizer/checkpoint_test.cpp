@@ -4,6 +4,7 @@
 
 #include "optimizer/checksum.h"
 #include "optimizer/model.h"
+#include "optimizer/resealed.h"
 #include "support/backends.h"
 #include "support/errors.h"
 
@@ -17,9 +18,7 @@ constexpr float not_a_number = std::numeric_limits<float>::quiet_NaN();
 template <class T>
 std::string with_value(std::string file, std::size_t offset, T value) {
   file.replace(offset, sizeof value, reinterpret_cast<const char*>(&value), sizeof value);
-  file.resize(file.size() - 4);
-  const std::uint32_t checksum = optim::crc32(file);
-  return file.append(reinterpret_cast<const char*>(&checksum), 4);
+  return resealed(file);
 }
 
 TEST(Checkpoint, ChecksumIsZlibs) {
