@@ -20,10 +20,10 @@ include(cmake/Cuda.cmake)
 
 # A file's name says how it is built: *_cpu.cpp once per instruction set, *_cuda.cu for CUDA and
 # for the SIMT executor, other *.cpp once.
-file(GLOB library_sources CONFIGURE_DEPENDS src/*/*.cpp)
-file(GLOB cpu_kernels CONFIGURE_DEPENDS src/*/*_cpu.cpp)
-file(GLOB cuda_kernels CONFIGURE_DEPENDS src/*/*_cuda.cu)
-list(FILTER library_sources EXCLUDE REGEX "_cpu\\.cpp$")
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.cpp)
+file(GLOB_RECURSE cpu_kernels CONFIGURE_DEPENDS src/*_cpu.cpp)
+file(GLOB_RECURSE cuda_kernels CONFIGURE_DEPENDS src/*_cuda.cu)
+list(FILTER library_sources EXCLUDE REGEX "_cpu\\.cpp$|/simt/executor/")
 
 add_library(pumice STATIC ${library_sources})
 add_library(pumice::pumice ALIAS pumice)
