@@ -1,0 +1,47 @@
+"""The private parts of torch that the operators use, each with its reason."""
+
+from functools import partial
+
+import torch
+from torch import _C
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+# Dispatch modes, such as make_fx's and FlopCounterMode, see only registered operators.
+count_dispatch_modes = _C._len_torch_dispatch_stack
+
+# `make_fx(pre_dispatch=True)` keeps its mode off that stack.
+is_pre_dispatch = partial(_C._dispatch_tls_is_dispatch_key_included, _C.DispatchKey.PreDispatch)
+
+# `torch.jit.is_tracing` without its two Python calls. The compiler cannot trace this one.
+is_jit_tracing = _C._is_tracing
+
+# Under torch.func, wrapped tensors look like plain ones but have no memory.
+is_transforming = _C._are_functorch_transforms_active
+
+# So do the gradients of `is_grads_batched=True` and of vectorized Jacobians.
+is_batched_gradient = _C._functorch.is_legacy_batchedtensor
+
+# The subclasses that stand for plain tensors while a graph is recorded.
+STAND_INS = (FakeTensor, FunctionalTensor)
+
+
+def is_forward_mode() -> bool:
+    """The public way, `unpack_dual`, costs a microsecond a tensor."""
+    return forward_ad._current_level >= 0
+
+
+def is_making_fx() -> bool:
+    """make_fx has no public way to ask."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None or is_pre_dispatch()
+
+
+def is_exporting() -> bool:
+    """torch 2.10's compiler folds every `is_exporting()` to True, but leaves the flag alone."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
+def is_autocast_on_cuda(operator: str) -> bool:
+    """Whether autocast has a rule for an operator of torch's, which differs between versions."""
+    return _C._dispatch_has_kernel_for_dispatch_key(operator, "AutocastCUDA")
