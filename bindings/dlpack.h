@@ -1,4 +1,4 @@
-// The part of the DLPack 1.x binary interface that Pumice reads.
+// The part of the DLPack 1.x binary interface that Pumice uses.
 #pragma once
 
 #include <cstdint>
@@ -29,12 +29,23 @@ struct Tensor {
   std::uint64_t byte_offset;
 };
 
+// A tensor whose receiver calls `deleter` when it is done with the memory.
+struct ManagedTensor {
+  std::uint32_t major;
+  std::uint32_t minor;
+  void* owner;
+  void (*deleter)(ManagedTensor* self);
+  std::uint64_t flags;
+  Tensor tensor;
+};
+
 // Its functions return nonzero with a Python exception set.
 struct ExchangeTable {
   std::uint32_t major;
   std::uint32_t minor;
   const ExchangeTable* older;
-  void* owning_functions[3];
+  void* unused_functions[2];
+  int (*adopt_tensor)(ManagedTensor* tensor, void** object);
   int (*borrow_tensor)(void* object, Tensor* out);
   int (*current_stream)(std::int32_t device_type, std::int32_t device_index, void** out);
 };

@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "core/buffers.h"
+#include "core/memory_pool.h"
 #include "families.h"
 #include "simt/executor/executor.h"
 #include "torch_interop.h"
@@ -27,6 +28,12 @@ void bind_runtime(nb::module_& module) {
 #ifdef PUMICE_WITH_SIMT
   module.def("set_simt_order", &simt::executor::set_order);
 #endif
+  nb::enum_<DType>(module, "Floating")
+      .value("float32", DType::float32)
+      .value("bfloat16", DType::bfloat16)
+      .value("float16", DType::float16);
+  module.def("pooled_tensor", &pooled_tensor);
+  module.def("release_pooled_memory", &release_pooled_memory);
   module.def("advise_huge_pages", [](nb::handle tensor) {
     prepare_output(buffer_of(tensor, "advise_huge_pages", "tensor"));
   });

@@ -3,8 +3,10 @@
 #include <dlfcn.h>
 #include <nanobind/stl/string.h>
 
+#include <algorithm>
 #include <optional>
 
+#include "core/memory_pool.h"
 #include "core/portable.h"
 #include "dlpack.h"
 #include "pumice/error.h"
@@ -63,17 +65,25 @@ int torch_thread_count() {
   return static_cast<int>(count);
 }
 
+struct TypeCode {
+  std::uint8_t code;
+  DType dtype;
+};
+constexpr TypeCode type_codes[] = {
+    {dlpack::float_code, DType::float32}, {dlpack::bfloat_code, DType::bfloat16},
+    {dlpack::float_code, DType::float16}, {dlpack::float_code, DType::float64},
+    {dlpack::signed_code, DType::int8},   {dlpack::unsigned_code, DType::uint8},
+    {dlpack::signed_code, DType::int32},  {dlpack::signed_code, DType::int64}};
+
+struct PooledTensor {
+  PooledBlock block;
+  std::vector<std::int64_t> sizes;
+  std::vector<std::int64_t> strides;
+  dlpack::ManagedTensor managed{};
+};
+
 std::optional<DType> dtype_of(const dlpack::Tensor& tensor) {
-  struct Known {
-    std::uint8_t code;
-    DType dtype;
-  };
-  static constexpr Known known[] = {
-      {dlpack::float_code, DType::float32}, {dlpack::bfloat_code, DType::bfloat16},
-      {dlpack::float_code, DType::float16}, {dlpack::float_code, DType::float64},
-      {dlpack::signed_code, DType::int8},   {dlpack::unsigned_code, DType::uint8},
-      {dlpack::signed_code, DType::int32},  {dlpack::signed_code, DType::int64}};
-  for (const auto [code, dtype] : known) {
+  for (const auto [code, dtype] : type_codes) {
     if (tensor.type_code == code && tensor.type_bits == 8 * size_of(dtype)) return dtype;
   }
   return std::nullopt;
@@ -189,6 +199,31 @@ Buffer buffer_of(nb::handle tensor, const char* op, const char* argument) {
 
 nb::object new_workspace(nb::handle like, DType dtype, std::int64_t bytes) {
   return like.attr("new_empty")(ceil_div(bytes, size_of(dtype)));
+}
+
+nb::object pooled_tensor(std::vector<std::int64_t> sizes, std::vector<std::int64_t> strides,
+                         DType dtype) {
+  std::int64_t bytes = size_of(dtype);
+  for (const std::int64_t size : sizes) {
+    if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes)) throw std::bad_alloc();
+  }
+  auto* pooled = new PooledTensor{PooledBlock(bytes), std::move(sizes), std::move(strides)};
+  pooled->managed = {
+      .major = dlpack::major_version,
+      .owner = pooled,
+      .deleter =
+          [](dlpack::ManagedTensor* self) { delete static_cast<PooledTensor*>(self->owner); },
+      .tensor = {.data = pooled->block.data(),
+                 .device_type = dlpack::cpu_device,
+                 .rank = static_cast<std::int32_t>(pooled->sizes.size()),
+                 .type_code = std::ranges::find(type_codes, dtype, &TypeCode::dtype)->code,
+                 .type_bits = static_cast<std::uint8_t>(8 * size_of(dtype)),
+                 .type_lanes = 1,
+                 .sizes = pooled->sizes.data(),
+                 .strides = pooled->strides.data()}};
+  void* object = nullptr;
+  if (torch().table->adopt_tensor(&pooled->managed, &object) != 0) throw nb::python_error();
+  return nb::steal(static_cast<PyObject*>(object));
 }
 
 Stream current_stream(Device device) {

@@ -5,6 +5,7 @@
 #include <nanobind/nanobind.h>
 
 #include <optional>
+#include <vector>
 
 #include "pumice/tensor.h"
 
@@ -23,6 +24,10 @@ Buffer buffer_of(nanobind::handle tensor, const char* op, const char* argument);
 
 // Made by `like`, whose dtype is given, so that torch's allocator ties the memory to the stream.
 nanobind::object new_workspace(nanobind::handle like, DType dtype, std::int64_t bytes);
+
+// An uninitialized CPU tensor in the memory pool. The strides must leave no gaps.
+nanobind::object pooled_tensor(std::vector<std::int64_t> sizes, std::vector<std::int64_t> strides,
+                               DType dtype);
 
 Stream current_stream(Device device);
 

@@ -1,0 +1,50 @@
+"""Operators' outputs and scratch, from a pool that is reused from one step to the next."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pumice import _C
+
+FLOATING = {
+    torch.float32: _C.Floating.float32,
+    torch.bfloat16: _C.Floating.bfloat16,
+    torch.float16: _C.Floating.float16,
+}
+
+# malloc reuses smaller blocks well.
+_LEAST_POOLED_ELEMENTS = 1 << 16
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+release = _C.release_pooled_memory
+
+
+def empty(
+    like: Tensor,
+    shape: Sequence[int] | None = None,
+    dtype: torch.dtype | None = None,
+    order: Sequence[int] | None = None,
+) -> Tensor:
+    """An uninitialized tensor on `like`'s device, by default of its shape and dtype.
+
+    It is contiguous, unless `order` lists its dimensions as they lie in memory, outermost first.
+    """
+    shape = like.shape if shape is None else shape
+    dtype = dtype or like.dtype
+    pooled = (
+        type(like) in _PLAIN
+        and like.is_cpu
+        and math.prod(shape) >= _LEAST_POOLED_ELEMENTS
+        and dtype in FLOATING
+    )
+    if not pooled and order is None:
+        return like.new_empty(shape, dtype=dtype)
+    strides, stride = [0] * len(shape), 1
+    for dimension in reversed(order or range(len(shape))):
+        strides[dimension] = stride
+        stride = stride * torch.sym_max(shape[dimension], 1)
+    if pooled:
+        return _C.pooled_tensor(shape, strides, FLOATING[dtype])
+    return like.new_empty_strided(shape, strides, dtype=dtype)
