@@ -19,11 +19,11 @@ include(cmake/Kernels.cmake)
 include(cmake/Cuda.cmake)
 
 # A file's name says how it is built: *_cpu.cpp once per instruction set, *_cuda.cu for CUDA and
-# for the SIMT executor, other *.cpp once.
+# for the SIMT executor, *_rows.cpp in all those ways, other *.cpp once.
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.cpp)
-file(GLOB_RECURSE cpu_kernels CONFIGURE_DEPENDS src/*_cpu.cpp)
-file(GLOB_RECURSE cuda_kernels CONFIGURE_DEPENDS src/*_cuda.cu)
-list(FILTER library_sources EXCLUDE REGEX "_cpu\\.cpp$|/simt/executor/")
+file(GLOB_RECURSE cpu_kernels CONFIGURE_DEPENDS src/*_cpu.cpp src/*_rows.cpp)
+file(GLOB_RECURSE cuda_kernels CONFIGURE_DEPENDS src/*_cuda.cu src/*_rows.cpp)
+list(FILTER library_sources EXCLUDE REGEX "_(cpu|rows)\\.cpp$|/simt/executor/")
 
 add_library(pumice STATIC ${library_sources})
 add_library(pumice::pumice ALIAS pumice)

@@ -5,12 +5,15 @@
 
 namespace pumice::bindings {
 
+void bind_cross_entropy(nanobind::module_& module);
 void bind_fp8(nanobind::module_& module);
 void bind_optim(nanobind::module_& module);
 void bind_norm(nanobind::module_& module);
+void bind_rope(nanobind::module_& module);
 void bind_runtime(nanobind::module_& module);
 void bind_sparse_ops(nanobind::module_& module);
 void bind_sparse(nanobind::module_& module);
 void bind_sparse_conv(nanobind::module_& module);
+void bind_swiglu(nanobind::module_& module);
 
 }  // namespace pumice::bindings

@@ -8,6 +8,9 @@ NB_MODULE(_C, module) {
   bind_sparse_ops(module);
   bind_optim(module);
   bind_norm(module);
+  bind_cross_entropy(module);
+  bind_rope(module);
+  bind_swiglu(module);
   bind_fp8(module);
   bind_sparse(module);
   bind_sparse_conv(module);

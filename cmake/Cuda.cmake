@@ -83,6 +83,7 @@ function(pumice_add_cuda_kernels owner)
       set(stub ${CMAKE_CURRENT_BINARY_DIR}/nvcc/${relative})
       # With angle brackets, or it would include itself.
       file(CONFIGURE OUTPUT ${stub} CONTENT "#include <${relative}>\n")
+      set_source_files_properties(${stub} PROPERTIES LANGUAGE CUDA)
       list(APPEND stubs ${stub})
       if(relative MATCHES "sparse/conv_(gradients_)?cuda")
         # tests/cpp/check_ptx.cmake reads their PTX, and needs no cuobjdump if it is plain text.

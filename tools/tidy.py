@@ -2,7 +2,8 @@
 
 A CPU kernel is read as its widest copy. One that tests the SIMD layer, or that asks which target
 it is compiled for, is read as every copy, NEON included. A .cu file is read as the host compiles
-it for the SIMT executor. A header is read through a source that includes it.
+it for the SIMT executor, and a row-wise formula in both ways. A header is read through a source
+that includes it.
 """
 
 import functools
@@ -84,14 +85,15 @@ def jobs_for(source: Path, copies: dict[str, Job]) -> list[Job]:
     if "scalar" not in copies:
         return list(copies.values())
     jobs = [copies[target] for target in CPU_TARGETS if target in copies]
+    on_executor = [copies["simt"]] if "simt" in copies else []
     if not differs_by_target(source):
-        return jobs[-1:]
+        return jobs[-1:] + on_executor
     if "neon" not in copies:
         if shutil.which("aarch64-linux-gnu-g++") or os.environ.get("CI"):
             jobs.append(as_neon(copies["scalar"]))
         else:
             print(f"{source.name}: NEON is not checked without aarch64-linux-gnu-g++'s headers")
-    return jobs
+    return jobs + on_executor
 
 
 def run(job: Job) -> bool:

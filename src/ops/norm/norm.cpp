@@ -2,18 +2,18 @@
 #include "pumice/norm.h"
 
 #include "core/checks.h"
-#include "norm/kernels.h"
-#include "norm/validation.h"
+#include "ops/norm/kernels.h"
+#include "ops/norm/validation.h"
 
 namespace pumice {
 namespace {
 
-norm::Operand operand_of(const Buffer& buffer) {
-  return buffer.present() ? norm::Operand{buffer.data, buffer.dtype} : norm::Operand{};
+rows::Operand operand_of(const Buffer& buffer) {
+  return buffer.present() ? rows::Operand{buffer.data, buffer.dtype} : rows::Operand{};
 }
 
-norm::Operand operand_of(const std::optional<TensorView>& view) {
-  return view ? norm::Operand{view->data, view->dtype} : norm::Operand{};
+rows::Operand operand_of(const std::optional<TensorView>& view) {
+  return view ? rows::Operand{view->data, view->dtype} : rows::Operand{};
 }
 
 std::int64_t rows_of(const TensorView& view, std::int64_t width) {
@@ -68,7 +68,7 @@ class Packer {
     check_workspace(op, workspace, bytes, device);
   }
 
-  void pack(const std::optional<TensorView>& view, norm::Operand& operand) {
+  void pack(const std::optional<TensorView>& view, rows::Operand& operand) {
     if (!view || view->is_contiguous()) return;
     PUMICE_KERNEL(backend_for(stream_.device), run_norm_packing)(
         {operand, strides_of(*view), view->count(), next_}, stream_);

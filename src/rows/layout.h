@@ -4,7 +4,7 @@
 
 #include <initializer_list>
 
-#include "norm/kernels.h"
+#include "rows/operand.h"
 #include "simt/language.h"
 
 namespace pumice::PUMICE_TARGET {
@@ -22,16 +22,16 @@ PUMICE_INLINE constexpr int pack_of(Layout layout) {
 PUMICE_INLINE constexpr int held_with(int pack) { return pack == 1 ? 8 : 16; }
 
 // The first of the `streamed` operands must be present.
-inline Layout choose_layout(std::int64_t width, std::initializer_list<norm::Operand> streamed,
-                            std::initializer_list<norm::Operand> parameters) {
+inline Layout choose_layout(std::int64_t width, std::initializer_list<rows::Operand> streamed,
+                            std::initializer_list<rows::Operand> parameters) {
   const DType dtype = streamed.begin()->dtype;
   bool alike = true;
   std::uintptr_t addresses = 0;
-  for (const norm::Operand& operand : streamed) {
+  for (const rows::Operand& operand : streamed) {
     alike = alike && (operand.data == nullptr || operand.dtype == dtype);
     addresses |= reinterpret_cast<std::uintptr_t>(operand.data);
   }
-  for (const norm::Operand& operand : parameters) {
+  for (const rows::Operand& operand : parameters) {
     addresses |= reinterpret_cast<std::uintptr_t>(operand.data);
   }
   if (width % 4 != 0 || addresses % 16 != 0) return Layout::unaligned;

@@ -4,7 +4,7 @@
 // Rows are cut into parts by the shape alone. Each part sums the parameters' gradients over its
 // rows in float, and the parts are then added in order in double. A long part moves its floats into
 // doubles now and then, so that the error does not grow with the number of rows.
-#include "norm/sweeps.h"
+#include "ops/norm/operands_cpu.h"
 
 namespace pumice::PUMICE_TARGET {
 namespace {
@@ -198,7 +198,7 @@ void run_part(const Job& job, const Sweeps& sweeps, const Segments& segments, st
 }
 
 // Leaves the totals in the first part, on their way to `gradient`.
-void add_parts(const Job& job, float* partials, const norm::Operand& gradient, Span span) {
+void add_parts(const Job& job, float* partials, const rows::Operand& gradient, Span span) {
   if (partials == nullptr) return;
   constexpr std::int64_t block = 512;
   for (std::int64_t first = span.begin; first < span.end; first += block) {
@@ -230,7 +230,7 @@ Job prepare(const norm::Backward& problem, float* workspace) {
     });
   }
   float* next = workspace + (parameter_vectors * job.pitch);
-  const auto take = [&](const norm::Operand& gradient, float*& partials, double*& totals) {
+  const auto take = [&](const rows::Operand& gradient, float*& partials, double*& totals) {
     if (gradient.data == nullptr) return;
     partials = next;
     if (has_long_parts(problem)) totals = reinterpret_cast<double*>(next + (job.parts * job.pitch));

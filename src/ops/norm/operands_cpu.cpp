@@ -1,10 +1,10 @@
 // Brings operands into the form that the CPU kernels read.
+#include "ops/norm/operands_cpu.h"
 #include "core/huge_pages.h"
-#include "norm/sweeps.h"
 
 namespace pumice::PUMICE_TARGET {
 
-float* widened(const norm::Operand& parameter, std::int64_t width, float absent, float* scratch) {
+float* widened(const rows::Operand& parameter, std::int64_t width, float absent, float* scratch) {
   if (parameter.data != nullptr && parameter.dtype == DType::float32) {
     return static_cast<float*>(parameter.data);
   }
@@ -22,12 +22,12 @@ float* widened(const norm::Operand& parameter, std::int64_t width, float absent,
   return scratch;
 }
 
-void advise_output(const norm::Operand& output, std::int64_t count) {
+void advise_output(const rows::Operand& output, std::int64_t count) {
   if (output.data != nullptr) advise_huge_pages(output.data, count * output.element_size());
 }
 
 void run_norm_packing(const norm::Packing& packing, Stream /*stream*/) {
-  const norm::Operand to{packing.to, packing.from.dtype};
+  const rows::Operand to{packing.to, packing.from.dtype};
   advise_output(to, packing.count);
   share_out(packing.count, packing.count, [&](Span span) {
     gather_strided(to.at(span.begin), packing.from.data, packing.strides, to.element_size(),

@@ -1,5 +1,5 @@
 // Makes a strided operand contiguous on CUDA.
-#include "norm/kernels.h"
+#include "ops/norm/kernels.h"
 #include "simt/simt.h"
 
 namespace pumice::PUMICE_TARGET {

@@ -3,8 +3,10 @@
 //
 // A thread keeps the same columns for all its rows, and sums the parameters'
 // gradients in registers. Each block leaves one part, and a second kernel adds the parts in order.
-#include "norm/exchange.h"
-#include "norm/fragment.h"
+#include "ops/norm/exchange.h"
+#include "ops/norm/formulas.h"
+#include "ops/norm/kernels.h"
+#include "rows/fragment.h"
 
 namespace pumice::PUMICE_TARGET {
 namespace {
@@ -211,7 +213,7 @@ struct Kernels {
 __global__ void add_parts(__grid_constant__ GridConstant<norm::Backward> problem,
                           __grid_constant__ GridConstant<Plan> plan, int slices) {
   const float* partials = blockIdx.y == 0 ? plan.weight_partials : plan.bias_partials;
-  const norm::Operand& gradient = blockIdx.y == 0 ? problem.grad_weight : problem.grad_bias;
+  const rows::Operand& gradient = blockIdx.y == 0 ? problem.grad_weight : problem.grad_bias;
   if (gradient.data == nullptr) return;
   const int columns = blockDim.x / slices;
   const int slice = threadIdx.x / columns;
@@ -251,7 +253,7 @@ Plan plan_for(const norm::Backward& problem, int pack, Device device) {
 
 // The workspace holds the weight's parts, the bias's parts and the exchange's slots.
 std::int64_t part_floats(const norm::Backward& problem, const Plan& plan,
-                         const norm::Operand& gradient) {
+                         const rows::Operand& gradient) {
   return gradient.data == nullptr ? 0 : round_up(plan.parts * problem.width, 4);
 }
 

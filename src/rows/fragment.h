@@ -3,8 +3,8 @@
 // A branch on a dtype goes around a whole fragment, so that all its loads are in flight at once.
 #pragma once
 
-#include "norm/formulas.h"
-#include "norm/layout.h"
+#include "formats/floating.h"
+#include "rows/layout.h"
 #include "simt/simt.h"
 
 #ifdef __CUDACC__
@@ -30,7 +30,7 @@ struct Columns {
   }
 
   // Starts the tile on its way to the L2 cache, which keeps memory busy while the block computes.
-  PUMICE_DEVICE_INLINE void prefetch(const norm::Operand& operand, std::int64_t tile) const {
+  PUMICE_DEVICE_INLINE void prefetch(const rows::Operand& operand, std::int64_t tile) const {
     if (operand.data != nullptr && member * held < width) {
       prefetch_to_l2(operand.at(tile + static_cast<unsigned>(member * held)));
     }
@@ -64,7 +64,7 @@ class RowFragment {
   }
 
   // Issues the loads. The values, zero past the tile's end, are usable after `decode`.
-  PUMICE_DEVICE_INLINE void request(const norm::Operand& from, std::int64_t tile,
+  PUMICE_DEVICE_INLINE void request(const rows::Operand& from, std::int64_t tile,
                                     Columns<pack> columns) {
     fill(0);
     if (from.dtype == DType::float32) {
@@ -89,7 +89,7 @@ class RowFragment {
   }
 
   // An absent operand gives `absent` everywhere.
-  PUMICE_DEVICE_INLINE void load(const norm::Operand& from, std::int64_t tile,
+  PUMICE_DEVICE_INLINE void load(const rows::Operand& from, std::int64_t tile,
                                  Columns<pack> columns, float absent) {
     if (from.data == nullptr) {
       fill(absent);
@@ -105,7 +105,7 @@ class RowFragment {
     if (dtype == DType::float16) round_as<Float16>();
   }
 
-  PUMICE_DEVICE_INLINE void store(const norm::Operand& to, std::int64_t tile,
+  PUMICE_DEVICE_INLINE void store(const rows::Operand& to, std::int64_t tile,
                                   Columns<pack> columns) const {
     if (to.dtype == DType::float32) {
       store_floats(static_cast<float*>(to.data) + tile, columns);

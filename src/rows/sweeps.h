@@ -4,8 +4,10 @@
 #include <type_traits>
 
 #include "core/parallel.h"
-#include "norm/formulas.h"
-#include "norm/kernels.h"
+#include "formats/floating.h"
+#include "pumice/runtime.h"
+#include "rows/operand.h"
+#include "rows/reductions.h"
 #include "simd/memory.h"
 
 namespace pumice::PUMICE_TARGET {
@@ -22,7 +24,7 @@ struct Row {
 
   PUMICE_INLINE explicit Row(void* start) : data(static_cast<Format::Storage*>(start)) {}
   // An absent operand gives a row without data.
-  PUMICE_INLINE Row(const norm::Operand& operand, std::int64_t offset) : Row(operand.data) {
+  PUMICE_INLINE Row(const rows::Operand& operand, std::int64_t offset) : Row(operand.data) {
     if (data != nullptr) data += offset;
   }
 
@@ -169,17 +171,5 @@ PUMICE_INLINE void share_out(std::int64_t count, std::int64_t elements, const Bo
     body(Span{count * task / tasks, count * (task + 1) / tasks});
   });
 }
-
-// Narrow rows are taken several at a time, so that their square roots and divisions overlap.
-constexpr std::int64_t largest_batch = 16;
-PUMICE_INLINE std::int64_t batch_rows(std::int64_t width) {
-  return smaller(ceil_div(512, width), largest_batch);
-}
-
-// A weight or bias as floats: its own memory if it is float32, else a copy in `scratch`, which is
-// filled with `absent` if there is none.
-float* widened(const norm::Operand& parameter, std::int64_t width, float absent, float* scratch);
-
-void advise_output(const norm::Operand& output, std::int64_t count);
 
 }  // namespace pumice::PUMICE_TARGET

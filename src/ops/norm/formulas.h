@@ -1,26 +1,13 @@
 // The mathematics of normalization, over one lane or a vector, for the CPU and CUDA kernels.
+//
+// A row's Sums are of x - shift and of its square in the forward pass. In the backward pass they
+// are of g and of g times the normalized value, where g = grad_output * weight.
 #pragma once
 
 #include "formats/floating.h"
+#include "rows/reductions.h"
 
 namespace pumice::PUMICE_TARGET {
-
-// Two sums over a row. Forward: of x - shift and of its square. Backward: of g and of g times the
-// normalized value, where g = grad_output * weight.
-template <class T>
-struct Sums {
-  T plain;
-  T product;
-
-  PUMICE_INLINE void add(T value, T factor) {
-    plain += value;
-    product = fma(value, factor, product);
-  }
-  PUMICE_INLINE void operator+=(const Sums& other) {
-    plain += other.plain;
-    product += other.product;
-  }
-};
 
 template <class T>
 struct Moments {

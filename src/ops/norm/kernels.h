@@ -1,24 +1,16 @@
 // What the normalization kernels receive: checked, contiguous operands. pumice/norm.h gives their
-// meaning. An absent operand has no data.
+// meaning.
 #pragma once
 
 #include <cstdint>
 
 #include "core/dispatch.h"
 #include "core/strides.h"
-#include "pumice/tensor.h"
+#include "rows/operand.h"
 
 namespace pumice::norm {
 
-struct Operand {
-  void* data = nullptr;
-  DType dtype = DType::float32;
-
-  [[nodiscard]] PUMICE_INLINE int element_size() const { return dtype == DType::float32 ? 4 : 2; }
-  [[nodiscard]] PUMICE_INLINE char* at(std::int64_t index) const {
-    return static_cast<char*>(data) + (index * element_size());
-  }
-};
+using rows::Operand;
 
 struct Forward {
   std::int64_t rows, width;

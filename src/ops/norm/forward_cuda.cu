@@ -1,8 +1,10 @@
 // The forward pass on CUDA. By width, a row lives in the registers of part of a warp, a warp or a
 // block; a wider one is swept twice by a block, the second time from the L2 cache. Blocks stay
 // resident and prefetch the row that they take next.
-#include "norm/fragment.h"
-#include "norm/team.h"
+#include "ops/norm/formulas.h"
+#include "ops/norm/kernels.h"
+#include "rows/fragment.h"
+#include "rows/team.h"
 
 namespace pumice::PUMICE_TARGET {
 namespace {
@@ -116,7 +118,7 @@ __global__ void __launch_bounds__(max_block_threads)
     return Columns<pack>{static_cast<int>(threadIdx.x), members,
                          static_cast<int>(smaller(problem.width - first, tile_width))};
   };
-  const norm::Operand stored = problem.residual.data != nullptr ? problem.sum : problem.input;
+  const rows::Operand stored = problem.residual.data != nullptr ? problem.sum : problem.input;
 
   for (std::int64_t row = blockIdx.x; row < problem.rows; row += gridDim.x) {
     const std::int64_t start = row * problem.width;

@@ -1,7 +1,5 @@
-#include "norm/validation.h"
+#include "ops/norm/validation.h"
 
-#include <algorithm>
-#include <array>
 #include <cstring>
 #include <limits>
 #include <string>
@@ -10,6 +8,7 @@
 #include "core/checks.h"
 #include "core/strides.h"
 #include "pumice/error.h"
+#include "rows/arguments.h"
 
 namespace pumice::norm {
 namespace {
@@ -40,17 +39,8 @@ class Checker {
   }
 
   void view(const char* name, const TensorView& view) {
-    check_floating(op_, name, view.dtype);
-    check_device(op_, name, view.device, leader_.device);
-    if (std::ranges::any_of(view.shape(), [](std::int64_t size) { return size < 0; })) {
-      throw ArgumentError(op_, name, "of sizes that are not negative", to_string(view.shape()));
-    }
-    if (!std::ranges::equal(view.shape(), leader_.shape())) {
-      throw ArgumentError(op_, name, "of shape " + to_string(leader_.shape()),
-                          to_string(view.shape()));
-    }
-    if (elements_ > 0 && view.data == nullptr) throw ArgumentError(op_, name, "present", "nothing");
-    remember({name, byte_range(view), false, view.is_contiguous()});
+    rows::check_view(op_, name, view, leader_.shape(), leader_.device);
+    extents_.add(op_, {name, byte_range(view), false, view.is_contiguous()});
   }
 
   void parameter(const char* name, const Buffer& buffer, bool written) {
@@ -70,40 +60,18 @@ class Checker {
   }
 
  private:
-  struct Extent {
-    const char* name;
-    ByteRange bytes;
-    bool written;
-    bool may_be_in_place;
-  };
-
   void check(const char* name, const Buffer& buffer, DType dtype, std::int64_t count, bool written,
              bool may_be_in_place) {
     if (count == 0 && !buffer.present()) return;
     check_buffer(op_, name, buffer, dtype, count, leader_.device);
-    remember({name, byte_range(buffer), written, may_be_in_place});
-  }
-
-  void remember(const Extent& extent) {
-    for (std::size_t i = 0; i < count_; ++i) {
-      const Extent& other = extents_.at(i);
-      const bool in_place =
-          extent.may_be_in_place && other.may_be_in_place && extent.written != other.written &&
-          extent.bytes.begin == other.bytes.begin && extent.bytes.end == other.bytes.end;
-      if (extent.bytes.overlaps(other.bytes) && (extent.written || other.written) && !in_place) {
-        throw ArgumentError(op_, extent.name, std::string("apart from ") + other.name,
-                            "overlapping memory");
-      }
-    }
-    extents_.at(count_++) = extent;
+    extents_.add(op_, {name, byte_range(buffer), written, may_be_in_place});
   }
 
   const char* op_;
   const TensorView& leader_;  // NOLINT(cppcoreguidelines-avoid-const-or-ref-data-members)
   std::int64_t width_;
   std::int64_t elements_;
-  std::array<Extent, 10> extents_{};
-  std::size_t count_ = 0;
+  rows::Extents extents_;
 };
 
 template <class Bits>

@@ -1,7 +1,7 @@
 // The CUDA threads that share a tile of a row: part of a warp, a warp, or several.
 #pragma once
 
-#include "norm/formulas.h"
+#include "rows/reductions.h"
 #include "simt/simt.h"
 
 namespace pumice::PUMICE_TARGET {
@@ -39,15 +39,19 @@ class Team {
     }
     sums = over_warp(sums);
     if (size_ == warp_size) return sums;
+    return over_warp(from_each_warp(sums, Sums<float>{}));
+  }
 
-    // With two sets used in turn, one barrier is enough.
-    set_ ^= scratch_elements / 2;
-    Sums<float>* scratch = shared_memory<Sums<float>>() + set_;
-    if (lane_index() == 0) scratch[warp_index()] = sums;
-    block_barrier();
-    const int warps = size_ / warp_size;
-    return over_warp(lane_index() < warps ? scratch[(index() * warps) + lane_index()]
-                                          : Sums<float>{});
+  // Likewise. No member's value may be NaN.
+  PUMICE_DEVICE_INLINE float maximum(float value) {
+    std::int32_t top = ordered(bit_cast<std::int32_t>(value));
+    if (size_ < warp_size) {
+      for (int mask = size_ / 2; mask > 0; mask /= 2) top = max(top, shuffle_xor(top, mask));
+    } else {
+      top = warp_max(top);
+      if (size_ > warp_size) top = warp_max(from_each_warp(top, top));
+    }
+    return bit_cast<float>(ordered(top));
   }
 
   static PUMICE_DEVICE_INLINE Sums<float> over_warp(Sums<float> sums) {
@@ -55,6 +59,19 @@ class Team {
   }
 
  private:
+  // Lane i gets the value of the team's warp i, or `beyond`. With two sets of shared memory used in
+  // turn, one barrier is enough.
+  template <class T>
+  PUMICE_DEVICE_INLINE T from_each_warp(T value, T beyond) {
+    static_assert(sizeof(T) <= sizeof(Sums<float>));
+    set_ ^= scratch_elements / 2;
+    T* scratch = reinterpret_cast<T*>(shared_memory<Sums<float>>() + set_);
+    if (lane_index() == 0) scratch[warp_index()] = value;
+    block_barrier();
+    const int warps = size_ / warp_size;
+    return lane_index() < warps ? scratch[(index() * warps) + lane_index()] : beyond;
+  }
+
   int size_;
   int set_ = 0;
 };

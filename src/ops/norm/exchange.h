@@ -6,7 +6,7 @@
 // that the owner would, so timing affects neither progress nor the result.
 #pragma once
 
-#include "norm/team.h"
+#include "rows/team.h"
 
 namespace pumice::PUMICE_TARGET {
 

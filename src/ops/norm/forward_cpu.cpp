@@ -1,12 +1,12 @@
 // The forward pass on the CPU. A row comes from memory once and is swept in cache: for its moments,
 // then for the output, while the next row is prefetched.
-#include "norm/sweeps.h"
+#include "ops/norm/operands_cpu.h"
 
 namespace pumice::PUMICE_TARGET {
 namespace {
 
 struct Job : norm::Forward {
-  norm::Operand x;  // the input, or the sum
+  rows::Operand x;  // the input, or the sum
   float* weights;
   float* biases;
 };
