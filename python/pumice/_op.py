@@ -64,6 +64,7 @@ from pumice._torch import (
     is_batched_gradient,
     is_exporting,
     is_forward_mode,
+    is_graph_retained,
     is_jit_tracing,
     is_pre_dispatch,
     is_transforming,
@@ -112,6 +113,12 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype:
     return tensor.dtype
 
 
+def wanted_dtypes(needs: Sequence[bool], *tensors: Tensor | None) -> tuple[torch.dtype | None, ...]:
+    """For `save`: each gradient's dtype, or None where it is not needed."""
+    pairs = zip(needs, tensors, strict=False)
+    return tuple(each.dtype if need and each is not None else None for need, each in pairs)
+
+
 def define(
     name: str,
     forward: Callable[..., Tensors],
@@ -121,6 +128,7 @@ def define(
     *,
     results: int = 1,
     backward_formula: Callable[..., Tensors] | None = None,
+    last_backward: Callable[..., Tensors] | None = None,
     gradient_of: Sequence[int] | None = None,
 ) -> Callable[..., Any]:
     """Returns a function with `forward`'s arguments, all positional, that gives the result or a
@@ -129,6 +137,9 @@ def define(
     A backward pass that is itself differentiated, or batched, differentiates `formula`. For that,
     `backward` must take all of `forward`'s arguments under the same names. An operator that saves
     less gives a `backward_formula`, which is `backward` in torch's operations.
+
+    `last_backward` replaces an eager `backward` when the graph is not retained, so it may overwrite
+    and return the outputs that only `save` saw.
 
     `gradient_of` is for tensors that share a gradient: for each leading tensor of `forward`, the
     place of its gradient among those that `backward` returns.
@@ -156,6 +167,8 @@ def define(
             found = backward_formula(*tensors, *ctx.options)
         elif compiling or _is_watched(tensors, grad):
             found = _without_stand_ins(registered_backward(*tensors, *ctx.options))
+        elif last_backward is not None and not is_graph_retained():
+            found = last_backward(*tensors, *ctx.options)
         else:
             found = backward(*tensors, *ctx.options)
         for index, place in enumerate(places):
@@ -217,7 +230,7 @@ def _is_watched(tensors: Tensors, first: Tensor) -> bool:
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     parameters = inspect.signature(function, eval_str=True).parameters.values()
-    return [each for each in parameters if each.name != "run"]
+    return [each for each in parameters if each.kind != each.KEYWORD_ONLY]
 
 
 def _returns(function: Callable[..., Any]) -> tuple[Any, ...]:

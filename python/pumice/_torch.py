@@ -23,6 +23,12 @@ is_transforming = _C._are_functorch_transforms_active
 # So do the gradients of `is_grads_batched=True` and of vectorized Jacobians.
 is_batched_gradient = _C._functorch.is_legacy_batchedtensor
 
+# A backward pass is not told of `retain_graph`, without which its saved tensors are free to reuse.
+is_graph_retained = _C._autograd._get_current_graph_task_keep_graph
+
+# The only check of a value on CUDA that does not wait for the device.
+assert_on_device = torch._assert_async
+
 # The subclasses that stand for plain tensors while a graph is recorded.
 STAND_INS = (FakeTensor, FunctionalTensor)
 

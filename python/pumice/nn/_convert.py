@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pumice.nn._autograd import belongs_to_torch, normalize
+from pumice._op import belongs_to_torch
 from pumice.nn._modules import LayerNorm, RMSNorm
+from pumice.nn._norm import normalize
 from pumice.nn._recognize import DTYPES, Recipe, recognize
 
 _REPLACEMENTS: dict[type, type] = {torch.nn.LayerNorm: LayerNorm, torch.nn.RMSNorm: RMSNorm}

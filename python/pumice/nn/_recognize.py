@@ -16,7 +16,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from pumice.nn import _formulas
+from pumice.nn import _norm_formulas as _formulas
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

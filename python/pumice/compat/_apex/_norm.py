@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pumice.nn._autograd import belongs_to_torch, normalize
+from pumice._op import belongs_to_torch
+from pumice.nn._norm import normalize
 
 
 def as_function_class(function: Callable[..., Tensor]) -> Any:

@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from pumice.nn import _ops
+from pumice.nn import _norm
 
 
 def ln_fwd(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """Returns z, in gamma's dtype, and each row's mean and reciprocal deviation."""
     _check_matrix("ln_fwd", x)
-    x, gamma, beta = _ops.contiguous((x, gamma, beta))
-    z, _, statistics = _ops.forward(
-        x, None, gamma, beta, 1, epsilon, True, gamma.dtype, False, True, 0.0
+    z, _, statistics = _norm.forward(
+        x, None, gamma, beta, 1, epsilon, True, gamma.dtype, False, True, 0.0, True
     )
+    assert statistics is not None
     return z, statistics[0], statistics[1]
 
 
@@ -40,9 +40,8 @@ def ln_bwd(
                 f"got {statistic.dtype} of shape {list(statistic.shape)}"
             )
     statistics = torch.stack([mu.detach(), rsigma.detach()])
-    dz, x_or_z, gamma, beta = _ops.contiguous((dz, x_or_z, gamma, beta))
-    dx, dgamma, dbeta = _ops.backward(
-        dz, None, x_or_z, statistics, gamma, beta, 1, True, memory_efficient, 0.0,
+    dx, dgamma, dbeta = _norm.backward(
+        dz, None, None, x_or_z, statistics, gamma, beta, 1, True, memory_efficient, 0.0,
         x_or_z.dtype, torch.float32, torch.float32,
     )  # fmt: skip
     assert dx is not None

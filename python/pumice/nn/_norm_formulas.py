@@ -6,8 +6,6 @@ import math
 import torch
 from torch import Tensor
 
-from pumice.nn._ops import Gradients
-
 
 def forward(
     x: Tensor,
@@ -19,13 +17,13 @@ def forward(
     dtype: torch.dtype,
 ) -> Tensor:
     rows = x.flatten(-rank).float()
-    x = _normalized(rows, statistics_of(rows, eps, centered), centered).reshape(x.shape)
+    x = _normalized(rows, _statistics_of(rows, eps, centered), centered).reshape(x.shape)
     if weight is not None:
         x = x * weight
     return (x if bias is None else x + bias).to(dtype)
 
 
-def statistics_of(rows: Tensor, eps: float, centered: bool) -> Tensor:
+def _statistics_of(rows: Tensor, eps: float, centered: bool) -> Tensor:
     means = [rows.mean(-1)] if centered else []
     deviations = rows - means[0][..., None] if centered else rows
     return torch.stack([*means, (deviations.square().mean(-1) + eps).rsqrt()])
@@ -47,8 +45,13 @@ def backward(
     centered: bool,
     from_output: bool,
     weight_floor: float,
-) -> Gradients:
-    """All three gradients, in float32. It depends on the input through `saved` and `statistics`."""
+    input_dtype: torch.dtype | None,
+    weight_dtype: torch.dtype | None,
+    bias_dtype: torch.dtype | None,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """It depends on the input through `saved` and `statistics`."""
+    if grad_output is None and grad_statistics is None and grad_sum is not None:
+        return None if input_dtype is None else grad_sum.to(input_dtype, copy=True), None, None
     shape = saved.shape[-rank:]
     width = math.prod(shape)
     flat = (statistics.shape[1], width)
@@ -76,4 +79,8 @@ def backward(
     grad_input = grad_input.reshape(saved.shape)
     if grad_sum is not None:
         grad_input = grad_input + grad_sum
-    return grad_input, (grad * normal).sum(0).reshape(shape), grad.sum(0).reshape(shape)
+    return (
+        None if input_dtype is None else grad_input.to(input_dtype),
+        None if weight_dtype is None else (grad * normal).sum(0).reshape(shape).to(weight_dtype),
+        None if bias_dtype is None else grad.sum(0).reshape(shape).to(bias_dtype),
+    )

@@ -1,0 +1,277 @@
+"""LayerNorm and RMSNorm, and forms that first add a residual.
+
+`statistics` is float32: a row of means, for LayerNorm only, and then a row of 1 / sqrt(var + eps).
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from pumice import _C
+from pumice._memory import empty
+from pumice._op import Saved, Tensors, belongs_to_torch, define
+from pumice._torch import is_autocast_on_cuda
+from pumice.nn import _norm_formulas
+
+_DEFAULT_RMS_EPS = torch.finfo(torch.float32).eps
+
+# Whether torch's autocast on CUDA gives float32, by `centered`. On the CPU it leaves norms alone.
+_WIDENED_BY_AUTOCAST = {
+    centered: is_autocast_on_cuda(name)
+    for centered, name in [(True, "aten::layer_norm"), (False, "aten::rms_norm")]
+}
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    memory_efficient: bool = False,
+) -> Tensor:
+    """(input - mean) / sqrt(variance + eps) * weight + bias, over the trailing dimensions."""
+    if belongs_to_torch(input, weight):
+        return torch.nn.functional.layer_norm(input, normalized_shape, weight, bias, eps)
+    dtype = _dtype_on_cuda(input.dtype, True) if input.is_cuda else input.dtype
+    output: Tensor = normalize(
+        input, None, normalized_shape, weight, bias, eps, True, dtype, memory_efficient
+    )
+    return output
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    memory_efficient: bool = False,
+) -> Tensor:
+    """input / sqrt(mean(input²) + eps) * weight. `eps` defaults to float32's machine epsilon."""
+    eps = _DEFAULT_RMS_EPS if eps is None else eps
+    if belongs_to_torch(input, weight):
+        return torch.nn.functional.rms_norm(input, list(normalized_shape), weight, eps)
+    dtype = _dtype_on_cuda(input.dtype, False) if input.is_cuda else input.dtype
+    output: Tensor = normalize(
+        input, None, normalized_shape, weight, None, eps, False, dtype, memory_efficient
+    )
+    return output
+
+
+def add_layer_norm(
+    input: Tensor,
+    residual: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    memory_efficient: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Returns `input + residual` and its `layer_norm`, from one pass over memory."""
+    return _add(input, residual, normalized_shape, weight, bias, eps, True, memory_efficient)
+
+
+def add_rms_norm(
+    input: Tensor,
+    residual: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    memory_efficient: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Returns `input + residual` and its `rms_norm`, from one pass over memory."""
+    eps = _DEFAULT_RMS_EPS if eps is None else eps
+    return _add(input, residual, normalized_shape, weight, None, eps, False, memory_efficient)
+
+
+def _add(
+    input: Tensor,
+    residual: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    centered: bool,
+    memory_efficient: bool,
+) -> tuple[Tensor, Tensor]:
+    if belongs_to_torch(input, weight) or belongs_to_torch(residual):
+        total = input + residual
+        if centered:
+            return total, layer_norm(total, shape, weight, bias, eps)
+        return total, rms_norm(total, shape, weight, eps)
+    dtype = torch.promote_types(input.dtype, residual.dtype)
+    if input.is_cuda:
+        dtype = _dtype_on_cuda(dtype, centered)
+    total, output = normalize(
+        input, residual, shape, weight, bias, eps, centered, dtype, memory_efficient
+    )
+    return total, output
+
+
+def _dtype_on_cuda(dtype: torch.dtype, centered: bool) -> torch.dtype:
+    widened = _WIDENED_BY_AUTOCAST[centered] and torch.is_autocast_enabled("cuda")
+    return torch.float32 if widened else dtype
+
+
+def normalize(
+    input: Tensor,
+    residual: Tensor | None,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    centered: bool,
+    dtype: torch.dtype,
+    memory_efficient: bool = False,
+    round_each_step: bool = False,
+    weight_floor: float = 0.0,
+) -> Any:
+    """Returns the output; with a residual, the sum and the output."""
+    shape = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
+    rank = len(shape)
+    if (
+        rank == 0
+        or input.shape[-rank:] != shape
+        or (weight is not None and weight.shape != shape)
+        or (bias is not None and bias.shape != shape)
+        or (residual is not None and residual.shape != input.shape)
+    ):
+        raise _shape_error(centered, shape, input, residual, weight, bias)
+    output, total, _ = _normalize(
+        input.contiguous(), residual, weight, bias, rank, eps, centered, dtype,
+        memory_efficient, round_each_step, weight_floor, is_grad_enabled(),
+    )  # fmt: skip
+    return output if residual is None else (total, output)
+
+
+def _shape_error(
+    centered: bool,
+    shape: tuple[int, ...],
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+) -> ValueError:
+    if not shape:
+        problem = "normalized_shape to be of at least one dimension, got []"
+    elif input.shape[-len(shape) :] != shape:
+        problem = f"input to be of a shape ending in {list(shape)}, got {list(input.shape)}"
+    else:
+        operands = [("weight", weight, shape), ("bias", bias, shape)]
+        problem = next(
+            f"{name} to be of shape {list(expected)}, got {list(tensor.shape)}"
+            for name, tensor, expected in [*operands, ("residual", residual, input.shape)]
+            if tensor is not None and tensor.shape != expected
+        )
+    return ValueError(f"{'layer_norm' if centered else 'rms_norm'}: expected {problem}")
+
+
+def forward(
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    rank: int,
+    eps: float,
+    centered: bool,
+    dtype: torch.dtype,
+    memory_efficient: bool,
+    round_each_step: bool,
+    weight_floor: float,
+    with_statistics: bool,
+    *,
+    run: bool = True,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The output, the sum and the statistics, over the last `rank` dimensions."""
+    width = input.shape[-1] if rank == 1 else math.prod(input.shape[-rank:])
+    output = empty(input, None, dtype)
+    total = statistics = None
+    if residual is not None:
+        residual = residual.contiguous()
+        total = empty(input, None, torch.promote_types(input.dtype, residual.dtype))
+    if with_statistics:
+        rows = input.numel() // width if width else 0
+        statistics = input.new_empty(1 + centered, rows, dtype=torch.float32)
+    if run:
+        _C.norm_forward(
+            input, residual,
+            None if weight is None else weight.contiguous(),
+            None if bias is None else bias.contiguous(),
+            output, total, statistics, width, eps, centered, round_each_step,
+        )  # fmt: skip
+    return output, total, statistics
+
+
+def _save(needs: Sequence[bool], outputs: Tensors, *inputs: Any) -> Saved:
+    x, _, weight, bias, rank, _, centered, _, memory_efficient, _, weight_floor, _ = inputs
+    output, total, statistics = outputs
+    x = x if total is None else total
+    return (
+        (output, statistics, weight, bias) if memory_efficient else (x, statistics, weight, None),
+        (
+            rank, centered, memory_efficient, weight_floor,
+            x.dtype if needs[0] or needs[1] else None,
+            weight.dtype if needs[2] else None,
+            bias.dtype if needs[3] else None,
+        ),
+    )  # fmt: skip
+
+
+def backward(
+    grad_output: Tensor | None,
+    grad_sum: Tensor | None,
+    grad_statistics: Tensor | None,
+    saved: Tensor,
+    statistics: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    rank: int,
+    centered: bool,
+    from_output: bool,
+    weight_floor: float,
+    input_dtype: torch.dtype | None,
+    weight_dtype: torch.dtype | None,
+    bias_dtype: torch.dtype | None,
+    *,
+    run: bool = True,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """The gradients of the input, weight and bias: each in its dtype, or None if that is None."""
+    if grad_output is None or grad_statistics is not None:
+        return _norm_formulas.backward(
+            grad_output, grad_sum, grad_statistics, saved, statistics, weight, bias,
+            rank, centered, from_output, weight_floor, input_dtype, weight_dtype, bias_dtype,
+        )  # fmt: skip
+    shape = saved.shape[-rank:]
+    grad_input = None if input_dtype is None else empty(saved, None, input_dtype)
+    grad_weight = None if weight_dtype is None else saved.new_empty(shape, dtype=weight_dtype)
+    grad_bias = None if bias_dtype is None else saved.new_empty(shape, dtype=bias_dtype)
+    if run:
+        _C.norm_backward(
+            grad_output.contiguous(),
+            None if grad_sum is None or grad_input is None else grad_sum.contiguous(),
+            saved, statistics.contiguous(),
+            None if weight is None else weight.contiguous(),
+            None if bias is None else bias.contiguous(),
+            grad_input, grad_weight, grad_bias,
+            math.prod(shape), centered, from_output, weight_floor,
+        )  # fmt: skip
+    return grad_input, grad_weight, grad_bias
+
+
+def _formula(input: Tensor, residual: Tensor | None, *rest: Any) -> Tensors:
+    x = input if residual is None else input + residual
+    return _norm_formulas.forward(x, *rest[:6]), x, None
+
+
+# The statistics are a result, so that second derivatives reach an input that was not saved.
+_normalize = define(
+    "norm", forward, _save, backward, _formula,
+    results=3, backward_formula=_norm_formulas.backward, gradient_of=(0, 0, 1, 2),
+)  # fmt: skip
