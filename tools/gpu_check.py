@@ -32,7 +32,7 @@ REPORTED_LINES = 80
 # The tests of each folder of src/ with kernels. All the rest are run as the family `others`.
 TESTS = {
     "fp8": ["tests/python/fp8", "tests/python/compat/msamp_adapter"],
-    "norm": ["tests/python/nn", "tests/python/compat/apex_adapter"],
+    "ops": ["tests/python/nn", "tests/python/compat/apex_adapter"],
     "optim": ["tests/python/optim", "tests/python/compat/bitsandbytes_adapter"],
     "sparse": ["tests/python/sparse", "tests/python/compat/spconv_adapter"],
 }

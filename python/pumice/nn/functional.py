@@ -8,10 +8,14 @@ keeps anyway, and the input can be freed. It divides by the weight, which must h
 """
 
 from pumice.nn._norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from pumice.nn._rope import rope
+from pumice.nn._swiglu import swiglu
 
 __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "layer_norm",
     "rms_norm",
+    "rope",
+    "swiglu",
 ]

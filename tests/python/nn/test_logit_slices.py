@@ -6,9 +6,8 @@ import pytest
 import torch
 from accuracy import relative_error
 
+from nn.row_support import ROUNDING, assert_threads_change_no_bits
 from pumice import _C
-
-ROUNDING = {torch.float32: 1e-6, torch.bfloat16: 4e-3, torch.float16: 5e-4}
 
 
 def reference(logits, target, weight, factors, scale, cap):
@@ -98,6 +97,11 @@ def test_a_long_tail_of_small_probabilities_is_not_lost(device):
     statistics, grad = in_slices(logits, *rest, 1.0, 0.0, words=50_000)
     assert statistics[0, 1].item() == pytest.approx(1 + 49_999 * math.exp(-20), abs=5e-7)
     assert relative_error(grad, reference(logits, *rest, 1.0, 0.0)[1]) < 1e-6
+
+
+def test_bits_do_not_depend_on_the_thread_count():
+    given = draw(3, 70_001)
+    assert_threads_change_no_bits(lambda: in_slices(*given, 0.5, 4.0, words=40_000))
 
 
 def test_an_empty_slice_starts_the_statistics(device):

@@ -42,7 +42,7 @@ def test_a_part_fails_without_a_card(check, monkeypatch):
     status, report = check("primitives")
     assert status == 1
     assert "| primitives | FAILED: no card was found |" in report
-    assert "| tests-norm | not run |" in report
+    assert "| tests-ops | not run |" in report
 
 
 def test_separate_calls_add_to_one_report_that_admits_a_rehearsal(check):
@@ -160,5 +160,7 @@ def test_a_failing_conformance_run_fails_its_part(tool, check, tmp_path, monkeyp
 
 
 def test_each_family_with_kernels_has_test_folders(tool):
-    assert set(tool.TESTS) == {kernel.parent.name for kernel in tool.ROOT.glob("src/*/*_cuda.cu")}
+    source = tool.ROOT / "src"
+    kernels = [*source.rglob("*_cuda.cu"), *source.rglob("*_rows.cpp")]
+    assert set(tool.TESTS) == {kernel.relative_to(source).parts[0] for kernel in kernels}
     assert all((tool.ROOT / folder).is_dir() for each in tool.TESTS.values() for folder in each)
