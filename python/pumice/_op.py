@@ -176,12 +176,15 @@ def define(
                 gradients[index] = found[place]
         return tuple(gradients)
 
-    def direct_forward(ctx: Any, *inputs: Any) -> Any:
+    def direct_forward(ctx: Any, *arguments: Any) -> Any:
+        inputs = arguments[-1]
         outputs = forward(*inputs)
         tensors, ctx.options = save(ctx.needs_input_grad[:tensor_count], outputs, *inputs)
         ctx.save_for_backward(*tensors)
+        if results == 1:
+            return outputs[0]
         ctx.set_materialize_grads(False)
-        return outputs[0] if results == 1 else outputs[:results]
+        return outputs[:results]
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         outputs = _without_stand_ins(output)
@@ -195,20 +198,23 @@ def define(
     )
     members = {"forward": staticmethod(direct_forward), "backward": staticmethod(differentiate)}
     direct: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), members)
+    apply = direct.apply
 
     def call(*inputs: Any) -> Any:
         tensors = inputs[:tensor_count]
         if is_transforming() or is_forward_mode():
             return formula(*inputs)
-        for constant in tensors[gradient_count:]:
-            if constant is not None and constant.requires_grad and is_grad_enabled():
-                return formula(*inputs)
+        if gradient_count < tensor_count and is_grad_enabled():
+            for constant in tensors[gradient_count:]:
+                if constant is not None and constant.requires_grad:
+                    return formula(*inputs)
         if is_dynamo_compiling() or _is_watched(tensors, tensors[0]):
             if belongs_to_torch(*tensors):
                 return formula(*inputs)
             outputs = _without_stand_ins(registered_forward(*inputs))
         elif is_grad_enabled():
-            return direct.apply(*inputs)
+            # Autograd spends less on one tuple than on each option.
+            return apply(*tensors, inputs)
         else:
             outputs = forward(*inputs)
         return outputs[0] if results == 1 else outputs[:results]

@@ -43,9 +43,13 @@ def is_making_fx() -> bool:
     return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None or is_pre_dispatch()
 
 
-def is_exporting() -> bool:
-    """torch 2.10's compiler folds every `is_exporting()` to True, but leaves the flag alone."""
-    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+def _read_export_flag() -> bool:
+    return bool(torch.compiler._is_exporting_flag)  # type: ignore[attr-defined, unused-ignore]
+
+
+# torch 2.10's compiler folds every `is_exporting()` to True, but leaves that flag alone.
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+is_exporting = _read_export_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting
 
 
 def is_autocast_on_cuda(operator: str) -> bool:

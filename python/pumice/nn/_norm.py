@@ -144,9 +144,14 @@ def normalize(
         or (residual is not None and residual.shape != input.shape)
     ):
         raise _shape_error(centered, shape, input, residual, weight, bias)
+    if residual is None and rank == 1 and not memory_efficient and shape[0]:
+        return _normalize_rows(
+            input.contiguous(), weight, bias, eps, centered, dtype, round_each_step,
+            is_grad_enabled(),
+        )  # fmt: skip
     output, total, _ = _normalize(
         input.contiguous(), residual, weight, bias, rank, eps, centered, dtype,
-        memory_efficient, round_each_step, weight_floor, is_grad_enabled(),
+        memory_efficient, round_each_step, weight_floor,
     )  # fmt: skip
     return output if residual is None else (total, output)
 
@@ -185,20 +190,18 @@ def forward(
     memory_efficient: bool,
     round_each_step: bool,
     weight_floor: float,
-    with_statistics: bool,
     *,
     run: bool = True,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+) -> tuple[Tensor, Tensor | None, Tensor]:
     """The output, the sum and the statistics, over the last `rank` dimensions."""
-    width = input.shape[-1] if rank == 1 else math.prod(input.shape[-rank:])
+    width = math.prod(input.shape[-rank:])
     output = empty(input, None, dtype)
-    total = statistics = None
+    total = None
     if residual is not None:
         residual = residual.contiguous()
         total = empty(input, None, torch.promote_types(input.dtype, residual.dtype))
-    if with_statistics:
-        rows = input.numel() // width if width else 0
-        statistics = input.new_empty(1 + centered, rows, dtype=torch.float32)
+    rows = input.numel() // width if width else 0
+    statistics = input.new_empty(1 + centered, rows, dtype=torch.float32)
     if run:
         _C.norm_forward(
             input, residual,
@@ -210,7 +213,7 @@ def forward(
 
 
 def _save(needs: Sequence[bool], outputs: Tensors, *inputs: Any) -> Saved:
-    x, _, weight, bias, rank, _, centered, _, memory_efficient, _, weight_floor, _ = inputs
+    x, _, weight, bias, rank, _, centered, _, memory_efficient, _, weight_floor = inputs
     output, total, statistics = outputs
     x = x if total is None else total
     return (
@@ -274,4 +277,90 @@ def _formula(input: Tensor, residual: Tensor | None, *rest: Any) -> Tensors:
 _normalize = define(
     "norm", forward, _save, backward, _formula,
     results=3, backward_formula=_norm_formulas.backward, gradient_of=(0, 0, 1, 2),
+)  # fmt: skip
+
+
+# The commonest call has an operator with one result and fewer arguments, which takes a third fewer
+# instructions to call: at 64 x 768 the kernels take only a fifth of the time.
+def _rows_forward(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    centered: bool,
+    dtype: torch.dtype,
+    round_each_step: bool,
+    with_statistics: bool,
+    *,
+    run: bool = True,
+) -> tuple[Tensor, Tensor | None]:
+    width = input.shape[-1]
+    output, statistics = empty(input, None, dtype), None
+    if with_statistics:
+        statistics = input.new_empty((1 + centered) * input.numel() // width, dtype=torch.float32)
+    if run:
+        _C.norm_forward(
+            input, None,
+            None if weight is None else weight.contiguous(),
+            None if bias is None else bias.contiguous(),
+            output, None, statistics, width, eps, centered, round_each_step,
+        )  # fmt: skip
+    return output, statistics
+
+
+def _rows_save(needs: Sequence[bool], outputs: Tensors, *inputs: Any) -> Saved:
+    return (inputs[0], inputs[1], outputs[1]), (
+        inputs[3], inputs[4], needs[0], needs[1], inputs[2].dtype if needs[2] else None,
+    )  # fmt: skip
+
+
+def _rows_backward(
+    grad: Tensor,
+    input: Tensor,
+    weight: Tensor | None,
+    statistics: Tensor,
+    eps: float,
+    centered: bool,
+    for_input: bool,
+    for_weight: bool,
+    bias_dtype: torch.dtype | None,
+    *,
+    run: bool = True,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    width = input.shape[-1]
+    grad_input = empty(input) if for_input else None
+    grad_weight = grad_bias = None
+    if weight is not None:
+        weight = weight.contiguous()
+        grad_weight = torch.empty_like(weight) if for_weight else None
+    if bias_dtype is not None:
+        alike = weight is not None and weight.dtype is bias_dtype
+        grad_bias = torch.empty_like(weight) if alike else input.new_empty(width, dtype=bias_dtype)
+    if run:
+        _C.norm_backward(
+            grad.contiguous(), None, input, statistics.contiguous(), weight, None,
+            grad_input, grad_weight, grad_bias, width, centered, False, 0.0,
+        )  # fmt: skip
+    return grad_input, grad_weight, grad_bias
+
+
+def _rows_formula(input: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Tensor:
+    return _norm_formulas.forward(input, weight, bias, 1, *rest[:3])
+
+
+def _rows_backward_formula(
+    grad: Tensor, input: Tensor, weight: Tensor | None, _: Tensor, *options: Any
+) -> Tensors:
+    eps, centered = options[:2]
+    rows = input.reshape(-1, input.shape[-1]).float()
+    statistics = _norm_formulas.statistics_of(rows, eps, centered)
+    return _norm_formulas.backward(
+        grad, None, None, input, statistics, weight, None, 1, centered, False, 0.0,
+        *[torch.float32] * 3,
+    )  # fmt: skip
+
+
+_normalize_rows = define(
+    "row_norm", _rows_forward, _rows_save, _rows_backward, _rows_formula,
+    backward_formula=_rows_backward_formula,
 )  # fmt: skip

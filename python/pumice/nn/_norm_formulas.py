@@ -17,13 +17,13 @@ def forward(
     dtype: torch.dtype,
 ) -> Tensor:
     rows = x.flatten(-rank).float()
-    x = _normalized(rows, _statistics_of(rows, eps, centered), centered).reshape(x.shape)
+    x = _normalized(rows, statistics_of(rows, eps, centered), centered).reshape(x.shape)
     if weight is not None:
         x = x * weight
     return (x if bias is None else x + bias).to(dtype)
 
 
-def _statistics_of(rows: Tensor, eps: float, centered: bool) -> Tensor:
+def statistics_of(rows: Tensor, eps: float, centered: bool) -> Tensor:
     means = [rows.mean(-1)] if centered else []
     deviations = rows - means[0][..., None] if centered else rows
     return torch.stack([*means, (deviations.square().mean(-1) + eps).rsqrt()])

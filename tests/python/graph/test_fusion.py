@@ -181,7 +181,7 @@ def test_norms_run_in_pumices_kernels(opset, body, device):
     proto, x = build(body, opset), torch.randn(3, 4, 4)
     expected = graph.load(proto).double()(x.double())
     output = graph.load(proto).to(device)(x.to(device))
-    assert output.grad_fn.name() == "NormBackward"
+    assert "NormBackward" in output.grad_fn.name()
     require_close(output, expected, 1e-5)
 
 

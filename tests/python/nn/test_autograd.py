@@ -60,7 +60,6 @@ def test_opcheck(centered, with_residual, with_weight, memory_efficient, place):
     residual = torch.randn_like(x).requires_grad_() if with_residual else None
     parameters = (weight if with_weight else None, bias if centered else None)
     arguments = (x, residual, *parameters, 1, EPS, centered, F32, memory_efficient, False, 0.0)
-    arguments += (True,)
     torch.library.opcheck(torch.ops.pumice.norm_forward.default, arguments)
 
     with torch.no_grad():

@@ -64,7 +64,7 @@ def test_hugging_face_norms_keep_their_values_gradients_and_dtypes(model, name):
         for module in converted, original:
             output = module(x)
             results.append([output, *torch.autograd.grad(output, [x, module.weight], grad)])
-        assert type(results[0][0].grad_fn).__name__ == "NormBackward"
+        assert "NormBackward" in results[0][0].grad_fn.name()
         for actual, expected in zip(*results, strict=True):
             assert actual.dtype == expected.dtype
             assert error(actual, expected) <= 2 * max(TOLERANCE[dtype], TOLERANCE[weight_dtype])

@@ -10,9 +10,8 @@ def ln_fwd(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[Tens
     """Returns z, in gamma's dtype, and each row's mean and reciprocal deviation."""
     _check_matrix("ln_fwd", x)
     z, _, statistics = _norm.forward(
-        x, None, gamma, beta, 1, epsilon, True, gamma.dtype, False, True, 0.0, True
+        x, None, gamma, beta, 1, epsilon, True, gamma.dtype, False, True, 0.0
     )
-    assert statistics is not None
     return z, statistics[0], statistics[1]
 
 
