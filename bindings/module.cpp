@@ -12,6 +12,7 @@ NB_MODULE(_C, module) {
   bind_rope(module);
   bind_swiglu(module);
   bind_fp8(module);
+  bind_gemm(module);
   bind_sparse(module);
   bind_sparse_conv(module);
 }

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <optional>
 
-#include "core/memory_pool.h"
 #include "core/portable.h"
 #include "dlpack.h"
 #include "pumice/error.h"

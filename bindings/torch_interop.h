@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/memory_pool.h"
 #include "pumice/tensor.h"
 
 namespace pumice::bindings {
@@ -37,6 +38,15 @@ auto run_on(Device device, const Operation& operation, const Arguments&... argum
   const Stream stream = current_stream(device);
   const nanobind::gil_scoped_release unlocked;
   return operation(arguments..., stream);
+}
+
+// Calls `operation(arguments, workspace)` without the GIL, with scratch from the memory pool.
+template <class Arguments>
+void run_on_host(void (*operation)(const Arguments&, const Buffer&), const Arguments& arguments) {
+  const std::int64_t bytes = workspace_bytes(arguments);
+  const nanobind::gil_scoped_release unlocked;
+  const PooledBlock scratch(bytes);
+  operation(arguments, {.data = scratch.data(), .count = bytes, .dtype = DType::uint8});
 }
 
 }  // namespace pumice::bindings

@@ -55,3 +55,14 @@ is_exporting = _read_export_flag if _HAS_EXPORT_FLAG else torch.compiler.is_expo
 def is_autocast_on_cuda(operator: str) -> bool:
     """Whether autocast has a rule for an operator of torch's, which differs between versions."""
     return _C._dispatch_has_kernel_for_dispatch_key(operator, "AutocastCUDA")
+
+
+def has_cpu_products(dtype: torch.dtype) -> bool:
+    """Whether oneDNN multiplies 16-bit matrices with instructions made for them. No public function
+    says so in torch 2.10, and on x86 oneDNN also claims the types that it only emulates."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.float16:
+        return torch.cpu._is_amx_fp16_supported()
+    emulated = torch.cpu._is_avx2_supported() and not torch.cpu._is_avx512_bf16_supported()
+    return not emulated and torch.ops.mkldnn._is_mkldnn_bf16_supported()

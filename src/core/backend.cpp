@@ -14,14 +14,19 @@ namespace pumice {
 namespace {
 
 #ifdef PUMICE_WITH_X86
-// Clang before 19 does not know "f16c" in __builtin_cpu_supports.
-bool has_f16c() {
-  unsigned eax = 0;
-  unsigned ebx = 0;
-  unsigned ecx = 0;
-  unsigned edx = 0;
-  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
+struct Registers {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+};
+
+// Zeros for a leaf that the processor lacks.
+Registers cpuid(unsigned leaf, unsigned subleaf) {
+  Registers found;
+  __get_cpuid_count(leaf, subleaf, &found.eax, &found.ebx, &found.ecx, &found.edx);
+  return found;
 }
+
+// Clang before 19 does not know "f16c" in __builtin_cpu_supports.
+bool has_f16c() { return (cpuid(1, 0).ecx & bit_F16C) != 0; }
 
 bool has_avx2() {
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
@@ -83,6 +88,23 @@ std::vector<Backend> cpu_backends() {
 Backend cpu_backend() { return chosen_backend().load(); }
 
 void set_cpu_backend(std::string_view name) { chosen_backend() = find_backend("backend", name); }
+
+Backend host_backend() {
+  static const Backend fastest = cpu_backends().front();
+  const Backend chosen = cpu_backend();
+  return runs_cuda_kernels(chosen) ? fastest : chosen;
+}
+
+bool has_vnni([[maybe_unused]] Backend backend) {
+#ifdef PUMICE_WITH_X86
+  // In a virtual machine, each query takes microseconds.
+  static const bool for_avx2 = (cpuid(7, 1).eax & bit_AVXVNNI) != 0;
+  static const bool for_avx512 = (cpuid(7, 0).ecx & bit_AVX512VNNI) != 0;
+  return (backend == Backend::avx2 && for_avx2) || (backend == Backend::avx512 && for_avx512);
+#else
+  return false;
+#endif
+}
 
 Backend backend_for(Device device) {
   if (device.kind == Device::Kind::cpu) return cpu_backend();

@@ -1,5 +1,6 @@
 #include "core/checks.h"
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 
@@ -40,6 +41,21 @@ void check_floating_buffer(std::string_view op, std::string_view argument, const
                            std::int64_t count, Device device) {
   check_floating(op, argument, buffer.dtype);
   check_buffer(op, argument, buffer, buffer.dtype, count, device);
+}
+
+void check_shape(std::string_view op, std::string_view argument, const TensorView& view,
+                 std::initializer_list<std::int64_t> shape) {
+  if (!std::ranges::equal(view.shape(), shape)) {
+    throw ArgumentError(op, argument, "of shape " + to_string(shape), to_string(view.shape()));
+  }
+}
+
+void check_contiguous_rows(std::string_view op, std::string_view argument, const TensorView& view) {
+  const int last = view.rank - 1;
+  if (view.count() > 0 && last >= 0 && view.sizes.at(last) > 1 && view.strides.at(last) != 1) {
+    throw ArgumentError(op, argument, "contiguous in its last dimension",
+                        "a stride of " + std::to_string(view.strides.at(last)));
+  }
 }
 
 void check_distinct_elements(std::string_view op, std::string_view argument,

@@ -21,6 +21,12 @@ void check_buffer(std::string_view op, std::string_view argument, const Buffer& 
 void check_floating_buffer(std::string_view op, std::string_view argument, const Buffer& buffer,
                            std::int64_t count, Device device);
 
+void check_shape(std::string_view op, std::string_view argument, const TensorView& view,
+                 std::initializer_list<std::int64_t> shape);
+
+// The last dimension has a stride of one.
+void check_contiguous_rows(std::string_view op, std::string_view argument, const TensorView& view);
+
 // For a tensor that is written in place.
 void check_distinct_elements(std::string_view op, std::string_view argument,
                              const TensorView& view);

@@ -10,6 +10,13 @@ namespace pumice {
 // Throws a BackendError that says how to rebuild if this build cannot serve `device`.
 Backend backend_for(Device device);
 
+// For kernels that have no CUDA copy: the chosen back end, or the fastest in the executor's place.
+Backend host_backend();
+
+// Whether the processor can add products of 16-bit integers to this back end's vectors in one
+// instruction.
+bool has_vnni(Backend backend);
+
 constexpr bool runs_cuda_kernels(Backend backend) {
   return backend == Backend::cuda || backend == Backend::simt;
 }

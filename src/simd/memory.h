@@ -9,14 +9,14 @@
 namespace pumice::PUMICE_TARGET {
 
 // Asks for the `count` elements that lie `ahead` elements after `at`, perhaps past the tensor's
-// end, in the L1 cache.
-template <int count, class T>
+// end, in that level of the cache.
+template <int count, int level = 1, class T>
 PUMICE_INLINE void prefetch_ahead(const T* at, std::size_t ahead) {
   const auto address = reinterpret_cast<std::uintptr_t>(at) + (ahead * sizeof(T));
   PUMICE_UNROLL
   for (std::size_t byte = 0; byte < count * sizeof(T); byte += 64) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    __builtin_prefetch(reinterpret_cast<const void*>(address + byte));
+    __builtin_prefetch(reinterpret_cast<const void*>(address + byte), 0, 4 - level);
   }
 }
 

@@ -1,6 +1,7 @@
 # One stub for each file of bindings/.
 from pumice._C._cross_entropy import *  # noqa: F403
 from pumice._C._fp8 import *  # noqa: F403
+from pumice._C._gemm import *  # noqa: F403
 from pumice._C._norm import *  # noqa: F403
 from pumice._C._optim import *  # noqa: F403
 from pumice._C._rope import *  # noqa: F403

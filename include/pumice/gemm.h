@@ -1,0 +1,33 @@
+// Matrix products on the CPU.
+//
+//   output = (output if accumulate, else 0) + left * right + bias
+//
+// Every tensor may be float32, bfloat16 or float16. Sums are float32, and are rounded once. The
+// operands may have any strides; the output's rows must be contiguous, and overlap no operand.
+#pragma once
+
+#include <cstdint>
+
+#include "pumice/tensor.h"
+
+namespace pumice {
+
+struct Product {
+  TensorView left;   // [rows, depth]
+  TensorView right;  // [depth, columns]
+  Buffer bias;       // optional; one value a column
+  TensorView output;
+  // The operands and the bias are rounded to this as they are read. With bfloat16, processors that
+  // are faster at 16-bit integers use those wherever they add under a tenth to the error of
+  // rounding the exact result to bfloat16.
+  DType precision = DType::float32;
+  bool accumulate = false;
+};
+
+// The scratch memory that a call needs, at a multiple of 16 bytes. It is at most 11 MB with up to
+// eight threads, whatever the sizes.
+std::int64_t workspace_bytes(const Product& arguments);
+
+void multiply(const Product& arguments, const Buffer& workspace);
+
+}  // namespace pumice

@@ -1,0 +1,13 @@
+from torch import Tensor
+
+from pumice._C._runtime import Floating
+
+def multiply(
+    left: Tensor,
+    right: Tensor,
+    bias: Tensor | None,
+    output: Tensor,
+    precision: Floating,
+    accumulate: bool,
+    /,
+) -> None: ...

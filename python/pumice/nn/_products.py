@@ -1,0 +1,75 @@
+"""Matrix products without autograd, by Pumice's kernels or by torch's, whichever are faster.
+
+The choice follows from the instruction set and never from a timing, so that the same input gives
+the same bits on every run.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from pumice import _C, _memory, _torch
+
+
+def uses_torch(device: torch.device, precision: torch.dtype) -> bool:
+    return device.type != "cpu" or _is_torch_faster(_C.cpu_backend(), precision)
+
+
+@functools.cache
+def _is_torch_faster(backend: str, precision: torch.dtype) -> bool:
+    if backend not in ("avx512", "neon"):
+        return False
+    # With AVX2, Pumice's float32 tiles beat BLAS. The wider ones have not been timed against it.
+    return precision == torch.float32 or _torch.has_cpu_products(precision)
+
+
+def multiply(
+    a: Tensor,
+    b: Tensor,
+    out: Tensor,
+    *,
+    precision: torch.dtype,
+    bias: Tensor | None = None,
+    accumulate: bool = False,
+) -> Tensor:
+    """Sets `out` to `a @ b + bias`, or adds that to it. Operands are first rounded to `precision`."""
+    # On a CPU, torch's 16-bit product rounds its result, and its float32 one needs whole copies of
+    # 16-bit operands.
+    keeps_bits = not out.is_cpu or (
+        out.dtype == precision and (precision != torch.float32 or a.dtype == b.dtype == precision)
+    )
+    if keeps_bits and uses_torch(out.device, precision):
+        with torch.autocast(out.device.type, enabled=False):
+            _multiply_in_torch(a, b, out, precision, bias, accumulate)
+    else:
+        bias = None if bias is None else bias.contiguous()
+        _C.multiply(a, b, bias, out, _memory.FLOATING[precision], accumulate)
+    return out
+
+
+def _multiply_in_torch(
+    a: Tensor, b: Tensor, out: Tensor, precision: torch.dtype, bias: Tensor | None, accumulate: bool
+) -> None:
+    a, b = a.to(precision), b.to(precision)
+    addend = None if bias is None else bias.to(precision)
+    if accumulate:
+        addend = out if addend is None else out.float() + addend
+    if out.dtype != precision or (addend is not None and addend.dtype != precision):
+        wide = torch.mm(a, b) if precision == torch.float32 else torch.mm(a, b, torch.float32)
+        if addend is None:
+            out.copy_(wide)
+        else:
+            torch.add(wide, addend, out=out)
+    elif addend is None:
+        torch.mm(a, b, out=out)
+    else:
+        torch.addmm(addend, a, b, out=out)
+
+
+def sum_rows(a: Tensor, out: Tensor) -> Tensor:
+    """Sets `out` to the sum of `a`'s rows, in float32 arithmetic."""
+    if not a.is_cpu:
+        return out.copy_(a.sum(0, dtype=torch.float32))
+    _C.multiply(a.new_ones(1, len(a)), a, None, out[None], _C.Floating.float32, False)
+    return out

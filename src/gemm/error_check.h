@@ -1,0 +1,34 @@
+// Decides whether a block that was computed in integers is as good as an exact product.
+//
+// It is not where large values of one operand meet small ones of the other, where the terms cancel,
+// or where the exact result would need no rounding. So the error that packing adds is estimated
+// from summaries of the runs, and compared with the error of rounding the block to bfloat16.
+#pragma once
+
+#include "gemm/float_panels.h"
+
+namespace pumice::PUMICE_TARGET {
+
+// Of one run of a line. Each member times its mirror image in the other operand is a squared error:
+// that of independent losses, and that of losses which lean one way and meet a mean.
+struct RunSummary {
+  double loss_variance, squared_total_loss, squared_mean, sum_of_squares;
+
+  PUMICE_INLINE RunSummary operator*(double factor) const {
+    return {loss_variance * factor, squared_total_loss * factor, squared_mean * factor,
+            sum_of_squares * factor};
+  }
+};
+
+// The squared error that is expected in each row and each column of a block.
+struct ExpectedErrors {
+  double of_row[block_rows];
+  double of_column[block_columns];
+
+  void add_run(const RunSummary* left, std::int64_t rows, const RunSummary* right,
+               std::int64_t columns);
+  [[nodiscard]] bool are_negligible(const float* sums, std::int64_t rows,
+                                    std::int64_t columns) const;
+};
+
+}  // namespace pumice::PUMICE_TARGET

@@ -1,0 +1,229 @@
+// Products of bfloat16 operands in 16-bit integers, of which x86 multiplies twice as many at once.
+//
+// Each run of a line is scaled by a power of two and rounded. All but its small values are then
+// exact, since they have eight significant bits of the fourteen. A run's products are summed
+// exactly in int32, and scaled back into the float32 sums. gemm/error_check.h decides whether what
+// the small values lost is negligible.
+//
+// A run of a panel is a row of scales, a row of corrections, and then [depth / 2, width] pairs.
+#pragma once
+
+#include "gemm/error_check.h"
+#include "gemm/float_panels.h"
+
+#if defined(PUMICE_TARGET_AVX2) || defined(PUMICE_TARGET_AVX512)
+#define PUMICE_HAS_INTEGER_PANELS
+
+namespace pumice::PUMICE_TARGET {
+
+using Words = decltype(raw(Ints{}));
+
+PUMICE_INLINE Words load_words(const float* from) { return bit_cast<Words>(load(from)); }
+PUMICE_INLINE Words broadcast_word(const float* from) {
+  return bit_cast<Words>(broadcast<Floats>(*from));
+}
+
+// Adds four values' products to a tile, in one instruction for each two.
+struct VnniProducts {
+  static constexpr bool needs_corrections = false;
+
+  template <int height, int vectors, int right_width>
+  static PUMICE_INLINE void add(Words (&sums)[height][vectors], const float* left,
+                                const float* right) {
+    PUMICE_UNROLL
+    for (int pair = 0; pair < 2; ++pair, left += left_panel_width, right += right_width) {
+      Words line[vectors];
+      PUMICE_UNROLL
+      for (std::int64_t v = 0; v < vectors; ++v) line[v] = load_words(right + (v * lanes));
+      PUMICE_UNROLL
+      for (int r = 0; r < height; ++r) {
+        const Words factor = broadcast_word(left + r);
+        PUMICE_UNROLL
+        for (int v = 0; v < vectors; ++v) add_pairs(sums[r][v], factor, line[v]);
+      }
+    }
+  }
+
+ private:
+  // In assembly, so that the rest of this target runs on processors without the instruction.
+  static PUMICE_INLINE void add_pairs(Words& sum, Words a, Words b) {
+#ifdef PUMICE_TARGET_AVX512
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#endif
+  }
+};
+
+#ifdef PUMICE_TARGET_AVX2
+// The same by Winograd's identity a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1, whose last
+// two terms are the packed corrections. It trades half of the multiplications for additions, which
+// any vector unit can do: on Zen 3, 1.8 times the rate of FMA where plain vpmaddwd reaches 1.6.
+struct WinogradProducts {
+  static constexpr bool needs_corrections = true;
+
+  template <int height, int vectors, int right_width>
+  static PUMICE_INLINE void add(Words (&sums)[height][vectors], const float* left,
+                                const float* right) {
+    static_assert(vectors == 2);
+    const Words first[] = {load_words(right), load_words(right + lanes)};
+    const Words second[] = {load_words(right + right_width),
+                            load_words(right + right_width + lanes)};
+    PUMICE_UNROLL
+    for (int r = 0; r < height; ++r) {
+      Words a0 = broadcast_word(left + r);
+      Words a1 = broadcast_word(left + left_panel_width + r);
+      Words t0;
+      Words t1;
+      // All sixteen registers are in use, and a compiler's order is a quarter slower.
+      asm volatile(
+          "vpaddw %[b10], %[a0], %[t0]\n vpaddw %[b00], %[a1], %[t1]\n"
+          "vpmaddwd %[t1], %[t0], %[t0]\n"
+          "vpaddw %[b11], %[a0], %[a0]\n vpaddw %[b01], %[a1], %[a1]\n"
+          "vpmaddwd %[a1], %[a0], %[a0]\n"
+          "vpaddd %[t0], %[s0], %[s0]\n vpaddd %[a0], %[s1], %[s1]"
+          : [s0] "+x"(sums[r][0]), [s1] "+x"(sums[r][1]), [a0] "+x"(a0), [a1] "+x"(a1),
+            [t0] "=&x"(t0), [t1] "=&x"(t1)
+          : [b00] "x"(first[0]), [b01] "x"(first[1]), [b10] "x"(second[0]), [b11] "x"(second[1]));
+    }
+  }
+
+  static PUMICE_INLINE UInts correction(UInts first, UInts second) {
+    return bit_cast<UInts>(_mm256_madd_epi16(bit_cast<Words>(first), bit_cast<Words>(second)));
+  }
+};
+#endif
+
+template <class Products>
+struct IntegerPanels {
+  static constexpr bool is_exact = false;
+  static constexpr int vectors = lanes < 16 ? 2 : 3;
+  static constexpr std::int64_t runs_a_step = lanes < 16 ? 5 : 2;
+  static constexpr std::int64_t words_a_run = 2 + (run_length / 2);
+
+  static PUMICE_INLINE void pack(float* to, std::int64_t width, const Stage& stage,
+                                 std::int64_t line, std::int64_t depth, RunSummary* summaries) {
+    const Scaling scaling = scaling_of(stage, line, depth);
+    UInts corrections{};
+    Floats largest_loss{};
+    Floats losses{};
+    for (std::int64_t k = 0; k < depth; k += 4) {
+      // Adding this rounds to an integer, and leaves it in the low bits.
+      constexpr float shifter = 0x1.8p23F;
+      UInts bits[4];
+      Floats lost[4];
+      PUMICE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const Floats scaled = stage.at(k + i, line) * scaling.factor;
+        const Floats shifted = scaled + shifter;
+        bits[i] = to_bits(shifted);
+        lost[i] = scaled - (shifted - shifter);
+      }
+      losses += (lost[0] + lost[1]) + (lost[2] + lost[3]);
+      largest_loss = max(largest_loss, max(max(abs(lost[0]), abs(lost[1])),  //
+                                           max(abs(lost[2]), abs(lost[3]))));
+      const UInts first = (bits[0] & 0xFFFFU) | (bits[1] << 16);
+      const UInts second = (bits[2] & 0xFFFFU) | (bits[3] << 16);
+      store(to + ((2 + (k / 2)) * width), from_bits(first));
+      store(to + ((3 + (k / 2)) * width), from_bits(second));
+      if constexpr (Products::needs_corrections) corrections -= Products::correction(first, second);
+    }
+    const Floats step = 1.0F / scaling.factor;
+    store(to, step);
+    store(to + width, from_bits(corrections));
+
+    const Floats variance = min(largest_loss * largest_loss, broadcast<Floats>(1.0F / 12));
+    const Floats mean = scaling.sum / static_cast<float>(depth);
+    for (int i = 0; i < lanes; ++i) {
+      // NaN fails every check, and sends the block to float32 arithmetic.
+      const double unit = scaling.in_range[i] != 0 ? step[i] : __builtin_nan("");
+      summaries[i] =
+          RunSummary{variance[i], losses[i] * losses[i], mean[i] * mean[i], scaling.squares[i]} *
+          (unit * unit);
+    }
+  }
+
+  // A panel's unused vectors hold zeros or stale values, whose sums nobody reads.
+  template <int used_vectors>
+  static PUMICE_INLINE void add_tile(float* sums, const float* left, const float* right,
+                                     std::int64_t depth) {
+    constexpr int height = product_tile_height;
+    constexpr int right_width = vectors * lanes;
+    for (; depth > 0; depth -= run_length) {
+      Words exact[height][vectors] = {};
+      if constexpr (Products::needs_corrections) {
+        each_sum([&](int r, std::int64_t v) {
+          exact[r][v] =
+              bit_cast<Words>(bit_cast<UInts>(broadcast_word(left + left_panel_width + r)) +
+                              to_bits(load(right + right_width + (v * lanes))));
+        });
+      }
+      const std::int64_t pairs = smaller(depth, run_length) / 2;
+#pragma GCC unroll 2
+      for (std::int64_t pair = 2; pair < 2 + pairs; pair += 2) {
+        Products::template add<height, vectors, right_width>(
+            exact, left + (pair * left_panel_width), right + (pair * right_width));
+      }
+      each_sum([&](int r, std::int64_t v) {
+        float* sum = sums + (r * block_columns) + (v * lanes);
+        store(sum,
+              fma(to_float(ints(exact[r][v])) * left[r], load(right + (v * lanes)), load(sum)));
+      });
+      left += words_a_run * left_panel_width;
+      right += words_a_run * right_width;
+    }
+  }
+
+ private:
+  struct Scaling {
+    Floats factor;
+    Floats sum, squares;  // of the scaled values
+    Ints in_range;
+  };
+
+  template <class Visit>
+  static PUMICE_INLINE void each_sum(const Visit& visit) {
+    PUMICE_UNROLL
+    for (int r = 0; r < product_tile_height; ++r) {
+      PUMICE_UNROLL
+      for (int v = 0; v < vectors; ++v) visit(r, v);
+    }
+  }
+
+  // Values stay below 2^14, so that Winograd's sums fit in 16 bits. The sum of their squares stays
+  // below 2^31, and so, by the Cauchy-Schwarz inequality, does the product of any two runs.
+  static PUMICE_INLINE Scaling scaling_of(const Stage& stage, std::int64_t line,
+                                          std::int64_t depth) {
+    Ints largest = broadcast<Ints>(as_signed(to_bits(0x1p-100F)));
+    for (std::int64_t k = 0; k < depth; k += 2) {
+      largest = max(largest,
+                    max(magnitude_bits(stage.at(k, line)), magnitude_bits(stage.at(k + 1, line))));
+    }
+    const Floats widest = 0x1p13F / from_bits(as_unsigned(largest & infinity_bits));
+    Floats sums[4]{};
+    Floats squares[4]{};
+    for (std::int64_t k = 0; k < depth; k += 4) {
+      PUMICE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const Floats scaled = stage.at(k + i, line) * widest;
+        sums[i] += scaled;
+        squares[i] = fma(scaled, scaled, squares[i]);
+      }
+    }
+    // Under 2^31 by enough for the rounding of every value.
+    constexpr float most = 2.14e9F;
+    static_assert(run_length * 16320.0 * 16320.0 < 16.0 * most);
+    const Floats total = (squares[0] + squares[1]) + (squares[2] + squares[3]);
+    const Floats shrink =
+        select(total > 4 * most, broadcast<Floats>(0.25F),
+               select(total > most, broadcast<Floats>(0.5F), broadcast<Floats>(1.0F)));
+    return {.factor = widest * shrink,
+            .sum = ((sums[0] + sums[1]) + (sums[2] + sums[3])) * shrink,
+            .squares = total * shrink * shrink,
+            .in_range = largest < as_signed(to_bits(0x1p100F))};
+  }
+};
+
+}  // namespace pumice::PUMICE_TARGET
+
+#endif
