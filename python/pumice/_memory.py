@@ -31,11 +31,11 @@ def empty(
 
     It is contiguous, unless `order` lists its dimensions as they lie in memory, outermost first.
     """
-    if shape is None and order is None and type(like) in _PLAIN:
+    alike = shape is None and order is None and type(like) in _PLAIN
+    if alike and like.numel() < _LEAST_POOLED_ELEMENTS and like.is_contiguous():
         # `new_empty` takes twice as long, which shows beside a small kernel.
-        if like.numel() < _LEAST_POOLED_ELEMENTS and like.is_contiguous():
-            same = dtype is None or dtype is like.dtype
-            return torch.empty_like(like) if same else torch.empty_like(like, dtype=dtype)
+        same = dtype is None or dtype is like.dtype
+        return torch.empty_like(like) if same else torch.empty_like(like, dtype=dtype)
     shape = like.shape if shape is None else shape
     dtype = dtype or like.dtype
     pooled = (

@@ -31,7 +31,7 @@ takes after the results' gradients. If there are several results, an unused one'
 
 `forward` and `backward` are registered as `torch.ops.pumice.NAME_forward` and `NAME_backward`, so:
 
-- Their annotations are the schema: Tensor, int, float, bool, str or torch.dtype, each also `| None`.
+- Their annotations are the schema: Tensor, int, float, bool, str or torch.dtype, also `| None`.
 - With `run=False` they only allocate, from tensors that have no data and may have symbolic sizes.
 - They get tensors with whatever strides those have, even the saved ones, which hooks may replace.
 - What they return is new, and no view: autograd forbids changing such a view in place. Allocate the

@@ -3,11 +3,8 @@
 import pytest
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
+from operator_uses import USES, gradients
 from pumice import _op
 
 
@@ -49,49 +46,6 @@ def formula(a, b, shift, scale):
 operator = _op.define("test_sine", forward, save, backward, formula)
 
 
-def gradients(function, x):
-    x = x.detach().requires_grad_()
-    output = function(x)
-    return output, *torch.autograd.grad(output, x, x.detach().cos())
-
-
-def second_order(function, x):
-    x = x.detach().requires_grad_()
-    (grad,) = torch.autograd.grad(function(x).square().sum(), x, create_graph=True)
-    return torch.autograd.grad(grad.square().sum(), x)
-
-
-def forward_mode(function, x):
-    with forward_ad.dual_level():
-        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.cos()))).tangent
-
-
-def recomputed_under_a_mode(function, x):
-    x = x.detach().requires_grad_()
-    output = checkpoint(function, x, use_reentrant=False)
-    with FlopCounterMode(display=False):
-        output.sum().backward()
-    return x.grad
-
-
-def compiled(function, x):
-    torch.compiler.reset()
-    return gradients(torch.compile(function, fullgraph=True, backend="aot_eager"), x)
-
-
-USES = {
-    "eager": gradients,
-    "in_place": lambda function, x: gradients(lambda x: function(x).mul_(2), x),
-    "second_order": second_order,
-    "forward_mode": forward_mode,
-    "vmap": lambda function, x: torch.func.vmap(torch.func.grad(lambda x: function(x).sum()))(x),
-    "batched": lambda function, x: torch.autograd.functional.jacobian(function, x, vectorize=True),
-    "checkpoint": recomputed_under_a_mode,
-    "make_fx": lambda function, x: make_fx(lambda x: gradients(function, x))(x + 1)(x),
-    "compiled": compiled,
-}
-
-
 @pytest.mark.parametrize("use", USES)
 def test_each_use_matches_the_formula(use):
     x = torch.randn(2, 3, dtype=torch.float64)
@@ -104,8 +58,8 @@ def test_each_use_matches_the_formula(use):
 
 def test_a_gradient_that_backward_does_not_give_comes_from_the_formula():
     x = torch.randn(2, 3)
-    _, grad = gradients(lambda shift: operator(x, x, shift, 0.5), x)
-    assert torch.equal(grad, x.cos())
+    output, grad = gradients(lambda shift: operator(x, x, shift, 0.5), x)
+    assert torch.equal(grad, output.cos())
 
 
 def test_an_unknown_subclass_sees_torchs_operations():

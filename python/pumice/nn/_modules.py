@@ -12,7 +12,7 @@ class LayerNorm(torch.nn.LayerNorm):
     """`torch.nn.LayerNorm` on Pumice's kernels.
 
     `norm(input, residual)` returns `input + residual` and its normalization.
-    `pumice.nn.functional` describes dtypes and `memory_efficient`.
+    `pumice.nn.functional.layer_norm` describes dtypes and `memory_efficient`.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class RMSNorm(torch.nn.RMSNorm):
     """`torch.nn.RMSNorm` on Pumice's kernels.
 
     `norm(x, residual)` returns `x + residual` and its normalization.
-    `pumice.nn.functional` describes dtypes and `memory_efficient`.
+    `pumice.nn.functional.layer_norm` describes dtypes and `memory_efficient`.
     """
 
     def __init__(

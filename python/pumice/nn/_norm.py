@@ -34,7 +34,27 @@ def layer_norm(
     *,
     memory_efficient: bool = False,
 ) -> Tensor:
-    """(input - mean) / sqrt(variance + eps) * weight + bias, over the trailing dimensions."""
+    """(input - mean) / sqrt(variance + eps) * weight + bias, over the trailing dimensions.
+
+    Tensors may be float32, bfloat16 or float16, each on its own. Arithmetic is float32.
+
+    Args:
+        input: [..., *normalized_shape].
+        normalized_shape: The sizes of the trailing dimensions.
+        weight: Of `normalized_shape`, or None.
+        bias: Of `normalized_shape`, or None.
+        eps: Added to the variance.
+        memory_efficient: The backward pass works from the output, which the next layer usually
+            keeps anyway, so the input can be freed. It divides by the weight, which must have no
+            zeros.
+
+    Returns:
+        The output, rounded once to the input's dtype. Under autocast it has the dtype of torch's.
+
+    Example:
+        >>> layer_norm(torch.tensor([1.0, 3.0]), [2])
+        tensor([-1.0000,  1.0000])
+    """
     if belongs_to_torch(input, weight):
         return torch.nn.functional.layer_norm(input, normalized_shape, weight, bias, eps)
     dtype = _dtype_on_cuda(input.dtype, True) if input.is_cuda else input.dtype
@@ -52,7 +72,10 @@ def rms_norm(
     *,
     memory_efficient: bool = False,
 ) -> Tensor:
-    """input / sqrt(mean(input²) + eps) * weight. `eps` defaults to float32's machine epsilon."""
+    """input / sqrt(mean(input²) + eps) * weight, with the arguments and result of `layer_norm`.
+
+    `eps` defaults to float32's machine epsilon.
+    """
     eps = _DEFAULT_RMS_EPS if eps is None else eps
     if belongs_to_torch(input, weight):
         return torch.nn.functional.rms_norm(input, list(normalized_shape), weight, eps)
@@ -280,8 +303,8 @@ _normalize = define(
 )  # fmt: skip
 
 
-# The commonest call has an operator with one result and fewer arguments, which takes a third fewer
-# instructions to call: at 64 x 768 the kernels take only a fifth of the time.
+# The commonest call has an operator with one result and fewer arguments, which is cheaper to
+# call: at 64 x 768 the kernels take only a fifth of the time.
 def _rows_forward(
     input: Tensor,
     weight: Tensor | None,
@@ -333,9 +356,10 @@ def _rows_backward(
     if weight is not None:
         weight = weight.contiguous()
         grad_weight = torch.empty_like(weight) if for_weight else None
-    if bias_dtype is not None:
-        alike = weight is not None and weight.dtype is bias_dtype
-        grad_bias = torch.empty_like(weight) if alike else input.new_empty(width, dtype=bias_dtype)
+    if weight is not None and weight.dtype is bias_dtype:
+        grad_bias = torch.empty_like(weight)
+    elif bias_dtype is not None:
+        grad_bias = input.new_empty(width, dtype=bias_dtype)
     if run:
         _C.norm_backward(
             grad.contiguous(), None, input, statistics.contiguous(), weight, None,
