@@ -189,14 +189,18 @@ template <class Formula>
   // Short rows cannot afford the divisions that find a row from its index.
   std::int64_t rows_in_step = set.sizes[0] - (row.index % set.sizes[0]);
   for (std::int64_t left = span.end - span.begin;;) {
-    formula(team, Formula::element_wise ? row.piece(piece * task_elements, task_elements) : row);
+    if constexpr (Formula::element_wise) {
+      formula(team, row.piece(piece * task_elements, task_elements));
+    } else {
+      formula(team, row);
+    }
     if (--left == 0) return;
     if (Formula::element_wise && ++piece < pieces) continue;
     piece = 0;
     if (--rows_in_step > 0) {
       row.advance(set);
     } else {
-      row = Piece(set, row.index + 1);
+      row.seek(set, row.index + 1);
       rows_in_step = set.sizes[0];
     }
   }

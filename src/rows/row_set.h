@@ -25,13 +25,20 @@ struct RowSet {
 template <int n>
 struct RowPiece {
   Operand operands[n];  // each at the piece's first element
-  std::int64_t index;
+  std::int64_t index = 0;
   std::int64_t first_column = 0;
   std::int64_t width;
 
-  PUMICE_INLINE RowPiece(const RowSet& set, std::int64_t row) : index(row), width(set.width) {
+  PUMICE_INLINE RowPiece(const RowSet& set, std::int64_t row) : width(set.width) {
     PUMICE_UNROLL
-    for (int k = 0; k < n; ++k) operands[k] = set.operands[k];
+    for (int k = 0; k < n; ++k) operands[k].dtype = set.operands[k].dtype;
+    seek(set, row);
+  }
+
+  PUMICE_INLINE void seek(const RowSet& set, std::int64_t row) {
+    index = row;
+    PUMICE_UNROLL
+    for (int k = 0; k < n; ++k) operands[k].data = set.operands[k].data;
     PUMICE_NO_UNROLL
     for (int d = 0; d < set.rank; ++d) {
       const std::int64_t outer = d + 1 < set.rank ? row / set.sizes[d] : 0;

@@ -22,7 +22,11 @@ struct Rotate {
     if constexpr (interleaved) {
       team.sweep(rotation.turned, [&](auto tile) { turn_neighbours(tile, row); });
     } else {
-      team.sweep(rotation.turned / 2, [&](auto tile) { turn_halves(tile, row); });
+      const std::int64_t half = rotation.turned / 2;
+      team.sweep(half, [&](auto tile) {
+        turn_half(tile, row, 0, half, -sign());
+        turn_half(tile, row, half, 0, sign());
+      });
     }
     team.sweep(row.width - rotation.turned, [&](auto tile) {
       tile.store(row[output].from(rotation.turned), tile.load(row[input].from(rotation.turned)));
@@ -32,17 +36,14 @@ struct Rotate {
   // Of the sine in the second feature of a pair.
   [[nodiscard]] PUMICE_DEVICE_INLINE float sign() const { return rotation.transposed ? -1 : 1; }
 
+  // Of the half that starts at `own`.
   template <class Tile>
-  PUMICE_DEVICE_INLINE void turn_halves(const Tile& tile, const Piece& row) const {
-    const std::int64_t half = rotation.turned / 2;
-    const auto turn = [&](std::int64_t own, std::int64_t other, float sine_sign) {
-      auto values = tile.load(row[input].from(other));
-      const auto sine = tile.load(row[sines].from(rotation.transposed ? other : own));
-      tile.each([&](int i) { values[i] *= sine[i] * sine_sign; });
-      add_cosine_term(tile, row, own, values);
-    };
-    turn(0, half, -sign());
-    turn(half, 0, sign());
+  PUMICE_DEVICE_INLINE void turn_half(const Tile& tile, const Piece& row, std::int64_t own,
+                                      std::int64_t other, float sine_sign) const {
+    auto values = tile.load(row[input].from(other));
+    const auto sine = tile.load(row[sines].from(rotation.transposed ? other : own));
+    tile.each([&](int i) { values[i] *= sine[i] * sine_sign; });
+    add_cosine_term(tile, row, own, values);
   }
 
   template <class Tile>
