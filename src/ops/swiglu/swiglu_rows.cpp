@@ -38,6 +38,10 @@ PUMICE_DEVICE_INLINE void multiply(const Tile& tile, Values& values, const rows:
   tile.each([&](int i) { values[i] *= factors[i]; });
 }
 
+// The places that both passes' RowSets share.
+constexpr int gate = 0;
+constexpr int up = 1;
+
 struct GateForward {
   static constexpr int operands = 3;
   static constexpr bool element_wise = true;
@@ -46,8 +50,6 @@ struct GateForward {
 
   template <class Team>
   PUMICE_DEVICE_INLINE void operator()(Team& team, const rows::RowPiece<operands>& row) const {
-    constexpr int gate = 0;
-    constexpr int up = 1;
     constexpr int output = 2;
     team.sweep(row.width, [&](auto tile) {
       auto values = tile.fill(0);
@@ -67,8 +69,6 @@ struct GateBackward {
 
   template <class Team>
   PUMICE_DEVICE_INLINE void operator()(Team& team, const rows::RowPiece<operands>& row) const {
-    constexpr int gate = 0;
-    constexpr int up = 1;
     constexpr int grad_output = 2;
     constexpr int grad_gate = 3;
     constexpr int grad_up = 4;

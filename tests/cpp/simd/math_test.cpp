@@ -29,7 +29,8 @@ std::vector<float> points() {
     all.insert(all.end(), {x, -x});
   }
   std::mt19937 random(1);
-  while (all.size() < 4096) all.push_back(std::bit_cast<float>(std::uint32_t(random())));
+  while (all.size() < 4096)
+    all.push_back(std::bit_cast<float>(static_cast<std::uint32_t>(random())));
   for (const float reach : {2.0F, 14.0F, 90.0F}) {
     std::uniform_real_distribution uniform(-reach, reach);
     for (int i = 0; i < 4096; ++i) all.push_back(uniform(random));

@@ -1,6 +1,7 @@
 """What the tests of the row-wise operators share."""
 
 import torch
+
 from accuracy import relative_error
 
 # The relative error of a float32 computation that is rounded once.

@@ -4,8 +4,8 @@ import math
 
 import pytest
 import torch
-from accuracy import relative_error
 
+from accuracy import relative_error
 from nn.row_support import ROUNDING, assert_threads_change_no_bits
 from pumice import _C
 

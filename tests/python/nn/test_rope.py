@@ -137,3 +137,19 @@ def test_compiled_as_one_graph_for_any_length():
 def test_bad_shapes(shapes, message):
     with pytest.raises(ValueError, match=f"rope: expected {message}"):
         rope(*map(torch.ones, shapes))
+
+
+def test_exporting_and_torch_func_use_torchs_operations():
+    class Turn(torch.nn.Module):
+        def forward(self, x, cos, sin):
+            return rope(x, cos, sin, interleaved=True)
+
+    inputs = torch.randn(2, 3, 10), *torch.randn(2, 3, 6)
+    exported = torch.export.export(Turn(), inputs)
+    assert not any("pumice" in str(node.target) for node in exported.graph.nodes)
+    for each in (
+        exported.module(),
+        torch.fx.symbolic_trace(Turn()),
+        torch.vmap(Turn(), (0, None, None)),
+    ):
+        torch.testing.assert_close(each(*inputs), reference(*inputs, interleaved=True))
