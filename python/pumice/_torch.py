@@ -1,12 +1,15 @@
 """The private parts of torch that the operators use, each with its reason."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import _C
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.nn.modules import module as _module
+from torch.utils._pytree import tree_map_only
 
 # Dispatch modes, such as make_fx's and FlopCounterMode, see only registered operators.
 count_dispatch_modes = _C._len_torch_dispatch_stack
@@ -66,3 +69,44 @@ def has_cpu_products(dtype: torch.dtype) -> bool:
         return torch.cpu._is_amx_fp16_supported()
     emulated = torch.cpu._is_avx2_supported() and not torch.cpu._is_avx512_bf16_supported()
     return not emulated and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling `module` would run a hook, its own or a global one. Torch has no query."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+    )
+
+
+def saved_tensor_hooks() -> object:
+    """The innermost pair, or None. It is the only sign that a checkpoint has begun."""
+    return _C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def make_wrapper(kind: Any, layout: torch.Tensor, device: torch.device) -> Any:
+    """A tensor subclass with the sizes, strides and dtype of `layout`, and no memory."""
+    place = (layout.shape, layout.stride(), layout.storage_offset())
+    return torch.Tensor._make_wrapper_subclass(kind, *place, dtype=layout.dtype, device=device)
+
+
+def change_metadata(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Applies an operator such as `squeeze_` to a wrapper itself, and not to what it wraps."""
+    with _C._DisableTorchDispatch():
+        return operator(*args, **kwargs)
+
+
+# The default `__torch_function__` turns every result into the subclass, and this does not.
+call_without_overrides: Any = _C._disabled_torch_function_impl
+
+# Subclasses must find themselves in nested arguments, and torch's tree functions are private.
+map_instances: Any = tree_map_only
+
+# `torch.compiler.disable` would import the compiler as soon as it decorates a function.
+outside_compiler: Any = torch._disable_dynamo

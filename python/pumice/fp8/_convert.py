@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch.nn import Module
 
+from pumice._swap import original_class
 from pumice.fp8._kernels import DTYPES
 from pumice.fp8._linear import HISTORIES, Layer, Linear, check_recipe, conv1d_class
 from pumice.fp8._recipe import DEFAULT_RECIPE, Recipe
@@ -108,7 +109,7 @@ def _is_linear(module: Module) -> bool:
 
 
 def _replacement(module: Module) -> type | None:
-    kind: type = type(module)
+    kind: type = original_class(module)
     if kind is torch.nn.Linear:
         return Linear
     return conv1d_class(kind) if _is_conv1d(kind) else None

@@ -1,0 +1,75 @@
+"""Goes through a model and gives each module the changes that were recognized in it."""
+
+from typing import TypeVar
+
+import torch
+
+from pumice._swap import changes_of, original_class, swap
+from pumice.nn._prepare._attention import recognize_attention
+from pumice.nn._prepare._gated import recognize_gated
+from pumice.nn._prepare._head import Backbone, Head, output_layer
+from pumice.nn._prepare._norms import prepare_norm
+from pumice.nn._prepare._obstacles import obstacle
+from pumice.nn._prepare._projections import Parent, recognize_projection
+from pumice.nn._prepare._report import describe
+from pumice.nn._prepare._routed import recognize_routed
+
+_Model = TypeVar("_Model", bound=torch.nn.Module)
+
+
+def prepare(model: _Model, *, verbose: bool = True) -> _Model:
+    """Makes `model` use Pumice's layers wherever they compute the same thing, and returns it.
+
+    The model is changed in place. Its modules, parameters, hooks, state dict and config stay as
+    they were, and it can still be moved, cast, copied and saved. A second call is harmless.
+
+    Args:
+        model: Any module, such as a transformers model, with or without LoRA adapters.
+        verbose: Whether to print what was replaced, and what was left and why. In distributed
+            training only the first rank prints.
+
+    Returns:
+        `model` itself.
+
+    Example:
+        >>> model = pumice.prepare(AutoModelForCausalLM.from_pretrained(name))
+        >>> model(tokens, labels=tokens).loss.backward()
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(
+            f"prepare: expected model to be a torch.nn.Module, got {type(model).__name__}"
+        )
+    modules = [module for module in model.modules() if obstacle(module) is None]
+    for module in modules:
+        if not changes_of(module):
+            _prepare_module(module)
+    for module in modules:
+        if Head() in changes_of(module):
+            backbone = module.base_model
+            if backbone is not module and backbone in modules:
+                swap(backbone, Backbone())
+    distributed = torch.distributed
+    is_first = not (distributed.is_available() and distributed.is_initialized())
+    if verbose and (is_first or distributed.get_rank() == 0):
+        print(describe(model))
+    return model
+
+
+def _prepare_module(module: torch.nn.Module) -> None:
+    if projection := recognize_projection(module):
+        swap(module, projection)
+        return
+    prepare_norm(module)
+    if changes_of(module):
+        return
+    # PEFT replaces a linear layer by assigning to its parent. Torch's containers keep their types.
+    is_parent = not original_class(module).__module__.startswith("torch.") and any(
+        map(recognize_projection, module.children())
+    )
+    changes = (
+        recognize_gated(module) or recognize_attention(module),
+        recognize_routed(module),
+        Head() if output_layer(module) is not None else None,
+        Parent() if is_parent else None,
+    )
+    swap(module, *filter(None, changes))

@@ -1,0 +1,156 @@
+"""Our versions of the torch functions that a module calls itself, not through a child module.
+
+They are hand-written attention, routers, experts and convolutions. Each route computes what torch's function
+does, so nothing has to be known about the code around the call. A route returns None for a call
+that is better left to torch.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from pumice._op import autocast_dtype
+from pumice._swap import Forward
+from pumice._torch import saved_tensor_hooks
+from pumice.nn import functional
+from pumice.nn._prepare._conditions import can_multiply, has_kernels, is_eager, is_slow_in_torch
+from pumice.nn._prepare._embedding import embedding
+from pumice.nn._prepare._rebind import rebind
+from pumice.nn._products import multiply
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`scaled_dot_product_attention`, which also broadcasts and has any number of dimensions."""
+    ours = (
+        can_multiply(query, key, value)
+        and query.is_cpu
+        and query.dim() == key.dim() == value.dim() == 4
+        and query.shape[0] == key.shape[0]
+        and key.shape[:3] == value.shape[:3]
+        and (enable_gqa or query.shape[1] == key.shape[1])
+    )
+    run: Callable[..., Tensor] = F.scaled_dot_product_attention
+    run = getattr(functional, "attention", run) if ours else run
+    return run(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+
+
+def _widened(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Float32 copies cost far less than torch's emulation of 16-bit products."""
+    with torch.autocast("cpu", enabled=False):
+        args = tuple(each.float() if isinstance(each, Tensor) else each for each in args)
+        kwargs = {
+            k: each.float() if isinstance(each, Tensor) else each for k, each in kwargs.items()
+        }
+        return func(*args, **kwargs)
+
+
+def _linear(func: Any, *args: Any, **kwargs: Any) -> Any:
+    is_matrix = len(args) > 1 and args[1].dim() == 2
+    return functional.linear(*args, **kwargs) if is_matrix else _widened(func, *args, **kwargs)
+
+
+def _matmul(func: Any, *args: Any, **kwargs: Any) -> Any:
+    if not kwargs and args[0].dim() == args[1].dim() == 2:
+        return functional.linear(args[0], args[1].t())
+    return _widened(func, *args, **kwargs)
+
+
+def _grouped(a: Tensor, b: Tensor, *, offs: Tensor | None = None, **others: Any) -> Tensor | None:
+    """Each expert's rows of `a` times its matrix in `b`. Autocast does not apply to it."""
+    if offs is None or any(each is not None for each in others.values()):
+        return None
+    with torch.autocast("cpu", enabled=False):
+        if not (can_multiply(a, b) and is_slow_in_torch(a) and (a.dim(), b.dim()) == (2, 3)):
+            return None
+        ends = [*offs.tolist(), len(a)]
+        *groups, unused = a.split(
+            [end - start for start, end in zip([0, *ends], ends, strict=False)]
+        )
+        weights = b.transpose(1, 2).unbind()
+        outputs = [functional.linear(*pair) for pair in zip(groups, weights, strict=True)]
+        return torch.cat([*outputs, unused.new_zeros(len(unused), b.shape[2])])
+
+
+_PRODUCTS: dict[Any, Callable[..., Any]] = {
+    F.linear: _linear,
+    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm), _matmul),
+    **dict.fromkeys((torch.bmm, Tensor.bmm, torch.baddbmm, Tensor.baddbmm), _widened),
+    **dict.fromkeys((torch.addmm, torch.einsum, F.conv1d, F.conv2d, F.conv3d), _widened),
+}
+ROUTED_NAMES = {
+    "scaled_dot_product_attention",
+    "grouped_mm",
+    *(each.__name__ for each in _PRODUCTS),
+}
+
+# A mode sees that function as one call. This copy does not stop for modes, so they see its parts.
+_MULTI_HEAD: Any = rebind(F.multi_head_attention_forward, {"has_torch_function": lambda _: False})
+
+
+def route(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if func is F.scaled_dot_product_attention:
+        return attention(*args, **kwargs)
+    if func is F.embedding:
+        return embedding(*args, **kwargs)
+    if func is F.multi_head_attention_forward and has_kernels(*args[:3]):
+        with _Routing():
+            return _MULTI_HEAD(*args, **kwargs)
+    if getattr(func, "__name__", None) == "_grouped_mm" and len(args) == 2:
+        return _grouped(*args, **kwargs)
+    if func not in _PRODUCTS:
+        return None
+    tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+    if not (tensors and can_multiply(*tensors) and is_slow_in_torch(tensors[0])):
+        return None
+    dtype = autocast_dtype(tensors[0])
+    if (out := kwargs.get("out")) is None:
+        return _PRODUCTS[func](func, *args, **kwargs).to(dtype)
+    a, b = tensors[:2]
+    fits = (
+        func is torch.mm
+        and a.dim() == b.dim() == 2
+        and a.dtype == b.dtype == out.dtype == dtype
+        and (out.shape, out.stride(-1)) == ((a.shape[0], b.shape[1]), 1)
+        and not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
+    )
+    return multiply(a.detach(), b.detach(), out, precision=dtype) if fits else None
+
+
+class _Routing(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.hooks = saved_tensor_hooks()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # A checkpoint that began inside this mode is recomputed outside it, and must save the same.
+        is_ours = is_eager() and saved_tensor_hooks() == self.hooks
+        result = route(func, args, kwargs) if is_ours else None
+        return func(*args, **kwargs) if result is None else result
+
+
+def run_routed(function: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    # A mode slows every call of torch, and on a GPU there is nothing to route.
+    if not is_eager() or not any(map(_is_on_cpu, (*args, *kwargs.values()))):
+        return function(*args, **kwargs)
+    with _Routing():
+        return function(*args, **kwargs)
+
+
+def _is_on_cpu(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_cpu and not value.is_nested
