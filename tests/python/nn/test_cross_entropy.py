@@ -248,23 +248,25 @@ def size(field):
 def run(tokens, words):
     dtype = getattr(torch, sys.argv[1])
     x = torch.ones(tokens, 576, dtype=dtype, requires_grad=True)
-    head = torch.zeros(words, 576, dtype=dtype, requires_grad=True)
+    head = torch.ones(words, 576, dtype=dtype, requires_grad=sys.argv[2] == "trained")
     target = torch.arange(tokens) % words
     target[::100] = -100
     before = size("VmRSS")
     (linear_cross_entropy(x, head, target) / 2).backward()
-    return size("VmHWM") - before - x.grad.nbytes - head.grad.nbytes
+    return size("VmHWM") - before - sum(each.nbytes for each in (x, head) if each.requires_grad)
 
 run(8, 8)  # loads the code
-print(run(int(sys.argv[2]), int(sys.argv[3])))
+print(run(4096, int(sys.argv[3])))
 """
 
 
-# Each case has full tiles, and fewer of them than 4,096 x 49,152 only where their number does not
-# change the scratch. Whole logits would take over 100 MB, and torch holds them three times.
+# A trained 16-bit weight goes slice by slice, so four slices need the scratch of any number.
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("case", ["float32 768 49152", "bfloat16 4096 7680"])
+@pytest.mark.parametrize(
+    "case", ["float32 trained 49152", "bfloat16 frozen 49152", "bfloat16 trained 7680"]
+)
 def test_the_scratch_is_under_64_megabytes(case):
     command = [sys.executable, "-c", PEAK, *case.split()]
-    assert 10e6 < int(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout) < 64e6
+    scratch = int(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    assert 10e6 < scratch < 64e6
