@@ -37,12 +37,18 @@ def _parser() -> argparse.ArgumentParser:
     add("families", nargs="*", metavar="FAMILY", help="such as optim (default: all)")
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--json", type=Path, metavar="FILE", help="also write the report here")
-    add("--only", default="", metavar="TEXT", help="run the cases whose name contains this")
+    add("--only", action="append", metavar="TEXT", help="run the cases whose name contains this")
     add("--threads", type=_positive, metavar="N", help="CPU threads (default: torch's choice)")
     add("--repeats", type=_positive, default=21, metavar="N", help="timings each (default: 21)")
     add("--scan", metavar="FILE", help="voxels for the sparse family (default: a generated street)")
     add("--skip-slow", action="store_true", help="leave out peers that are slow to start or run")
     add("--small", action="store_true", help="tiny sizes: checks results, but times mean little")
+    add = bench.add_argument_group("the step family").add_argument
+    add("--model", help="a causal model's name or folder (default: SmolLM2-135M-Instruct)")
+    add("--side", action="append", metavar="NAME", help="run this side, such as pumice-bf16")
+    add("--steps", type=_positive, metavar="N", help="steps of each side (default: 4)")
+    add("--batch-size", type=_positive, metavar="N", help="rows a step (default: 2)")
+    add("--length", type=_positive, metavar="N", help="tokens a row (default: 512)")
 
     run = commands.add_parser(
         "run",
@@ -76,11 +82,20 @@ def _bench(options: argparse.Namespace) -> int:
     from pumice._bench._command import run_benchmarks
 
     settings = Settings(
-        options.device, options.small, options.skip_slow, options.repeats, options.scan
+        options.device,
+        options.small,
+        options.skip_slow,
+        options.repeats,
+        options.scan,
+        options.model,
+        tuple(options.side or ()),
+        options.steps,
+        options.batch_size,
+        options.length,
     )
     try:
         correct = run_benchmarks(
-            options.families, settings, options.only, options.threads, options.json
+            options.families, settings, options.only or (), options.threads, options.json
         )
     except UsageError as error:
         return _refuse("bench", str(error))

@@ -1,24 +1,33 @@
 """What a family hands to the harness."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 
 
 class UsageError(Exception):
-    """The request cannot be met, and nothing has run."""
+    """The request cannot be met."""
 
 
 @dataclass(frozen=True)
 class Settings:
-    """A family obeys `device`, `small` and `scan`; the harness takes care of the rest."""
+    """Every family obeys `device` and `small`, and the harness `skip_slow` and `repeats`.
+
+    `scan` is for the sparse family, and those after it are for the step family.
+    """
 
     device: str = "cpu"
     small: bool = False
     skip_slow: bool = False
     repeats: int = 21
     scan: str | None = None
+    model: str | None = None
+    sides: tuple[str, ...] = ()
+    steps: int | None = None
+    batch_size: int | None = None
+    length: int | None = None
 
 
 @dataclass(frozen=True)
@@ -82,6 +91,27 @@ class Count:
 
     name: str
     table: Callable[[], dict[str, dict[str, float]]]
+
+
+@dataclass
+class SideResult:
+    """How one side of a job fared. It has the seconds and the loss of each step that it made."""
+
+    name: str
+    status: Literal["ok", "not installed", "skipped", "does not fit", "failed", "wrong"] = "ok"
+    error: str | None = None
+    peak_bytes: int | None = None
+    seconds: list[float] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Job:
+    """Whole training runs. `run` yields each side's result as it ends, the baseline's first."""
+
+    name: str
+    baseline: str
+    run: Callable[[], Iterator[SideResult]]
 
 
 def require_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:

@@ -8,12 +8,13 @@ import pkgutil
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
 from pumice import _bench, _info
 from pumice._bench import _report
-from pumice._bench._case import Case, Count, Settings, UsageError
+from pumice._bench._case import Case, Count, Job, Settings, UsageError
 from pumice._bench._measure import bandwidth, matmul_rate, measure
 from pumice._files import replacing
 
@@ -21,11 +22,11 @@ from pumice._files import replacing
 def run_benchmarks(
     families: Sequence[str],
     settings: Settings,
-    only: str = "",
+    only: Sequence[str] = (),
     threads: int | None = None,
     json_path: Path | None = None,
 ) -> bool:
-    """Prints the table as it grows, and returns whether all of Pumice's results were right."""
+    """Gives out each result as it comes, and returns whether all of Pumice's were right."""
     if settings.device == "cuda" and not torch.cuda.is_available():
         raise UsageError("--device cuda needs a GPU, and torch finds none")
     if json_path is not None:
@@ -39,37 +40,50 @@ def run_benchmarks(
         environment["gpu"] = torch.cuda.get_device_name()
     print(_report.format_header(environment), flush=True)
 
-    records, counts = [], []
+    records: list[_report.Record] = []
+    counts: list[_report.Record] = []
+    jobs: list[_report.Record] = []
+    report = {"format": 1, "environment": environment, "settings": asdict(settings)}
+    report |= {"cases": records, "counts": counts, "jobs": jobs}
+
+    def save() -> None:
+        if json_path is not None:
+            with replacing(json_path) as file:
+                file.write(json.dumps(report, indent=2).encode() + b"\n")
+
     for family, case in cases:
         torch.manual_seed(0)
-        if isinstance(case, Count):
+        if isinstance(case, Job):
+            sides: list[_report.Record] = []
+            jobs.append({"family": family, "case": case.name, "sides": sides})
+            print(f"\n{family}: {case.name}", flush=True)
+            for result in case.run():
+                baseline = next((each for each in sides if each["name"] == case.baseline), None)
+                sides.append(_report.summarize_side(result, baseline))
+                print(_report.format_side(sides[-1], case.baseline), flush=True)
+                save()
+        elif isinstance(case, Count):
             counts.append({"family": family, "case": case.name, "table": case.table()})
             print(f"\n{_report.format_count(counts[-1])}", flush=True)
-            continue
-        outcomes = measure(case, settings)
-        # The limits drift with the machine's other load, so each case has its own.
-        streaming = bandwidth(settings, case.in_place)
-        rate = matmul_rate(settings, case.dtype) if case.flops else None
-        records.append(_report.summarize(family, case, outcomes, streaming, rate))
-        print(f"\n{_report.format_case(records[-1])}", flush=True)
+        else:
+            outcomes = measure(case, settings)
+            # The limits drift with the machine's other load, so each case has its own.
+            streaming = bandwidth(settings, case.in_place)
+            rate = matmul_rate(settings, case.dtype) if case.flops else None
+            records.append(_report.summarize(family, case, outcomes, streaming, rate))
+            print(f"\n{_report.format_case(records[-1])}", flush=True)
+        save()
         gc.collect()  # optimizers and graphs hold their tensors in reference cycles
     _print_conclusions(records, settings)
 
-    if json_path is not None:
-        report = {
-            "environment": environment,
-            "settings": asdict(settings),
-            "cases": records,
-            "counts": counts,
-        }
-        with replacing(json_path) as file:
-            file.write(json.dumps({"format": 1, **report}, indent=2).encode() + b"\n")
-    return all(record["pumice"]["status"] == "ok" for record in records)
+    own = [record["pumice"] for record in records]
+    own += [side for job in jobs for side in job["sides"] if side["name"].startswith("pumice")]
+    return not any(each["status"] in ("failed", "wrong") for each in own)
 
 
 def _print_conclusions(records: Sequence[_report.Record], settings: Settings) -> None:
     for family in dict.fromkeys(record["family"] for record in records):
-        module = importlib.import_module(f"{_bench.__name__}.{family}")
+        module = _family(family)
         own = [record for record in records if record["family"] == family]
         if hasattr(module, "conclusion") and (text := module.conclusion(own, settings)):
             print(f"\n{family}: {text}", flush=True)
@@ -82,22 +96,34 @@ def _require_writable(path: Path) -> None:
         raise UsageError(f"--json: {path.parent} is not a folder that can be written to")
 
 
+def _family(name: str) -> ModuleType:
+    return importlib.import_module(f"{_bench.__name__}.{name}")
+
+
 def _select(
-    families: Sequence[str], settings: Settings, only: str
-) -> list[tuple[str, Case | Count]]:
+    families: Sequence[str], settings: Settings, only: Sequence[str]
+) -> list[tuple[str, Case | Count | Job]]:
     known = sorted(m.name for m in pkgutil.iter_modules(_bench.__path__) if m.name[0] != "_")
     for family in families:
         if family not in known:
             raise UsageError(f"no family is called {family!r}; choose from: {', '.join(known)}")
-    cases = [
-        (family, case)
-        for family in dict.fromkeys(families or known)
-        for case in importlib.import_module(f"{_bench.__name__}.{family}").cases(settings)
-    ]
+    if not families:
+        families = [f for f in known if getattr(_family(f), "is_default", lambda _: True)(settings)]
+    step_options = [settings.model, settings.sides, settings.steps, settings.batch_size]
+    if any([*step_options, settings.length]) and "step" not in families:
+        raise UsageError(
+            "--model, --side, --steps, --batch-size and --length are for one family; "
+            "run `pumice bench step`"
+        )
+    cases = [(f, case) for f in dict.fromkeys(families) for case in _family(f).cases(settings)]
     if not cases:
         raise UsageError("no case is left to run")
-    chosen = [(family, case) for family, case in cases if only.lower() in case.name.lower()]
-    if not chosen:
-        names = "".join(f"\n  {family}: {case.name}" for family, case in cases)
-        raise UsageError(f"no case's name contains {only!r}; the cases are:{names}")
-    return chosen
+    for text in only:
+        if not any(text.lower() in case.name.lower() for _, case in cases):
+            names = "".join(f"\n  {family}: {case.name}" for family, case in cases)
+            raise UsageError(f"no case's name contains {text!r}; the cases are:{names}")
+    return [
+        (family, case)
+        for family, case in cases
+        if not only or any(text.lower() in case.name.lower() for text in only)
+    ]

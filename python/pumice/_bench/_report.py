@@ -1,10 +1,12 @@
 """Turns outcomes into the JSON report's records, and those into the table's lines."""
 
+import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from pumice._bench._case import Case
+from pumice._bench._case import Case, SideResult
 from pumice._bench._measure import Outcome
 
 Record = dict[str, Any]
@@ -40,6 +42,20 @@ def summarize(
         "pumice": _fields(outcomes[0]),
         "peers": peers,
     }
+
+
+def summarize_side(result: SideResult, baseline: Record | None) -> Record:
+    """`speedup` is the baseline's median over this side's, and `memory_share` this side's peak over
+    the baseline's. Only a side whose losses agree with the baseline's has them."""
+    median = statistics.median(result.seconds[1:]) if result.status in ("ok", "wrong") else None
+    record = {**asdict(result), "median": median, "speedup": None, "memory_share": None}
+    # JSON has no NaN.
+    record["losses"] = [each if math.isfinite(each) else None for each in result.losses]
+    if baseline is not None and baseline["status"] == result.status == "ok":
+        record["speedup"] = baseline["median"] / median
+        if result.peak_bytes and baseline["peak_bytes"]:
+            record["memory_share"] = result.peak_bytes / baseline["peak_bytes"]
+    return record
 
 
 def format_header(environment: Record) -> str:
@@ -78,6 +94,27 @@ def format_count(record: Record) -> str:
         values = (f"{row[column]:{len(column)}.2f}" for column in columns)
         lines.append("  ".join([f"  {name:<{width}}", *values]))
     return "\n".join(lines)
+
+
+def format_side(record: Record, baseline: str) -> str:
+    parts = [f"{record['name']:<14}"]
+    if record["median"] is not None:
+        parts.append(f"{record['median']:8.3f} s a step")
+        if record["peak_bytes"] is not None:
+            parts.append(f"peak {record['peak_bytes'] / 1e6:5.0f} MB")
+        losses = [math.nan if each is None else each for each in record["losses"]]
+        parts.append(f"loss {losses[0]:.4f} -> {losses[-1]:.4f}")
+    if record["status"] != "ok":
+        parts.append(": ".join(filter(None, [record["status"], record["error"]])))
+    elif record["name"] == baseline:
+        parts.append("the baseline")
+    elif record["speedup"] is None:
+        parts.append(f"not checked against {baseline}")
+    else:
+        share = record["memory_share"]
+        memory = "" if share is None else f", {share:.1%} of the memory"
+        parts.append(f"{record['speedup']:.2f}x the speed{memory}")
+    return "  " + "  ".join(parts)
 
 
 def _fields(outcome: Outcome) -> Record:

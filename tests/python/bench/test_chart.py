@@ -21,7 +21,7 @@ def draw(tmp_path, cases):
 @pytest.fixture
 def cases():
     figures = {"speedup": 1.25, "best_peer": "peer", "matmul_share": None, "bandwidth_share": 0.5}
-    selected = _select([], Settings(), only="")
+    selected = _select([], Settings(), only=())
     return [{"family": family, "case": case.name, **figures} for family, case in selected]
 
 

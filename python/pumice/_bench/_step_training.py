@@ -1,0 +1,157 @@
+"""What each side of the step family does: the training that a user would write."""
+
+import importlib
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+import pumice
+from pumice._bench._memory import start_peak
+from pumice.optim import AdamW
+
+Loop = Literal["full", "lora", "trl"]
+
+_MAX_GRAD_NORM = 1.0
+_LORA_RANK = 16
+
+
+@dataclass(frozen=True)
+class Task:
+    """One side's work. `tokens` is the batch of every step."""
+
+    side: str
+    loop: Loop
+    model: str
+    tokens: list[list[int]]
+    steps: int
+    lr: float
+    device: str
+    threads: int
+
+    @property
+    def is_prepared(self) -> bool:
+        return self.side.startswith("pumice")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.side.endswith("bf16") else torch.float32
+
+
+def train(task: Task, report: Callable[[float, float, int | None], object]) -> None:
+    """Reports each step's seconds, its loss, and the peak memory so far beyond the imports'."""
+    torch.set_num_threads(task.threads)
+    transformers = importlib.import_module("transformers")
+    config = transformers.AutoConfig.from_pretrained(task.model, trust_remote_code=False)
+    _import_everything(task, config)
+    peak = start_peak(task.device)
+    model = _load(task, config)
+    began = time.perf_counter()
+
+    def end_step(loss: float) -> None:
+        nonlocal began
+        torch.get_device_module(task.device).synchronize()
+        report(time.perf_counter() - began, loss, peak())
+        began = time.perf_counter()
+
+    (_train_with_trl if task.loop == "trl" else _train_by_hand)(task, model, end_step)
+
+
+def _import_everything(task: Task, config: Any) -> None:
+    """The libraries import their parts on first use, which would count as training's memory."""
+    transformers = importlib.import_module("transformers")
+    _ = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], pumice.prepare
+    torch.optim.AdamW([torch.zeros(1)])
+    if task.loop == "lora":
+        importlib.import_module("peft")
+    if task.loop == "trl":
+        _ = importlib.import_module("trl").SFTTrainer
+    if task.side == "torch-compile":
+        torch.compile(torch.sin)(torch.ones(8, device=task.device))
+
+
+def _load(task: Task, config: Any) -> Any:
+    transformers = importlib.import_module("transformers")
+    # As Trainer has it. A cache would also make torch.compile compile each layer anew.
+    config.use_cache = False
+    # The sides would draw different masks, and their losses could not be compared.
+    for name, value in config.to_dict().items():
+        if "drop" in name and isinstance(value, float):
+            setattr(config, name, 0.0)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        task.model, config=config, dtype=task.dtype, trust_remote_code=False
+    )
+    model.to(task.device).train()
+    if task.is_prepared:
+        pumice.prepare(model)
+    if task.loop == "lora":
+        peft = importlib.import_module("peft")
+        adapters = peft.LoraConfig(r=_LORA_RANK, target_modules="all-linear", task_type="CAUSAL_LM")
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, adapters)
+    if task.side == "torch-compile":
+        for layer in next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList)):
+            layer.compile()
+    return model
+
+
+def _train_by_hand(task: Task, model: Any, end_step: Callable[[float], None]) -> None:
+    tokens = torch.tensor(task.tokens, device=task.device)
+    parameters = [each for each in model.parameters() if each.requires_grad]
+    optimizer = (
+        AdamW(parameters, lr=task.lr, max_grad_norm=_MAX_GRAD_NORM)
+        if task.is_prepared
+        else torch.optim.AdamW(parameters, lr=task.lr, fused=True)
+    )
+    for _ in range(task.steps):
+        loss = model(tokens, labels=tokens).loss
+        loss.backward()
+        if not task.is_prepared:
+            torch.nn.utils.clip_grad_norm_(parameters, _MAX_GRAD_NORM)
+        optimizer.step()
+        optimizer.zero_grad()
+        end_step(loss.item())
+
+
+def _train_with_trl(task: Task, model: Any, end_step: Callable[[float], None]) -> None:
+    """TRL's defaults include bfloat16 autocast, which the float32 baseline turns off."""
+    datasets, tokenizers, transformers, trl = map(
+        importlib.import_module, ("datasets", "tokenizers", "transformers", "trl")
+    )
+
+    class Reporter(transformers.TrainerCallback):  # type: ignore[misc, name-defined]
+        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+            if "loss" in logs:
+                end_step(float(logs["loss"]))
+
+    # The trainer wants a tokenizer, although the rows are tokens already.
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0}, unk_token="end"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end")
+    # Trainer's own AdamW rounds to nearest, so most updates would not change a bfloat16 weight.
+    is_16_bit = task.dtype != torch.float32
+    optimizer = AdamW(model.parameters(), lr=task.lr, weight_decay=0) if is_16_bit else None
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = trl.SFTConfig(
+            folder,
+            bf16=task.is_prepared,
+            use_cpu=task.device == "cpu",
+            per_device_train_batch_size=len(task.tokens),
+            max_length=len(task.tokens[0]),
+            max_steps=task.steps,
+            learning_rate=task.lr,
+            logging_steps=1,
+            logging_nan_inf_filter=False,
+            save_strategy="no",
+            report_to="none",
+        )
+        trl.SFTTrainer(
+            model,
+            arguments,
+            train_dataset=datasets.Dataset.from_dict({"input_ids": task.tokens}),
+            processing_class=tokenizer,
+            callbacks=[Reporter()],
+            optimizers=(optimizer, None),
+        ).train()

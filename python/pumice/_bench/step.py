@@ -1,0 +1,149 @@
+"""Whole training steps of a language model, with `pumice.prepare` and without.
+
+Every step of a side is on the same batch of text, so the loss falls steeply, and only right
+gradients and a right update make it fall as the baseline's does.
+"""
+
+import importlib
+import importlib.util
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pydoc_data.topics import topics
+
+import torch
+
+from pumice._bench._case import Job, Settings, SideResult, UsageError
+from pumice._bench._step_process import run_side
+from pumice._bench._step_training import Loop, Task
+
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_BASELINE = "torch-fp32"
+_SIDES = (_BASELINE, "torch-compile", "torch-bf16", "pumice-fp32", "pumice-bf16")
+_PACKAGES = {"full": None, "lora": "peft", "trl": "trl"}
+# bfloat16 activations move a loss by a few tenths of a percent.
+_FIRST_LOSS_TOLERANCE = 0.01
+_FALL_TOLERANCE = 0.2
+
+
+@dataclass(frozen=True)
+class _Plan:
+    title: str
+    loop: Loop
+    rows: int
+    length: int
+    sides: tuple[str, ...]
+    steps: int = 4
+
+
+def is_default(settings: Settings) -> bool:
+    """A command that names neither this family nor a model should download nothing."""
+    return settings.small or settings.model is not None
+
+
+def cases(settings: Settings) -> Iterator[Job]:
+    for side in settings.sides:
+        if side not in _SIDES:
+            raise UsageError(f"no side is called {side!r}; choose from: {', '.join(_SIDES)}")
+    if settings.steps is not None and settings.steps < 2:
+        raise UsageError("the first step is not timed; give --steps 2 or more")
+    if settings.length == 1:
+        raise UsageError("a row of one token has no next token; give --length 2 or more")
+    if importlib.util.find_spec("transformers") is None:
+        print("The step family is left out: it needs transformers.", file=sys.stderr)
+        print("pip install 'pumice[bench]' brings it", file=sys.stderr)
+        return
+    rows, length = settings.batch_size or 2, settings.length or (32 if settings.small else 512)
+    pair = (_BASELINE, "pumice-bf16")
+    prepared = (*pair, "pumice-fp32")
+    for plan in (
+        _Plan("full fine-tuning", "full", rows, length, (*prepared, "torch-compile")),
+        _Plan("LoRA", "lora", rows, length, pair),
+        _Plan("SFTTrainer", "trl", rows, length, prepared),
+        # Without bfloat16 instructions, torch takes minutes for a bfloat16 step of the usual size.
+        _Plan("one short row", "full", 1, max(length // 4, 2), (*pair, "torch-bf16")),
+        _Plan("ten times the length", "full", 1, 10 * length, pair, steps=2),
+    ):
+        if sides := [each for each in plan.sides if each in (settings.sides or _SIDES)]:
+            name = f"{plan.title}, {plan.rows} x {plan.length}"
+            yield Job(name, _BASELINE, partial(_run, plan, sides, settings))
+
+
+def _run(plan: _Plan, sides: list[str], settings: Settings) -> Iterator[SideResult]:
+    package = _PACKAGES[plan.loop]
+    if package is not None and importlib.util.find_spec(package) is None:
+        for side in sides:
+            yield SideResult(side, "not installed", f"pip install {package}")
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        model, tokens = _model_and_text(settings, plan, folder)
+        config = importlib.import_module("transformers").AutoConfig.from_pretrained(model)
+        limit = getattr(config, "max_position_embeddings", plan.length)
+        # The rate only has to lower the loss by far more than rounding moves it.
+        lr = 1e-3 if plan.loop == "lora" or model == folder else 1e-4
+        steps = settings.steps or plan.steps
+        baseline = None
+        for side in sides:
+            if settings.skip_slow and side in ("torch-compile", "torch-bf16"):
+                yield SideResult(side, "skipped")
+                continue
+            if plan.length > limit:
+                advice = f"the model reads at most {limit} tokens; try a smaller --length"
+                yield SideResult(side, "skipped", advice)
+                continue
+            threads = torch.get_num_threads()
+            task = Task(side, plan.loop, model, tokens, steps, lr, settings.device, threads)
+            result = run_side(task)
+            if result.status == "ok" and side == _BASELINE:
+                baseline = result
+            if result.status == "ok":
+                _check_losses(result, baseline)
+            yield result
+
+
+def _check_losses(result: SideResult, baseline: SideResult | None) -> None:
+    first, last = result.losses[0], result.losses[-1]
+    if not last < first:
+        result.error = f"the loss went from {first:.4f} to {last:.4f}, and did not fall"
+    elif baseline is not None:
+        start = baseline.losses[0]
+        allowed = _FALL_TOLERANCE * (start - min(baseline.losses))
+        pairs = zip(result.losses, baseline.losses, strict=True)
+        if not abs(first - start) <= _FIRST_LOSS_TOLERANCE * start:
+            result.error = f"the first loss is {first:.4f}, and the baseline's is {start:.4f}"
+        elif not all(abs((first - own) - (start - other)) <= allowed for own, other in pairs):
+            result.error = "the loss does not fall as the baseline's does"
+    if result.error is not None:
+        result.status = "wrong"
+
+
+def _model_and_text(settings: Settings, plan: _Plan, folder: str) -> tuple[str, list[list[int]]]:
+    """The model's name or folder, and a batch. No side then has to download anything."""
+    transformers = importlib.import_module("transformers")
+    transformers.logging.disable_progress_bar()
+    text = "\n\n".join(topics.values())
+    if settings.small and settings.model is None:
+        sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+        heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+        config = transformers.LlamaConfig(vocab_size=256, **sizes, **heads)
+        transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
+        name, tokens = folder, list(text.encode())
+    else:
+        name = settings.model or _MODEL
+        try:
+            load = {"pretrained_model_name_or_path": name, "trust_remote_code": False}
+            transformers.AutoModelForCausalLM.from_pretrained(**load)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(**load)
+            tokens = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+            if not tokens:
+                raise ValueError("It has no tokenizer.")
+        except (OSError, ValueError) as error:
+            raise UsageError(
+                f"The step family is left out: it needs the model {name}.\n{error}\n"
+                "Give --model a causal model's name or folder, or use --small, which needs neither."
+            ) from error
+    count = plan.rows * plan.length
+    stream = torch.tensor(tokens)[torch.arange(count) % len(tokens)]
+    return name, stream.view(plan.rows, plan.length).tolist()
