@@ -11,7 +11,7 @@ import torch
 from common import InputError, replacing
 from pumice.distributed import latest_checkpoint
 
-FORMAT = 1
+FORMAT = 2
 # In a parallel run's checkpoint: all that is not weights or optimizer state.
 RECORD = "run.pt"
 ADVICE = "choose another --out, or discard it with --restart"
@@ -28,6 +28,7 @@ class Settings:
     context: int
     lr: float
     seed: int
+    dtype: str = "float32"
 
 
 @dataclass
@@ -36,6 +37,7 @@ class History:
     validation_loss: dict[int, float] = field(default_factory=dict)
     step_seconds: list[float] = field(default_factory=list)
     state_bytes: int = 0
+    peak_bytes: int | None = None
 
 
 def save(
@@ -105,6 +107,12 @@ def restore(
     return History(**contents["history"])
 
 
+def history_in(path: Path, settings: Settings) -> History:
+    """Reads it alone from a run's file or folder."""
+    folder = latest_checkpoint(path, verify=False) if path.is_dir() else None
+    return History(**read(folder / RECORD if folder else path, settings, mmap=True)["history"])
+
+
 def _verify(path: Path) -> None:
     """torch.save writes a CRC-32 for each entry of its zip file, but torch.load ignores them."""
     with zipfile.ZipFile(path) as archive:
@@ -121,7 +129,7 @@ def read(path: Path, settings: Settings, mmap: bool = False) -> dict[str, Any]:
     except Exception as error:  # the type depends on where the damage is
         raise InputError(f"{path} is damaged or is not a checkpoint; {ADVICE}") from error
     if not isinstance(contents, dict) or contents.get("format") != FORMAT:
-        raise InputError(f"{path} is not a checkpoint of this program; {ADVICE}")
+        raise InputError(f"{path} is not a checkpoint of this version of the program; {ADVICE}")
     differences = [
         f"{key} was {contents['settings'][key]} and is now {value}"
         for key, value in asdict(settings).items()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.rendezvous import rendezvous
 
 import checkpoint
 from checkpoint import History, Settings
@@ -170,6 +171,7 @@ class DeepSpeed(_Parallel):
         config = {
             "train_micro_batch_size_per_gpu": self.settings.batch_size // self.size,
             "gradient_clipping": MAX_GRAD_NORM,
+            "bf16": {"enabled": self.settings.dtype == "bfloat16"},
             "zero_allow_untested_optimizer": True,
             "zero_optimization": {
                 "stage": 2,
@@ -212,8 +214,11 @@ PARALLEL: dict[str, type[Engine]] = {"ddp": DDP, "fsdp": FSDP, "deepspeed": Deep
 
 
 @contextmanager
-def joined(device_type: str) -> Iterator[torch.device]:
-    """Joins torchrun's other processes, and gives this one's device. Only the first prints."""
+def joined(device_type: str, meeting: str) -> Iterator[torch.device]:
+    """Joins torchrun's other processes, and gives this one's device. Only the first prints.
+
+    torchrun's store outlives its processes, so each `meeting` keeps its keys under its own name.
+    """
     device = torch.device(device_type)
     if device_type == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
@@ -222,7 +227,10 @@ def joined(device_type: str) -> Iterator[torch.device]:
         torch.cuda.set_device(device)
     is_ours = not dist.is_initialized()
     if is_ours:
-        dist.init_process_group("nccl" if device_type == "cuda" else "gloo")
+        store, rank, size = next(rendezvous("env://"))
+        backend = "nccl" if device_type == "cuda" else "gloo"
+        store = dist.PrefixStore(meeting, store)  # type: ignore[attr-defined]
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     try:
         with redirect_stdout(None) if dist.get_rank() > 0 else nullcontext():
             yield device

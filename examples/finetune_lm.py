@@ -1,9 +1,9 @@
-"""Trains a language model with Pumice's 8-bit AdamW and norms, then with torch's, on the same data.
+"""Trains a language model with Pumice and then with float32 torch, and compares the two.
 
-With no arguments, a small GPT learns the language reference that ships with Python. With
---model distilbert/distilgpt2 --text FILE, a Hugging Face model is fine-tuned on your text.
-Ctrl-C saves, and the same command resumes. To use several processes, start it with torchrun and
-give --parallel.
+With no arguments, a small Llama learns the language reference that ships with Python. With
+--model HuggingFaceTB/SmolLM2-135M-Instruct --text FILE, a Hugging Face model is fine-tuned on your
+text. Ctrl-C saves, and the same command resumes. To use several processes, start it with torchrun
+and give --parallel.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -22,21 +23,23 @@ from torch import nn
 
 import checkpoint
 import engines
-import pumice.nn
 import pumice.optim
 from common import MAX_GRAD_NORM, InputError, from_the_extra
 from corpus import Corpus, python_reference, read_text
+from memory import PeakMemory
 from models import ByteModel, PretrainedModel
+from pumice import prepare
 
 with from_the_extra():
     import report
     from training import train
 
+# With this option the program starts itself again, for torch's side.
+HANDED_OVER = "--handed-over"
 
-def with_pumice_norms(create_model: Callable[[], nn.Module]) -> nn.Module:
-    model = create_model()
-    pumice.nn.convert_norms(model)
-    return model
+
+def prepared(create_model: Callable[[], nn.Module]) -> nn.Module:
+    return prepare(create_model())
 
 
 def pumice_adamw(
@@ -58,8 +61,8 @@ def torch_adamw(
 
 
 OPTIMIZERS = {"pumice": pumice_adamw, "torch": torch_adamw}
-SMALL_GPT_DEFAULTS = {"steps": 600, "batch_size": 16, "context": 64, "lr": 5e-3}
-PRETRAINED_DEFAULTS = {"steps": 200, "batch_size": 1, "context": 128, "lr": 1e-4}
+SMALL_LLAMA_DEFAULTS = {"steps": 200, "batch_size": 4, "context": 256, "lr": 1e-3}
+PRETRAINED_DEFAULTS = {"steps": 200, "batch_size": 1, "context": 256, "lr": 1e-4}
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -68,23 +71,26 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--model", help="a causal model's name on the Hugging Face hub, or its folder")
     add("--text", type=Path, metavar="FILE", help="plain text to train on")
     add("--encoding", default="utf-8", help="of the text (default: utf-8)")
-    for name, small in SMALL_GPT_DEFAULTS.items():
+    for name, small in SMALL_LLAMA_DEFAULTS.items():
         defaults = f"default: {small}, or {PRETRAINED_DEFAULTS[name]} with --model"
         add(f"--{name.replace('_', '-')}", type=type(small), help=defaults)
+    dtypes = ["bfloat16", "float32"]
+    add("--dtype", choices=dtypes, default=dtypes[0], help="of Pumice's side (default: bfloat16)")
     add("--seed", type=int, default=0)
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--only", choices=list(OPTIMIZERS), help="train with this optimizer alone")
+    add("--only", choices=list(OPTIMIZERS), help="train this side alone")
     add("--out", type=Path, metavar="FOLDER", help="default: runs/ and the model's name")
     add("--restart", action="store_true", help="discard the checkpoints in that folder")
     add(
         "--parallel", choices=list(engines.PARALLEL), help="how torchrun's processes share the work"
     )
+    add(HANDED_OVER, action="store_true", help=argparse.SUPPRESS)
 
     options = parser.parse_args(argv)
     options.ranks = ranks_for(options.parallel, parser)
     if options.batch_size is not None and 0 < options.batch_size < options.ranks:
         parser.error(f"--batch-size counts all ranks' rows, so it must be at least {options.ranks}")
-    for name, default in (PRETRAINED_DEFAULTS if options.model else SMALL_GPT_DEFAULTS).items():
+    for name, default in (PRETRAINED_DEFAULTS if options.model else SMALL_LLAMA_DEFAULTS).items():
         if getattr(options, name) is None:
             setattr(options, name, default)
         elif not 0 < getattr(options, name) < math.inf:
@@ -94,7 +100,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--seed must be from 0 to 4294967295")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU, and torch finds none")
-    name = Path(options.model or "small-gpt").resolve().name
+    name = Path(options.model or "small-llama").resolve().name
     name += f"-{options.parallel}" if options.parallel else ""
     options.out = options.out or Path("runs", name)
     if options.model and Path(options.model).resolve() == (options.out / "model").resolve():
@@ -111,7 +117,8 @@ def ranks_for(parallel: str | None, parser: argparse.ArgumentParser) -> int:
     return ranks if parallel else 1
 
 
-def run(options: argparse.Namespace, device: torch.device) -> None:
+def run(options: argparse.Namespace, device: torch.device, sides: list[str]) -> None:
+    """Trains these sides, and reports if the last of the command's sides is among them."""
     engine_type = engines.PARALLEL.get(options.parallel, engines.Engine)
     max_norm: float | None = MAX_GRAD_NORM
     if engine_type is engines.DeepSpeed:
@@ -125,32 +132,42 @@ def run(options: argparse.Namespace, device: torch.device) -> None:
         else ByteModel(options.context)
     )
     corpus = Corpus(source.tokenize(text), options.context)
-    settings = checkpoint.Settings(
-        model=options.model or "small GPT",
+    shared = checkpoint.Settings(
+        model=options.model or "small Llama",
         text=hashlib.sha256(text.encode()).hexdigest()[:16],
         seed=options.seed,
-        **{name: getattr(options, name) for name in SMALL_GPT_DEFAULTS},
+        **{name: getattr(options, name) for name in SMALL_LLAMA_DEFAULTS},
     )
-    for name in OPTIMIZERS:  # a refusal should come before any training
-        if not options.restart:
-            checkpoint.check_resumable(options.out, name, settings, engine_type.kind, options.ranks)
+    settings = {"pumice": replace(shared, dtype=options.dtype), "torch": shared}
+    paths = {n: checkpoint.path_of(options.out, n, bool(options.parallel)) for n in OPTIMIZERS}
+    for name, own in settings.items():  # a refusal should come before any training
+        if options.handed_over or not options.restart:
+            checkpoint.check_resumable(options.out, name, own, engine_type.kind, options.ranks)
         elif is_first:
             checkpoint.discard(options.out, name)
     options.out.mkdir(parents=True, exist_ok=True)
     if options.parallel:
         dist.barrier()
 
-    title = f"{settings.model} on {options.text.name if options.text else 'the Python reference'}"
-    print(f"Training {title}, {settings.batch_size * settings.context} tokens a step")
-    if options.parallel:
-        print(f"Ranks: {options.ranks}, under {options.parallel}. State and times are the first's.")
+    title = f"{shared.model} on {options.text.name if options.text else 'the Python reference'}"
+    if not options.handed_over:
+        print(f"Training {title}, {shared.batch_size * shared.context} tokens a step")
+        if options.parallel:
+            print(f"Ranks: {options.ranks}, under {options.parallel}. Memory is the first's.")
     histories = {}
-    for name in [options.only] if options.only else OPTIMIZERS:
-        create = partial(with_pumice_norms, source.create) if name == "pumice" else source.create
-        create_optimizer = partial(OPTIMIZERS[name], max_norm=max_norm)
-        path = checkpoint.path_of(options.out, name, bool(options.parallel))
+    for name in sides:
+        create = partial(source.create, settings[name].dtype)
         model, histories[name] = train(
-            name, create, create_optimizer, corpus, settings, device, path, engine_type
+            name,
+            partial(prepared, create) if name == "pumice" else create,
+            partial(OPTIMIZERS[name], max_norm=max_norm),
+            corpus,
+            settings[name],
+            device,
+            paths[name],
+            engine_type,
+            # A later side would reuse memory that the first left behind.
+            PeakMemory(device) if name == sides[0] else None,
         )
         if name == "pumice" and isinstance(source, PretrainedModel):
             model = engine_type.gathered(model, create)
@@ -158,20 +175,46 @@ def run(options: argparse.Namespace, device: torch.device) -> None:
                 source.export(model, options.out / "model")
             print(f"The tuned model is in {options.out / 'model'}")
         del model
+    if not options.only and "torch" not in sides:
+        if options.parallel:
+            dist.barrier()  # no rank may start again while the first still writes
+        return
     if not is_first:
         return
 
-    print(f"\n{report.table(histories)}\n")
+    if options.handed_over:
+        earlier = checkpoint.history_in(paths["pumice"], settings["pumice"])
+        histories = {"pumice": earlier, **histories}
     report.plot(histories, title, options.out / "loss.png")
     print(f"The loss plot is {options.out / 'loss.png'}")
+    print(f"\n{report.table(histories, settings)}")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def start_again() -> None:
+    """Replaces this program with a fresh copy, which has none of its memory.
+
+    The process keeps its id, so Ctrl-C, torchrun and the exit status work as for one program.
+    """
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:], HANDED_OVER])
+
+
+def main(argv: Sequence[str] | None = None, hand_over: Callable[[], None] | None = None) -> int:
+    """Calls `hand_over` in place of training torch's side, if it is given."""
     try:
         options = parse_arguments(argv)
+        sides = [options.only] if options.only else list(OPTIMIZERS)
+        is_pipe = options.text is not None and not options.text.is_file()  # can be read only once
+        if options.only or options.handed_over or is_pipe:
+            hand_over = None
+        if options.handed_over or hand_over:
+            sides = ["torch" if options.handed_over else "pumice"]
         alone = nullcontext(torch.device(options.device))
-        with engines.joined(options.device) if options.parallel else alone as device:
-            run(options, device)
+        with engines.joined(options.device, sides[0]) if options.parallel else alone as device:
+            run(options, device, sides)
+        if hand_over:
+            hand_over()
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -182,4 +225,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(hand_over=start_again))

@@ -1,27 +1,46 @@
 """The two kinds of model that the example trains, behind one interface."""
 
+import copy
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import nn
 
 from common import InputError, from_the_extra
-from small_gpt import SmallGPT
+
+SMALL_LLAMA = {
+    "hidden_size": 256,
+    "intermediate_size": 704,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
 
 
 class ByteModel:
-    """The small GPT, from random weights."""
+    """A small Llama that reads bytes, from random weights."""
 
     def __init__(self, context: int) -> None:
-        self.context = context
+        with from_the_extra():
+            from transformers import LlamaConfig, LlamaForCausalLM
+
+        self.model_type = LlamaForCausalLM
+        self.config = LlamaConfig(vocab_size=256, max_position_embeddings=context, **SMALL_LLAMA)
 
     def tokenize(self, text: str) -> list[int]:
         return list(text.encode())
 
-    def create(self) -> nn.Module:
-        return SmallGPT(self.context)
+    def create(self, dtype: str) -> nn.Module:
+        # Drawn in float32, so that every dtype starts from the same weights. The rotary
+        # frequencies stay in float32, as they do in `from_pretrained`.
+        model: Any = self.model_type(copy.deepcopy(self.config))
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(getattr(torch, dtype))
+        model.takes_shift_labels = True
+        return cast(nn.Module, model)
 
 
 class PretrainedModel:
@@ -33,7 +52,7 @@ class PretrainedModel:
             raise InputError(f"cannot load the model {name}: there is no such folder")
         try:
             with from_the_extra():
-                import transformers  # takes seconds, so the default run does without it
+                import transformers  # takes seconds, which a wrong option should not wait for
 
             transformers.logging.disable_progress_bar()
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -47,6 +66,9 @@ class PretrainedModel:
         # A masked model would load too, and reach a low loss by reading the answers.
         if any(kind.endswith("ForMaskedLM") for kind in config.architectures or []):
             raise InputError(f"{name} is a masked language model, not a causal one such as GPT-2")
+        # Imports the model's code now, so that it does not count as training's memory.
+        if transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None) is None:
+            raise InputError(f"cannot load the model {name}: it is not a causal language model")
         limit = getattr(config, "max_position_embeddings", context)
         if context > limit:
             raise InputError(f"--context is {context}, but {name} reads at most {limit} tokens")
@@ -54,16 +76,17 @@ class PretrainedModel:
     def tokenize(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
 
-    def create(self) -> nn.Module:
+    def create(self, dtype: str) -> nn.Module:
         from transformers import AutoModelForCausalLM
 
         try:
-            model: nn.Module = AutoModelForCausalLM.from_pretrained(
-                self.name, dtype="float32", trust_remote_code=False
+            model = AutoModelForCausalLM.from_pretrained(
+                self.name, dtype=dtype, trust_remote_code=False
             )
         except (OSError, ValueError) as error:
             raise InputError(f"cannot load the model {self.name}: {error}") from error
-        return model
+        model.takes_shift_labels = _takes_shift_labels(model)
+        return cast(nn.Module, model)
 
     def export(self, model: Any, folder: Path) -> None:
         """Writes what `from_pretrained(folder)` reads. The folder is never seen half written."""
@@ -74,3 +97,15 @@ class PretrainedModel:
             if folder.exists():
                 shutil.move(folder, Path(scratch, "old"))
             new.rename(folder)
+
+
+@torch.no_grad()
+def _takes_shift_labels(model: Any) -> bool:
+    """Whether the model's own loss is that of the targets given. Older models ignore them."""
+    inputs, targets = torch.tensor([[1, 2]]), torch.tensor([[3, 4]])
+    try:
+        output = model(inputs, labels=inputs, shift_labels=targets, use_cache=False)
+    except TypeError:
+        return False
+    expected = nn.functional.cross_entropy(output.logits[0].float(), targets[0])
+    return torch.allclose(output.loss.float(), expected)

@@ -5,18 +5,28 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from checkpoint import History
+from checkpoint import History, Settings
 from common import replacing
 
 
-def table(histories: dict[str, History]) -> str:
-    lines = [f"{'AdamW':<8}{'validation loss':>20}{'optimizer state':>18}{'clip and step':>16}"]
+def table(histories: dict[str, History], settings: dict[str, Settings]) -> str:
+    lines = [f"{'':<18}{'tokens a second':>16}{'peak memory':>14}{'validation loss':>20}"]
+    rates, losses = {}, {}
     for name, history in histories.items():
-        first, *_, last = history.validation_loss.values()
+        own = settings[name]
+        rates[name] = own.batch_size * own.context / statistics.median(history.step_seconds)
+        first, *_, losses[name] = history.validation_loss.values()
+        peak = "unknown" if history.peak_bytes is None else f"{history.peak_bytes / 1e6:,.0f} MB"
         lines.append(
-            f"{name:<8}{f'{first:.3f} -> {last:.4f}':>20}{history.state_bytes / 1e6:>15.2f} MB"
-            f"{statistics.median(history.step_seconds) * 1e3:>13.2f} ms"
+            f"{f'{name}, {own.dtype}':<18}{rates[name]:>16,.1f}{peak:>14}"
+            f"{f'{first:.3f} -> {losses[name]:.4f}':>20}"
         )
+    if len(histories) == 2:
+        ours, theirs = histories["pumice"].peak_bytes, histories["torch"].peak_bytes
+        memory = f"{ours / theirs:.1%}" if ours and theirs else ""
+        loss = f"{losses['pumice'] / losses['torch'] - 1:+.2%}" if losses["torch"] else ""
+        speed = f"{rates['pumice'] / rates['torch']:.2f}x"
+        lines.append(f"{'pumice / torch':<18}{speed:>16}{memory:>14}{loss:>20}")
     return "\n".join(lines)
 
 

@@ -1,4 +1,4 @@
-"""A byte-level GPT small enough to train on a laptop in seconds."""
+"""A byte-level GPT in plain torch, small enough to train on a laptop in seconds."""
 
 import torch
 from torch import Tensor, nn

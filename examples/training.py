@@ -16,6 +16,7 @@ from checkpoint import History, Settings
 from common import InputError, warmup_and_decay
 from corpus import Corpus
 from engines import Engine, OptimizerFactory
+from memory import PeakMemory, return_freed_memory
 
 SECONDS_BETWEEN_SAVES = 120
 VALIDATIONS = 4
@@ -30,8 +31,12 @@ def train(
     device: torch.device,
     path: Path,
     engine_type: type[Engine] = Engine,
+    memory: PeakMemory | None = None,
 ) -> tuple[nn.Module, History]:
-    """Continues from the checkpoint at `path` if there is one, and leaves one there."""
+    """Continues from the checkpoint at `path` if there is one, and leaves one there.
+
+    The history's times and peak memory are those of whole steps, without validation and saving.
+    """
     torch.manual_seed(settings.seed)
     engine = engine_type(create_model().to(device).train(), create_optimizer, settings)
     optimizer = engine.optimizer
@@ -42,6 +47,7 @@ def train(
     else:
         print(f"{name}: {path} has {done} of {settings.steps} steps done")
 
+    return_freed_memory()
     saved_at = time.monotonic()
     progress = tqdm(
         desc=name,
@@ -53,11 +59,12 @@ def train(
     )
     with progress, deferred_interrupt() as interrupted:
         for step in range(done + 1, settings.steps + 1):
-            loss = accumulate_gradients(engine, corpus, step)
-            for group in optimizer.param_groups:
-                group["lr"] = settings.lr * warmup_and_decay(step, settings.steps)
-            history.step_seconds.append(timed(engine.step, engine.device))
-            optimizer.zero_grad()
+            with measured(history, engine.device, memory):
+                loss = accumulate_gradients(engine, corpus, step)
+                for group in optimizer.param_groups:
+                    group["lr"] = settings.lr * warmup_and_decay(step, settings.steps)
+                engine.step()
+                optimizer.zero_grad()
 
             history.training_loss.append(loss)
             last = step == settings.steps
@@ -73,6 +80,7 @@ def train(
             if last or stopping or is_due:
                 history.state_bytes = state_bytes(optimizer)
                 engine.save(path, history)
+                return_freed_memory()
                 saved_at = time.monotonic()
             if stopping:
                 break
@@ -104,9 +112,14 @@ def require_finite(loss: float, step: int) -> None:
 
 
 def next_token_loss(model: nn.Module, batch: Tensor) -> Tensor:
-    output = model(batch[:, :-1])
+    inputs, targets = batch[:, :-1], batch[:, 1:].contiguous()
+    # A prepared model that computes its own loss never has to hold all the logits.
+    if getattr(getattr(model, "module", model), "takes_shift_labels", False):
+        loss: Tensor = model(inputs, labels=inputs, shift_labels=targets, use_cache=False).loss
+        return loss
+    output = model(inputs)
     logits = output if isinstance(output, Tensor) else output.logits
-    return nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+    return nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
 
 @torch.no_grad()
@@ -126,13 +139,18 @@ def state_bytes(optimizer: torch.optim.Optimizer) -> int:
     return sum(value.nbytes for value in values if isinstance(value, Tensor))
 
 
-def timed(call: Callable[[], object], device: torch.device) -> float:
+@contextmanager
+def measured(history: History, device: torch.device, memory: PeakMemory | None) -> Iterator[None]:
     synchronize = torch.get_device_module(device).synchronize
     synchronize(device)
+    if memory is not None:
+        memory.reset()
     began = time.perf_counter()
-    call()
+    yield
     synchronize(device)
-    return time.perf_counter() - began
+    history.step_seconds.append(time.perf_counter() - began)
+    if memory is not None and (peak := memory.read()) is not None:
+        history.peak_bytes = max(peak, history.peak_bytes or 0)
 
 
 @contextmanager

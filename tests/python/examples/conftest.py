@@ -1,6 +1,13 @@
 import pytest
 
 import corpus
+import models
+from tiny_llama import TINY_LLAMA
+
+
+@pytest.fixture
+def _tiny_llama(monkeypatch):
+    monkeypatch.setattr(models, "SMALL_LLAMA", TINY_LLAMA)
 
 
 @pytest.fixture

@@ -14,15 +14,20 @@ import checkpoint
 import corpus
 import deepspeed_ranks
 import finetune_lm
+import models
 import ranks
 import training
 from pumice.distributed import latest_checkpoint
+from tiny_llama import TINY_LLAMA
 
 TINY = ["--steps", "6", "--batch-size", "5", "--context", "16", "--device", "cpu"]
+LLAMA = "transformers.models.llama.modeling_llama"
+
+pytestmark = pytest.mark.usefixtures("_tiny_llama")
 
 
 def be_rank(arguments, fault):
-    corpus.VALIDATION_TOKENS = 32
+    corpus.VALIDATION_TOKENS, models.SMALL_LLAMA = 32, TINY_LLAMA
     schedule = training.warmup_and_decay
 
     def schedule_with_fault(step, steps):
@@ -40,9 +45,10 @@ def be_rank(arguments, fault):
 
 def run(engine, size, out, *arguments, fault=None):
     arguments = [*TINY, "--parallel", engine, "--out", str(out), *arguments]
-    codes = (deepspeed_ranks if engine == "deepspeed" else ranks).run(
-        be_rank, size, arguments, fault
-    )
+    preload = [LLAMA, "matplotlib.figure"]
+    if engine == "deepspeed":
+        preload += deepspeed_ranks.run.keywords["preload"]
+    codes = ranks.run(be_rank, size, arguments, fault, preload=preload)
     assert len(set(codes)) == 1
     return codes[0]
 
@@ -57,6 +63,7 @@ def alone(tmp_path_factory):
     out = tmp_path_factory.mktemp("alone")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(corpus, "VALIDATION_TOKENS", 32)
+        patch.setattr(models, "SMALL_LLAMA", TINY_LLAMA)
         assert finetune_lm.main([*TINY, "--out", str(out)]) == 0
     return {
         n: torch.load(out / f"{n}.pt", weights_only=True)["history"] for n in ("pumice", "torch")
@@ -123,7 +130,7 @@ def test_torchrun_tunes_and_exports_a_pretrained_model(pretrained, tmp_path):
     launcher += ["--master-addr", "127.0.0.1", "--master-port", str(port), finetune_lm.__file__]
     options = ["--steps", "4", "--context", "16", "--device", "cpu", "--lr", "0.01"]
     subprocess.run(
-        [*launcher, *pretrained, *options, "--only", "pumice", "--parallel", "fsdp"],
+        [*launcher, *pretrained, *options, "--dtype", "float32", "--parallel", "fsdp"],
         cwd=tmp_path,
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
         check=True,
@@ -138,6 +145,7 @@ def test_torchrun_tunes_and_exports_a_pretrained_model(pretrained, tmp_path):
     first, *_, last = history(out)["validation_loss"].values()
     assert loss == pytest.approx(last, rel=1e-5)
     assert last < 0.99 * first
+    assert history(out, "torch")["peak_bytes"] > 0  # only a fresh program measures it
 
 
 @pytest.mark.parametrize(

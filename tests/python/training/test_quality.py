@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import finetune_lm
+import models
 import pumice.optim
 import training
 from checkpoint import Settings
@@ -30,10 +31,13 @@ OPTIONS = {
 }
 
 
-def test_the_small_gpt_ends_within_1_percent_of_torch(tmp_path):
+def test_the_prepared_bfloat16_llama_ends_within_1_percent_of_torch(tmp_path, monkeypatch):
+    sizes = {"hidden_size": 128, "intermediate_size": 352, "num_hidden_layers": 2}
+    monkeypatch.setattr(models, "SMALL_LLAMA", models.SMALL_LLAMA | sizes)
+    options = ["--steps", "400", "--batch-size", "16", "--context", "64", "--lr", "2e-3"]
     losses = {"pumice": [], "torch": []}
     for seed in ("0", "1", "2"):
-        assert finetune_lm.main(["--seed", seed, "--out", str(tmp_path / seed)]) == 0
+        assert finetune_lm.main([*options, "--seed", seed, "--out", str(tmp_path / seed)]) == 0
         for name, finals in losses.items():
             history = torch.load(tmp_path / seed / f"{name}.pt", weights_only=True)["history"]
             finals.append(list(history["validation_loss"].values())[-1])
