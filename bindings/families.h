@@ -5,6 +5,7 @@
 
 namespace pumice::bindings {
 
+void bind_attention(nanobind::module_& module);
 void bind_cross_entropy(nanobind::module_& module);
 void bind_fp8(nanobind::module_& module);
 void bind_gemm(nanobind::module_& module);

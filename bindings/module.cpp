@@ -13,6 +13,7 @@ NB_MODULE(_C, module) {
   bind_swiglu(module);
   bind_fp8(module);
   bind_gemm(module);
+  bind_attention(module);
   bind_sparse(module);
   bind_sparse_conv(module);
 }

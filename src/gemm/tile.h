@@ -37,6 +37,16 @@ struct RegisterTile {
   }
 
   template <class Row>
+  PUMICE_INLINE void store_to(const Row& row) const {
+    PUMICE_UNROLL
+    for (int r = 0; r < height; ++r) {
+      float* to = row(r);
+      PUMICE_UNROLL
+      for (int v = 0; v < vectors; ++v, to += lanes) store(to, sums[r][v]);
+    }
+  }
+
+  template <class Row>
   PUMICE_INLINE void add_to(const Row& row) const {
     PUMICE_UNROLL
     for (int r = 0; r < height; ++r) {

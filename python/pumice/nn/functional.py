@@ -10,6 +10,7 @@ Each has torch's arguments where torch has the function. Tensors are float32, bf
 and sums are float32. All work with autograd, autocast, checkpointing and `torch.compile`.
 """
 
+from pumice.nn._attention import attention
 from pumice.nn._cross_entropy import linear_cross_entropy
 from pumice.nn._linear import linear, lora_linear
 from pumice.nn._norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
@@ -19,6 +20,7 @@ from pumice.nn._swiglu import swiglu
 __all__ = [
     "add_layer_norm",
     "add_rms_norm",
+    "attention",
     "layer_norm",
     "linear",
     "linear_cross_entropy",
