@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import _C
+from torch._compile import _disable_dynamo
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -109,4 +110,4 @@ call_without_overrides: Any = _C._disabled_torch_function_impl
 map_instances: Any = tree_map_only
 
 # `torch.compiler.disable` would import the compiler as soon as it decorates a function.
-outside_compiler: Any = torch._disable_dynamo
+outside_compiler: Any = _disable_dynamo

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from pumice._swap import Change, Forward, original_class
+from pumice.nn import functional
 from pumice.nn._prepare._conditions import loaded
 from pumice.nn._prepare._rebind import Shadow, globals_used, rebind
 from pumice.nn._prepare._rotary import fused_rotation, takes_angles
-from pumice.nn._prepare._routes import attention, run_routed
+from pumice.nn._prepare._routes import run_routed
 
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 
@@ -40,8 +41,9 @@ def recognize_attention(module: torch.nn.Module) -> Attention | None:
     return Attention(_INTERFACE in names, bool(names - {_INTERFACE}), version)
 
 
-def calls_rotation(module: torch.nn.Module) -> bool:
-    return any(map(takes_angles, globals_used(original_class(module).forward).values()))
+def has_other_rotation(module: torch.nn.Module) -> bool:
+    used = globals_used(original_class(module).forward).values()
+    return any(takes_angles(each) and fused_rotation(each) is None for each in used)
 
 
 def _replacements(forward: Forward) -> dict[str, Any]:
@@ -80,6 +82,9 @@ def _with_our_kernel(sdpa: Forward) -> Forward:
         # With a mask, transformers would repeat the keys and values for every query head.
         return key.is_cpu or (takes_groups is not None and takes_groups(mask, key, *rest))
 
-    functional = Shadow(torch.nn.functional, scaled_dot_product_attention=attention)
-    library = Shadow(torch, nn=Shadow(torch.nn, functional=functional))
+    def attention(*args: Any, **kwargs: Any) -> Tensor:
+        return functional.attention(*args, **kwargs)
+
+    functions = Shadow(torch.nn.functional, scaled_dot_product_attention=attention)
+    library = Shadow(torch, nn=Shadow(torch.nn, functional=functions))
     return rebind(sdpa, {"torch": library, "use_gqa_in_sdpa": use_gqa}) or sdpa

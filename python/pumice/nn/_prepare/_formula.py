@@ -123,8 +123,8 @@ class Formula:
                 **options,
             )
         unfused = functools.partial(F.cross_entropy, target=target, **options)
-        loss = _Loss.apply(loss, input, self, unfused)
-        return loss if torch.is_autocast_enabled(input.device.type) else loss.to(input.dtype)
+        joined: Tensor = _Loss.apply(loss, input, self, unfused)
+        return joined if torch.is_autocast_enabled(input.device.type) else joined.to(input.dtype)
 
 
 class _Loss(torch.autograd.Function):

@@ -26,6 +26,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
 }
 _ELEMENTWISE = frozenset({"silu", "gelu", "sigmoid", "tanh", "erf", "add", "mul", "div", "pow"})
+_DEVICES = ("cpu", "cuda")
 _MARK = "_pumice_activation"
 
 
@@ -72,7 +73,9 @@ def recognize_gated(module: torch.nn.Module) -> Gated | None:
         return None
     try:
         with probing():
-            gated = _match(*_trace(module))
+            gated = _match(*_trace(module, autocast=False))
+            if gated != _match(*_trace(module, autocast=True)):
+                return None
             if gated and gated.activation_is_child:
                 child = getattr(module, gated.activation)
                 if not (kind := _kind_of(child)):
@@ -83,18 +86,28 @@ def recognize_gated(module: torch.nn.Module) -> Gated | None:
     return gated
 
 
-def _trace(module: torch.nn.Module) -> tuple[Tensor, list[Call], Any]:
+def _trace(module: torch.nn.Module, autocast: bool) -> tuple[Tensor, list[Call], Any]:
     recorder, x = Recorder(), draw(2, 3, 8)
 
     def call_child(name: str, input: Tensor, /) -> Tensor:
+        if any(torch.is_autocast_enabled(each) != autocast for each in _DEVICES):
+            raise NotImplementedError("the module has an autocast region of its own")
         count = len(recorder.calls)
         result = draw(*input.shape)
         recorder.calls[count:] = [Call(f"self.{name}", (input,), {}, result)]
         return result
 
     children = {name: functools.partial(call_child, name) for name in module._modules}
-    with recorder:
-        output = StandIn(module, **children).forward(x)
+    # `torch.autocast("cuda")` would stay off on a machine without a GPU.
+    before = [torch.is_autocast_enabled(each) for each in _DEVICES]
+    try:
+        for device in _DEVICES:
+            torch.set_autocast_enabled(device, autocast)
+        with recorder:
+            output = StandIn(module, **children).forward(x)
+    finally:
+        for device, enabled in zip(_DEVICES, before, strict=True):
+            torch.set_autocast_enabled(device, enabled)
     return x, recorder.calls, output
 
 

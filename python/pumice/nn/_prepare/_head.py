@@ -16,7 +16,6 @@ from torch.compiler import is_compiling
 from pumice._swap import Change, Forward
 from pumice._torch import saved_tensor_hooks
 from pumice.nn._prepare._conditions import is_eager, is_unobserved, loaded
-from pumice.nn._prepare._hidden import with_routed_hidden_state
 from pumice.nn._prepare._logits import project
 
 # Torch's loss holds about four times as many bytes a logit as the head's copy does a weight. With
@@ -60,16 +59,8 @@ class Head(Change):
         return {"forward": with_head}
 
 
-@dataclass(frozen=True)
-class Backbone(Change):
-    """Called from outside its model's forward, it is feeding someone else's head, such as TRL's."""
-
-    def members(self, original: Any, forward: Forward) -> dict[str, Any]:
-        def backbone(*args: Any, **kwargs: Any) -> Any:
-            output = forward(*args, **kwargs)
-            return with_routed_hidden_state(output) if is_eager() and not _PASS.get() else output
-
-        return {"forward": backbone}
+def is_in_model_forward() -> bool:
+    return _PASS.get() is not None
 
 
 def output_layer(module: Any) -> torch.nn.Module | None:

@@ -4,6 +4,7 @@ It stands below autograd, which records its operations as it would any tensor's.
 arithmetic with constants give another lazy tensor. Every other operation gets the real values.
 """
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,7 +24,7 @@ _COPIES = {
 _COMPOSITES = {_aten.to.dtype, _aten.reshape.default, _aten.flatten.using_ints}
 # These reach for a tensor's memory without an operator.
 _NEED_MEMORY = {
-    *("numpy", "tolist", "__array__", "__dlpack__", "__reduce_ex__", "__deepcopy__", "__repr__"),
+    *("numpy", "tolist", "__array__", "__dlpack__", "__reduce_ex__", "__repr__"),
     *("data_ptr", "untyped_storage", "storage", "share_memory_", "is_shared", "apply_", "map_"),
 }
 
@@ -45,7 +46,7 @@ class Values:
 
 
 class LazyTensor(Tensor):
-    _values: Values
+    _memory: Values
 
     @classmethod
     def of(
@@ -57,31 +58,40 @@ class LazyTensor(Tensor):
     @classmethod
     def _over(cls, values: Values, layout: Tensor, device: torch.device) -> Any:
         tensor = make_wrapper(cls, layout, device)
-        tensor._values = values
+        tensor._memory = values
         return tensor
 
     def is_computed(self) -> bool:
         """From then on it may have been changed in place."""
-        return self._values.compute is None
+        return self._memory.compute is None
 
     def _may_copy_lazily(self) -> bool:
         """A lazy copy keeps all that `compute` holds, which a copy of a small part should not."""
-        return self.numel() == self._values.size
+        return self.numel() == self._memory.size
 
     def _place(self) -> tuple[Any, ...]:
         return self.shape, self.stride(), self.storage_offset()
 
+    def _ordinary(self) -> Tensor:
+        """The real values, with this tensor's place in the graph."""
+        return self.as_strided(*self._place())
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return copy.deepcopy(self._ordinary(), memo)
+
     def _real(self) -> Tensor:
-        return self._values.get().as_strided(*self._place())
+        return self._memory.get().as_strided(*self._place())
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", None) in _NEED_MEMORY:
-            return func(args[0].as_strided(*args[0]._place()), *args[1:], **(kwargs or {}))
+            return func(args[0]._ordinary(), *args[1:], **(kwargs or {}))
         return call_without_overrides(func, types, args, kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs, first = kwargs or {}, args[0] if args else None
         if isinstance(first, cls):
             if func in _COMPOSITES:
@@ -102,9 +112,9 @@ class LazyTensor(Tensor):
     def _view(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         # A view is an inference tensor if its base is one, whatever the mode is now.
         with torch.inference_mode(self.is_inference()):
-            memory = torch.empty(self._values.size, dtype=self.dtype, device="meta")
+            memory = torch.empty(self._memory.size, dtype=self.dtype, device="meta")
             layout = func(memory.as_strided(*self._place()), *args, **kwargs)
-            return self._over(self._values, layout, self.device)
+            return self._over(self._memory, layout, self.device)
 
     def _can_defer(self, operands: Sequence[Any], options: dict[str, Any]) -> bool:
         for each in operands:
@@ -132,7 +142,7 @@ class LazyTensor(Tensor):
         """The copy computes its values from the start, so a later write to `self` misses it."""
         operands = tuple(each.clone() if isinstance(each, Tensor) else each for each in operands)
         compute = functools.partial(
-            _apply, self._values.compute, self._place(), func, operands, options
+            _apply, self._memory.compute, self._place(), func, operands, options
         )
         return self.of(compute, self.shape, options.get("dtype", self.dtype), self.device)
 

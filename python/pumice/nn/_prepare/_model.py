@@ -7,12 +7,13 @@ import torch
 from pumice._swap import changes_of, original_class, swap
 from pumice.nn._prepare._attention import recognize_attention
 from pumice.nn._prepare._gated import recognize_gated
-from pumice.nn._prepare._head import Backbone, Head, output_layer
+from pumice.nn._prepare._head import Head, output_layer
 from pumice.nn._prepare._norms import prepare_norm
 from pumice.nn._prepare._obstacles import obstacle
 from pumice.nn._prepare._projections import Parent, recognize_projection
 from pumice.nn._prepare._report import describe
 from pumice.nn._prepare._routed import recognize_routed
+from pumice.nn._prepare._trl import prepare_trl_head
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -39,15 +40,11 @@ def prepare(model: _Model, *, verbose: bool = True) -> _Model:
         raise TypeError(
             f"prepare: expected model to be a torch.nn.Module, got {type(model).__name__}"
         )
-    modules = [module for module in model.modules() if obstacle(module) is None]
-    for module in modules:
-        if not changes_of(module):
+    for module in model.modules():
+        if not changes_of(module) and obstacle(module) is None:
             _prepare_module(module)
-    for module in modules:
-        if Head() in changes_of(module):
-            backbone = module.base_model
-            if backbone is not module and backbone in modules:
-                swap(backbone, Backbone())
+    for module in model.modules():
+        prepare_trl_head(module)
     distributed = torch.distributed
     is_first = not (distributed.is_available() and distributed.is_initialized())
     if verbose and (is_first or distributed.get_rank() == 0):
@@ -66,10 +63,11 @@ def _prepare_module(module: torch.nn.Module) -> None:
     is_parent = not original_class(module).__module__.startswith("torch.") and any(
         map(recognize_projection, module.children())
     )
+    has_head = output_layer(module) is not None
     changes = (
         recognize_gated(module) or recognize_attention(module),
         recognize_routed(module),
-        Head() if output_layer(module) is not None else None,
-        Parent() if is_parent else None,
+        Head() if has_head else None,
+        Parent() if is_parent or has_head else None,
     )
     swap(module, *filter(None, changes))

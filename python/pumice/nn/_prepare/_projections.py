@@ -12,6 +12,7 @@ from pumice.nn import functional
 from pumice.nn._prepare._conditions import can_multiply, loaded
 from pumice.nn._prepare._head import deferred_logits
 from pumice.nn._prepare._lora import fused_lora
+from pumice.nn._prepare._trl import prepare_trl_head
 
 
 @dataclass(frozen=True)
@@ -58,12 +59,14 @@ class Lora(Change):
 
 @dataclass(frozen=True)
 class Parent(Change):
-    """Prepares a linear layer that is assigned later, as PEFT's and a resized head are."""
+    """Prepares what is assigned to a module later: PEFT's layers, a resized head, TRL's head."""
 
     def members(self, original: Any, forward: Forward) -> dict[str, Any]:
         def assign(module: Any, name: str, value: Any) -> None:
             original.__setattr__(module, name, value)
-            if isinstance(value, torch.nn.Module) and not is_compiling():
+            if name == "forward":
+                prepare_trl_head(module)
+            elif isinstance(value, torch.nn.Module) and not is_compiling():
                 _adopt(value)
 
         return {"__setattr__": assign}

@@ -9,7 +9,7 @@ import torch
 
 from pumice._swap import changes_of
 from pumice.nn._convert import is_converted
-from pumice.nn._prepare._attention import Attention, calls_rotation
+from pumice.nn._prepare._attention import Attention, has_other_rotation
 from pumice.nn._prepare._gated import Gated
 from pumice.nn._prepare._head import Head, output_layer
 from pumice.nn._prepare._obstacles import obstacle
@@ -35,7 +35,9 @@ def describe(model: torch.nn.Module) -> str:
             left[reason][name] += 1
     counts = [f"{replaced[n]} {n}{'s' * (replaced[n] > 1)}" for n in _ORDER if replaced[n]]
     lines = [f"pumice.prepare replaced {', '.join(counts) or 'no layer'}."]
-    if routed:
+    if any(each.is_cuda for each in model.parameters()):
+        lines.append("  On a GPU, the matrix products and the attention stay torch's.")
+    elif routed:
         lines.append(f"  It also takes the 16-bit products and the attention in {_list(routed)}.")
     lines += [f"  Left {_list(names)}: {reason}." for reason, names in left.items()]
     return "\n".join(lines)
@@ -74,15 +76,16 @@ def _left(module: torch.nn.Module, parts: list[str]) -> Iterator[str]:
             yield reason
         return
     # MultiheadAttention only takes the weights of that subclass.
-    if isinstance(module, torch.nn.Linear) and not parts and not name.startswith("NonDynamically"):
+    is_taken = bool(parts) or Routed() in changes or name.startswith("NonDynamically")
+    if isinstance(module, torch.nn.Linear) and not is_taken:
         yield "a subclass of Linear may compute something else"
-    if re.search("Norm(Gated|[123]d)?$", name) and not parts:
+    if re.search("Norm(Gated)?$", name) and not parts:
         yield "it was not shown to be a plain LayerNorm or RMSNorm"
     is_gated = any(re.fullmatch("gate_(up_)?proj|wi_0|w3", each) for each in module._modules)
-    if is_gated and not parts:
+    if is_gated and not parts and not name.endswith("Attention"):
         yield "it was not shown to be only a SiLU or GELU gate between linear layers"
-    if calls_rotation(module) and _ROTARY not in parts:
-        yield "its rotary embedding was not shown to be a plain rotation"
+    if has_other_rotation(module):
+        yield "it has a rotary embedding that was not shown to be a plain rotation"
     if any(isinstance(each, Attention) and each.attends for each in changes):
         if _ATTENTION not in parts:
             yield f"its attention is {_implementation(module)!r}, and only 'sdpa' is replaced"

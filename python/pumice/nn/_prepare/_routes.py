@@ -1,8 +1,8 @@
 """Our versions of the torch functions that a module calls itself, not through a child module.
 
-They are hand-written attention, routers, experts and convolutions. Each route computes what torch's function
-does, so nothing has to be known about the code around the call. A route returns None for a call
-that is better left to torch.
+They are hand-written attention, routers, experts and convolutions. Each route computes what torch's
+function does, so nothing has to be known about the code around the call. A route returns None for a
+call that is better left to torch.
 """
 
 from collections.abc import Callable
@@ -23,32 +23,6 @@ from pumice.nn._prepare._rebind import rebind
 from pumice.nn._products import multiply
 
 
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    """`scaled_dot_product_attention`, which also broadcasts and has any number of dimensions."""
-    ours = (
-        can_multiply(query, key, value)
-        and query.is_cpu
-        and query.dim() == key.dim() == value.dim() == 4
-        and query.shape[0] == key.shape[0]
-        and key.shape[:3] == value.shape[:3]
-        and (enable_gqa or query.shape[1] == key.shape[1])
-    )
-    run: Callable[..., Tensor] = F.scaled_dot_product_attention
-    run = getattr(functional, "attention", run) if ours else run
-    return run(
-        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )
-
-
 def _widened(func: Any, *args: Any, **kwargs: Any) -> Any:
     """Float32 copies cost far less than torch's emulation of 16-bit products."""
     with torch.autocast("cpu", enabled=False):
@@ -65,7 +39,7 @@ def _linear(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _matmul(func: Any, *args: Any, **kwargs: Any) -> Any:
-    if not kwargs and args[0].dim() == args[1].dim() == 2:
+    if not kwargs and args[0].dim() >= args[1].dim() == 2:
         return functional.linear(args[0], args[1].t())
     return _widened(func, *args, **kwargs)
 
@@ -104,7 +78,7 @@ _MULTI_HEAD: Any = rebind(F.multi_head_attention_forward, {"has_torch_function":
 
 def route(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if func is F.scaled_dot_product_attention:
-        return attention(*args, **kwargs)
+        return functional.attention(*args, **kwargs)
     if func is F.embedding:
         return embedding(*args, **kwargs)
     if func is F.multi_head_attention_forward and has_kernels(*args[:3]):
