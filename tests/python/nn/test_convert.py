@@ -131,6 +131,12 @@ class Subclass(nn.LayerNorm):
         return 2 * super().forward(x)
 
 
+@torch.no_grad()
+def constant_scale(module, x):
+    return torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + module.eps)
+
+
+ONE = torch.ones(())
 LOOKALIKES = {
     "eps outside the root": lambda: variant(
         _norm=lambda self, x: x / (x.pow(2).mean(-1, keepdim=True).sqrt() + self.eps)
@@ -150,6 +156,17 @@ LOOKALIKES = {
     "clamped": lambda: variant(
         forward=lambda self, x: (self._norm(x.float()) * self.weight).clamp(-99, 99).type_as(x)
     ),
+    "by length": lambda: variant(
+        forward=lambda self, x: Plain.forward(self, x if x.shape[-1] < 99 else -x)
+    ),
+    "by value": lambda: variant(
+        forward=lambda self, x: Plain.forward(self, x if x.mean() < 1e9 else -x)
+    ),
+    "by mode": lambda: variant(
+        forward=lambda self, x: Plain.forward(self, x if self.training else -x)
+    ),
+    "no_grad": lambda: variant(_norm=lambda self, x: x * constant_scale(self, x)),
+    "another tensor": lambda: variant(_norm=lambda self, x: Plain._norm(self, x) * ONE),
     "float32 output": lambda: variant(forward=lambda self, x: self._norm(x.float()) * self.weight),
     "a weight for each head": lambda: Plain((4, 16)),
     "one weight for all": lambda: Plain((1,)),
