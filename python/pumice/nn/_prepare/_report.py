@@ -38,7 +38,7 @@ def describe(model: torch.nn.Module) -> str:
     if any(each.is_cuda for each in model.parameters()):
         lines.append("  On a GPU, the matrix products and the attention stay torch's.")
     elif routed:
-        lines.append(f"  It also takes the 16-bit products and the attention in {_list(routed)}.")
+        lines.append(f"  It also takes 16-bit products and any attention in {_list(routed)}.")
     lines += [f"  Left {_list(names)}: {reason}." for reason, names in left.items()]
     return "\n".join(lines)
 
