@@ -24,8 +24,8 @@ struct Product {
   bool accumulate = false;
 };
 
-// The scratch memory that a call needs, at a multiple of 16 bytes. It is at most 11 MB with up to
-// eight threads, whatever the sizes.
+// The scratch memory that a call needs, at a multiple of 16 bytes. Whatever the sizes, it is about
+// 10 MB at most, and 1.25 MB more for each thread beyond eight.
 std::int64_t workspace_bytes(const Product& arguments);
 
 void multiply(const Product& arguments, const Buffer& workspace);

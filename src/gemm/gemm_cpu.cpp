@@ -1,6 +1,8 @@
-// The product on the CPU. The output is covered by groups of blocks, and the reduction by chunks.
-// For each, all threads pack the two operands' pieces, and then each takes whole blocks. A block's
-// bits depend on neither the groups nor the threads.
+// The product on the CPU. The output is cut into blocks, and each task takes a rectangle of them.
+// A block's bits depend on neither the rectangles nor the threads.
+//
+// Threads share nothing that they pack. That packs some lines twice, but reading another core's
+// cache costs more: up to a quarter of the time where the cores are on different dies.
 #include "core/parallel.h"
 #include "gemm/integer_panels.h"
 #include "gemm/packed.h"
@@ -10,16 +12,21 @@ namespace {
 
 using gemm::Job;
 
+// A rectangle of the output.
+struct Block {
+  std::int64_t first_row, rows;
+  std::int64_t first_column, columns;
+};
+
 struct alignas(64) BlockSums {
   float sums[block_rows * block_columns];
   ExpectedErrors errors;
 };
 
-// Where one thread packs a block's operands again, as floats.
+// Where a thread packs a block's operands again, as floats.
 struct alignas(64) RetrySpace {
-  static constexpr std::int64_t depth = FloatPanels::runs_a_step * run_length;
-  float left[block_rows * depth];
-  float right[block_columns * depth];
+  float left[block_rows * run_length];
+  float right[block_columns * run_length];
 };
 
 void start_sums(const Job& job, Block block, float* sums) {
@@ -42,6 +49,12 @@ void start_sums(const Job& job, Block block, float* sums) {
   }
 }
 
+Destination destination_of(const Job& job, Block block) {
+  const std::int64_t size = job.output_dtype == DType::float32 ? 4 : 2;
+  const std::int64_t at = (block.first_row * job.output_stride) + block.first_column;
+  return {static_cast<const char*>(job.output) + (at * size), job.output_stride * size, size};
+}
+
 void store_sums(const Job& job, Block block, const float* sums) {
   for (std::int64_t row = 0; row < block.rows; ++row) {
     narrow_to(job.output, job.output_dtype,
@@ -50,177 +63,185 @@ void store_sums(const Job& job, Block block, const float* sums) {
   }
 }
 
-template <class Pack>
-PUMICE_INLINE void pack_alone(const Pack& packed, const gemm::Lines& from, Piece piece) {
-  for (std::int64_t strip = 0; strip < Pack::strip_count(from, piece); ++strip) {
-    packed.pack_strip(from, piece, strip);
-  }
-}
-
 [[maybe_unused]] void retry_in_floats(const Job& job, Block block, float* sums, RetrySpace& space) {
-  PackedLeft<FloatPanels> left(block_rows, RetrySpace::depth);
-  PackedRight<FloatPanels> right(block_columns, RetrySpace::depth);
+  PackedLeft<FloatPanels> left(block_rows, run_length);
+  PackedRight<FloatPanels> right(block_columns, run_length);
   left.words = space.left;
   right.words = space.right;
   start_sums(job, block, sums);
-  for (std::int64_t done = 0; done < job.depth; done += RetrySpace::depth) {
-    const std::int64_t depth = smaller(job.depth - done, RetrySpace::depth);
-    pack_alone(left, job.left, {block.first_row, block.rows, done, depth});
-    pack_alone(right, job.right, {block.first_column, block.columns, done, depth});
-    add_block(sums, left, right, {0, block.rows, 0, block.columns}, depth);
+  for (std::int64_t done = 0; done < job.depth; done += run_length) {
+    const std::int64_t depth = smaller(job.depth - done, run_length);
+    left.pack(job.left, {block.first_row, block.rows, done, depth});
+    right.pack(job.right, {block.first_column, block.columns, done, depth});
+    add_block(sums, left, block.rows, right, 0, block.columns, depth, destination_of(job, block));
   }
 }
 
-// The least multiple of `unit` that covers `count` in as few parts as `most` does.
-PUMICE_INLINE std::int64_t even_share(std::int64_t count, std::int64_t most, std::int64_t unit) {
-  return count <= most ? count : round_up(ceil_div(count, ceil_div(count, most)), unit);
-}
+// The reduction is taken in chunks, so that a block's packed rows stay in the L2 cache.
+constexpr std::int64_t longest_chunk = 3 * run_length;
 
+// One thread's memory, and the work on a rectangle of at most `rows` by `columns`.
 template <class Panels>
-class Multiplication {
+class Worker {
  public:
-  // Without a workspace it only counts bytes.
-  Multiplication(const Job& job, void* workspace)
+  // Without memory it only counts bytes.
+  Worker(const Job& job, std::int64_t rows, std::int64_t columns, char* memory)
       : job_(job),
-        chunk_(smaller(job.depth, longest_chunk)),
-        group_rows_(even_share(job.left.count, 8 * block_rows * spread(job), block_rows)),
-        group_columns_(
-            even_share(job.right.count, 11 * block_columns * spread(job), block_columns)),
-        left_(group_rows_, chunk_),
-        right_(group_columns_, chunk_),
-        start_(static_cast<char*>(workspace)),
-        taken_(-reinterpret_cast<std::uintptr_t>(workspace) % 64) {
-    const std::int64_t blocks =
-        ceil_div(group_rows_, block_rows) * ceil_div(group_columns_, block_columns);
-    // Under about 2^18 multiplications, waking a thread costs more than it saves.
-    const bool small = group_rows_ * group_columns_ * chunk_ < (1 << 18) &&
-                       (group_rows_ + group_columns_) * chunk_ < (1 << 15);
-    workers_ = small ? 1 : job.workers;
+        left_(smaller(rows, block_rows), smaller(job.depth, longest_chunk)),
+        right_(columns, smaller(job.depth, longest_chunk)),
+        memory_(memory) {
     left_.words = take<float>(left_.word_count());
     right_.words = take<float>(right_.word_count());
-    sums_ = take<BlockSums>(has_chunks() ? blocks : smaller(blocks, workers_));
+    const std::int64_t blocks = ceil_div(rows, block_rows) * ceil_div(columns, block_columns);
+    sums_ = take<BlockSums>(has_chunks() ? blocks : 1);
     if constexpr (!Panels::is_exact) {
       left_.summaries = take<RunSummary>(left_.runs * left_.line_capacity);
       right_.summaries = take<RunSummary>(right_.runs * right_.line_capacity);
-      retry_spaces_ = take<RetrySpace>(smaller(blocks, workers_));
+      retry_space_ = take<RetrySpace>(1);
     }
   }
 
-  // With room to reach a cache line's start.
-  [[nodiscard]] std::int64_t bytes() const { return static_cast<std::int64_t>(taken_) + 64; }
+  [[nodiscard]] std::int64_t bytes() const { return taken_; }
 
-  void run() const {
-    for (std::int64_t row = 0; row < job_.left.count; row += group_rows_) {
-      for (std::int64_t column = 0; column < job_.right.count; column += group_columns_) {
-        std::int64_t done = 0;
-        do {  // NOLINT(cppcoreguidelines-avoid-do-while): an empty sum is stored too
-          const std::int64_t depth = smaller(job_.depth - done, chunk_);
-          const Piece left{row, smaller(job_.left.count - row, group_rows_), done, depth};
-          const Piece right{column, smaller(job_.right.count - column, group_columns_), done,
-                            depth};
-          pack(left, right, /*has_left=*/column > 0 && !has_chunks());
-          multiply(left, right);
-          done += chunk_;
-        } while (done < job_.depth);
+  void run(Block whole) const {
+    // An empty sum is stored too.
+    for (std::int64_t done = 0; done == 0 || done < job_.depth; done += longest_chunk) {
+      const std::int64_t depth = smaller(job_.depth - done, longest_chunk);
+      right_.pack(job_.right, {whole.first_column, whole.columns, done, depth});
+      BlockSums* sums = sums_;
+      for (std::int64_t row = 0; row < whole.rows; row += block_rows) {
+        const std::int64_t rows = smaller(whole.rows - row, block_rows);
+        left_.pack(job_.left, {whole.first_row + row, rows, done, depth});
+        for (std::int64_t column = 0; column < whole.columns; column += block_columns) {
+          const Block block{whole.first_row + row, rows, whole.first_column + column,
+                            smaller(whole.columns - column, block_columns)};
+          add_chunk(*sums, block, column, done, depth);
+          if (has_chunks()) ++sums;
+        }
       }
     }
   }
 
  private:
-  // About 3 MB of each operand.
-  static constexpr std::int64_t longest_chunk = (Panels::is_exact ? 6 : 10) * run_length;
-
-  // Larger groups have enough blocks for many threads.
-  static std::int64_t spread(const Job& job) {
-    std::int64_t factor = 1;
-    while (8 * factor * factor < job.workers) ++factor;
-    return factor;
-  }
-
-  [[nodiscard]] bool has_chunks() const { return chunk_ < job_.depth; }
+  [[nodiscard]] bool has_chunks() const { return job_.depth > longest_chunk; }
 
   template <class T>
   T* take(std::int64_t count) {
-    T* part = start_ == nullptr ? nullptr : reinterpret_cast<T*>(start_ + taken_);
+    T* part = memory_ == nullptr ? nullptr : reinterpret_cast<T*>(memory_ + taken_);
     taken_ += round_up(count * std::int64_t{sizeof(T)}, 64);
     return part;
   }
 
-  void pack(Piece left, Piece right, bool has_left) const {
-    const std::int64_t left_strips = has_left ? 0 : left_.strip_count(job_.left, left);
-    const std::int64_t strips = left_strips + right_.strip_count(job_.right, right);
-    parallel_worker_tasks(strips, workers_, [&](std::int64_t strip, std::int64_t /*worker*/) {
-      if (strip < left_strips) {
-        left_.pack_strip(job_.left, left, strip);
-      } else {
-        right_.pack_strip(job_.right, right, strip - left_strips);
+  void add_chunk(BlockSums& state, Block block, std::int64_t packed_column, std::int64_t done,
+                 std::int64_t depth) const {
+    auto& [sums, errors] = state;
+    const bool is_last = done + depth == job_.depth;
+    if (done == 0) start_sums(job_, block, sums);
+    add_block(sums, left_, block.rows, right_, packed_column, block.columns, depth,
+              destination_of(job_, block));
+    if constexpr (!Panels::is_exact) {
+      if (done == 0) errors = {};
+      for (std::int64_t run = 0; run * run_length < depth; ++run) {
+        errors.add_run(left_.summaries_at(0, run), block.rows,
+                       right_.summaries_at(packed_column, run), block.columns);
       }
-    });
-  }
-
-  void multiply(Piece left, Piece right) const {
-    const std::int64_t across = ceil_div(right.lines, block_columns);
-    const std::int64_t blocks = ceil_div(left.lines, block_rows) * across;
-    parallel_worker_tasks(blocks, workers_, [&](std::int64_t index, std::int64_t worker) {
-      const std::int64_t row = index / across * block_rows;
-      const std::int64_t column = index % across * block_columns;
-      const Block packed{row, smaller(left.lines - row, block_rows), column,
-                         smaller(right.lines - column, block_columns)};
-      const Block block{left.first_line + row, packed.rows, right.first_line + column,
-                        packed.columns};
-      auto& [sums, errors] = sums_[has_chunks() ? index : worker];
-      const bool is_last = left.first_depth + left.depth == job_.depth;
-      if (left.first_depth == 0) start_sums(job_, block, sums);
-      add_block(sums, left_, right_, packed, left.depth);
-      if constexpr (!Panels::is_exact) {
-        if (left.first_depth == 0) errors = {};
-        for (std::int64_t run = 0; run * run_length < left.depth; ++run) {
-          errors.add_run(left_.summaries_at(row, run), block.rows, right_.summaries_at(column, run),
-                         block.columns);
-        }
-        if (is_last && !errors.are_negligible(sums, block.rows, block.columns)) {
-          retry_in_floats(job_, block, sums, retry_spaces_[worker]);
-        }
+      if (is_last && !errors.are_negligible(sums, block.rows, block.columns)) {
+        retry_in_floats(job_, block, sums, *retry_space_);
       }
-      if (is_last) store_sums(job_, block, sums);
-    });
+    }
+    if (is_last) store_sums(job_, block, sums);
   }
 
   const Job& job_;
-  std::int64_t chunk_, group_rows_, group_columns_;
   PackedLeft<Panels> left_;
   PackedRight<Panels> right_;
-  char* start_;
-  std::uintptr_t taken_;
-  std::int64_t workers_;
+  char* memory_;
+  std::int64_t taken_ = 0;
   BlockSums* sums_;
-  RetrySpace* retry_spaces_ = nullptr;
+  RetrySpace* retry_space_ = nullptr;
+};
+
+// The rectangles that finish soonest, within the memory that pumice/gemm.h promises.
+template <class Panels>
+class Division {
+ public:
+  explicit Division(const Job& job) : job_(job) {
+    const std::int64_t all_rows = job.left.count;
+    const std::int64_t all_columns = job.right.count;
+    // Packing a line takes about as long as its products with this many others.
+    constexpr std::int64_t packing = Panels::is_exact ? 16 : 36;
+    const auto cost_of = [](std::int64_t rows, std::int64_t columns) {
+      return (rows * columns) + (packing * (rows + columns));
+    };
+    const bool worth_threads = cost_of(all_rows, all_columns) > (1 << 19) / (job.depth + 1);
+    const std::int64_t threads = worth_threads ? job.workers : 1;
+    const std::int64_t budget = 10'000'000 / smaller(threads, 8);
+    std::int64_t least = 0;
+    for (std::int64_t down = 0; down < smaller(all_rows, 16 * block_rows); down += block_rows) {
+      const std::int64_t rows = smaller(down + block_rows, all_rows);
+      for (std::int64_t across = 0; across < smaller(all_columns, 16 * block_columns);
+           across += block_columns) {
+        const std::int64_t columns = smaller(across + block_columns, all_columns);
+        const std::int64_t bytes = Worker<Panels>(job, rows, columns, nullptr).bytes();
+        if (least > 0 && bytes > budget) break;
+        const std::int64_t tasks = ceil_div(all_rows, rows) * ceil_div(all_columns, columns);
+        const std::int64_t cost = ceil_div(tasks, threads) * cost_of(rows, columns);
+        if (least > 0 && cost >= least) continue;
+        least = cost;
+        rows_ = rows;
+        columns_ = columns;
+        tasks_ = tasks;
+        worker_bytes_ = bytes;
+      }
+    }
+    workers_ = smaller(threads, tasks_);
+  }
+
+  // With room to reach a cache line's start.
+  [[nodiscard]] std::int64_t bytes() const { return (workers_ * worker_bytes_) + 64; }
+
+  void run(void* workspace) const {
+    char* memory = static_cast<char*>(workspace) + (-reinterpret_cast<std::uintptr_t>(workspace) % 64);
+    const std::int64_t across = ceil_div(job_.right.count, columns_);
+    parallel_worker_tasks(tasks_, workers_, [&](std::int64_t task, std::int64_t worker) {
+      const std::int64_t row = task / across * rows_;
+      const std::int64_t column = task % across * columns_;
+      Worker<Panels>(job_, rows_, columns_, memory + (worker * worker_bytes_))
+          .run({row, smaller(job_.left.count - row, rows_), column,
+                smaller(job_.right.count - column, columns_)});
+    });
+  }
+
+ private:
+  const Job& job_;
+  std::int64_t rows_ = 0, columns_ = 0;
+  std::int64_t tasks_ = 0, workers_ = 0, worker_bytes_ = 0;
 };
 
 // Integers pay for their slower packing from about 64 lines each way. float16 has too many bits for
 // them, and AVX-512 without VNNI multiplies them no faster than floats.
 template <class Visit>
-PUMICE_INLINE auto with_multiplication(const Job& job, void* workspace, const Visit& visit) {
+PUMICE_INLINE auto with_division(const Job& job, const Visit& visit) {
 #ifdef PUMICE_HAS_INTEGER_PANELS
   if (job.left.precision == DType::bfloat16 &&
       smaller(smaller(job.left.count, job.right.count), job.depth) >= 64) {
-    if (job.has_vnni) return visit(Multiplication<IntegerPanels<VnniProducts>>(job, workspace));
+    if (job.has_vnni) return visit(Division<IntegerPanels<VnniProducts>>(job));
 #ifdef PUMICE_TARGET_AVX2
-    return visit(Multiplication<IntegerPanels<WinogradProducts>>(job, workspace));
+    return visit(Division<IntegerPanels<WinogradProducts>>(job));
 #endif
   }
 #endif
-  return visit(Multiplication<FloatPanels>(job, workspace));
+  return visit(Division<FloatPanels>(job));
 }
 
 }  // namespace
 
 std::int64_t product_bytes(const Job& job) {
-  return with_multiplication(job, nullptr, [](const auto& each) { return each.bytes(); });
+  return with_division(job, [](const auto& each) { return each.bytes(); });
 }
 
 void run_product(const Job& job, void* workspace) {
-  with_multiplication(job, workspace, [](const auto& each) { each.run(); });
+  with_division(job, [=](const auto& each) { each.run(workspace); });
 }
 
 }  // namespace pumice::PUMICE_TARGET

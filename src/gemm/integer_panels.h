@@ -98,16 +98,17 @@ template <class Products>
 struct IntegerPanels {
   static constexpr bool is_exact = false;
   static constexpr int vectors = lanes < 16 ? 2 : 3;
-  static constexpr std::int64_t runs_a_step = lanes < 16 ? 5 : 2;
+  static constexpr std::int64_t runs_a_step = lanes < 16 ? 3 : 1;
   static constexpr std::int64_t words_a_run = 2 + (run_length / 2);
 
   static PUMICE_INLINE void pack(float* to, std::int64_t width, const Stage& stage,
-                                 std::int64_t line, std::int64_t depth, RunSummary* summaries) {
+                                 std::int64_t line, std::int64_t depth, Fetcher& fetcher, RunSummary* summaries) {
     const Scaling scaling = scaling_of(stage, line, depth);
     UInts corrections{};
     Floats largest_loss{};
     Floats losses{};
     for (std::int64_t k = 0; k < depth; k += 4) {
+      fetcher();
       // Adding this rounds to an integer, and leaves it in the low bits.
       constexpr float shifter = 0x1.8p23F;
       UInts bits[4];
@@ -211,12 +212,11 @@ struct IntegerPanels {
       }
     }
     // Under 2^31 by enough for the rounding of every value.
-    constexpr float most = 2.14e9F;
-    static_assert(run_length * 16320.0 * 16320.0 < 16.0 * most);
+    constexpr float most = 2.13e9F;
     const Floats total = (squares[0] + squares[1]) + (squares[2] + squares[3]);
-    const Floats shrink =
-        select(total > 4 * most, broadcast<Floats>(0.25F),
-               select(total > most, broadcast<Floats>(0.5F), broadcast<Floats>(1.0F)));
+    const Ints excess = as_signed(to_bits(total / most) >> 23) - 127;
+    const Ints halvings = max((excess + 2) >> 1, Ints{});
+    const Floats shrink = from_bits(as_unsigned(127 - halvings) << 23);
     return {.factor = widest * shrink,
             .sum = ((sums[0] + sums[1]) + (sums[2] + sums[3])) * shrink,
             .squares = total * shrink * shrink,

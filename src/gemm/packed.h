@@ -29,48 +29,42 @@ struct Packed {
     return summaries + (run * line_capacity) + line;
   }
 
-  // Tasks are strips along the direction in which the operand is contiguous.
-  static PUMICE_INLINE std::int64_t strip_count(const gemm::Lines& from, Piece whole) {
-    return from.line_stride == 1 ? ceil_div(whole.depth, run_length) * strips_a_run(whole)
-                                 : ceil_div(whole.lines, Stage::width);
-  }
-
-  void pack_strip(const gemm::Lines& from, Piece whole, std::int64_t strip) const {
+  // It goes stage by stage, in the direction in which the operand is contiguous.
+  void pack(const gemm::Lines& from, Piece whole) const {
     const bool across = from.line_stride == 1;
-    std::int64_t line = across ? strip % strips_a_run(whole) * strip_lines : strip * Stage::width;
-    std::int64_t run = across ? strip / strips_a_run(whole) : 0;
-    const std::int64_t end_line = smaller(line + strip_lines, whole.lines);
+    std::int64_t line = 0;
+    std::int64_t done = 0;
     const auto piece_here = [&] {
-      return Piece{whole.first_line + line, smaller(end_line - line, Stage::width),
-                   whole.first_depth + (run * run_length),
-                   smaller(whole.depth - (run * run_length), run_length)};
+      return Piece{whole.first_line + line, smaller(whole.lines - line, Stage::width),
+                   whole.first_depth + done, smaller(whole.depth - done, run_length)};
     };
     Stage stage;
-    for (Piece piece = piece_here(); piece.lines > 0 && piece.depth > 0; piece = piece_here()) {
+    while (line < whole.lines && done < whole.depth) {
+      const Piece piece = piece_here();
       stage.read(from, piece);
-      const std::int64_t staged_line = line;
-      const std::int64_t staged_run = run;
-      (across ? line : run) += across ? Stage::width : 1;
-      prefetch_piece(from, piece_here());
-      pack_stage(stage, staged_line, staged_run, round_up(piece.depth, 4), whole.lines);
+      const std::int64_t staged = line;
+      const std::int64_t run = done / run_length;
+      if (across ? line + Stage::width < whole.lines : done + run_length >= whole.depth) {
+        line += Stage::width;
+        done = across ? done : 0;
+      } else {
+        done += run_length;
+        line = across ? 0 : line;
+      }
+      Fetcher fetcher(from, line < whole.lines && done < whole.depth ? piece_here() : piece);
+      pack_stage(stage, staged, smaller(round_up(whole.lines, width) - staged, Stage::width), run,
+                 round_up(piece.depth, 4), fetcher);
     }
   }
 
  private:
-  static constexpr std::int64_t strip_lines = 16 * Stage::width;
-
-  static PUMICE_INLINE std::int64_t strips_a_run(Piece whole) {
-    return ceil_div(whole.lines, strip_lines);
-  }
-
-  PUMICE_INLINE void pack_stage(const Stage& stage, std::int64_t line, std::int64_t run,
-                                std::int64_t depth, std::int64_t lines) const {
-    const std::int64_t count = smaller(round_up(lines, width) - line, Stage::width);
+  PUMICE_INLINE void pack_stage(const Stage& stage, std::int64_t line, std::int64_t count,
+                                std::int64_t run, std::int64_t depth, Fetcher& fetcher) const {
     for (std::int64_t i = 0; i < count; i += lanes) {
       if constexpr (Panels::is_exact) {
-        Panels::pack(at(line + i, run), width, stage, i, depth);
+        Panels::pack(at(line + i, run), width, stage, i, depth, fetcher);
       } else {
-        Panels::pack(at(line + i, run), width, stage, i, depth, summaries_at(line + i, run));
+        Panels::pack(at(line + i, run), width, stage, i, depth, fetcher, summaries_at(line + i, run));
       }
     }
   }
@@ -81,51 +75,51 @@ using PackedLeft = Packed<Panels, left_panel_width>;
 template <class Panels>
 using PackedRight = Packed<Panels, Panels::vectors * lanes>;
 
-// At most block_rows by block_columns.
-struct Block {
-  std::int64_t first_row, rows;
-  std::int64_t first_column, columns;
+// Where a block will be stored. Tiles ask for it, so that the stores need not wait.
+struct Destination {
+  const char* start = nullptr;
+  std::int64_t row_bytes = 0, column_bytes = 0;
 };
 
 // Adds one right panel's products with every row to a block's sums, and meanwhile fetches as many
 // words from `next`.
 template <class Panels, int used_vectors>
-[[gnu::noinline, gnu::flatten]] void add_column_of_tiles(float* sums,
-                                                         const PackedLeft<Panels>& left,
-                                                         Block block, std::int64_t run,
-                                                         const float* right, const float* next,
-                                                         std::int64_t depth) {
+[[gnu::noinline, gnu::flatten]] void add_column_of_tiles(float* sums, const PackedLeft<Panels>& left,
+    std::int64_t rows, std::int64_t run, const float* right, const float* next, std::int64_t depth, Destination destination) {
   constexpr std::int64_t step_words = Panels::runs_a_step * PackedRight<Panels>::run_words;
   constexpr std::int64_t share = ceil_div(step_words, block_rows / product_tile_height);
-  for (std::int64_t row = 0; row < block.rows; row += product_tile_height) {
+  for (std::int64_t row = 0; row < rows; row += product_tile_height) {
     prefetch_ahead<share, 2>(next, row / product_tile_height * share);
-    Panels::template add_tile<used_vectors>(sums + (row * block_columns),
-                                            left.at(block.first_row + row, run), right, depth);
+    PUMICE_UNROLL
+    for (int i = 0; i < product_tile_height; ++i) {
+      prefetch_ahead<1, 2>(destination.start, (row + i) * destination.row_bytes);
+    }
+    Panels::template add_tile<used_vectors>(sums + (row * block_columns), left.at(row, run), right, depth);
   }
 }
 
-// The block's place is counted within the packed pieces.
+// Adds the products of `left`'s first rows with `right`'s columns from `first` on.
 template <class Panels>
-PUMICE_INLINE void add_block(float* sums, const PackedLeft<Panels>& left,
-                             const PackedRight<Panels>& right, Block block, std::int64_t depth) {
+PUMICE_INLINE void add_block(float* sums, const PackedLeft<Panels>& left, std::int64_t rows,
+                             const PackedRight<Panels>& right, std::int64_t first, std::int64_t columns, std::int64_t depth, Destination destination) {
   constexpr std::int64_t width = std::int64_t{Panels::vectors} * lanes;
   constexpr std::int64_t step = Panels::runs_a_step * run_length;
   for (std::int64_t done = 0; done < depth; done += step) {
     const std::int64_t run = done / run_length;
     const std::int64_t padded = round_up(smaller(depth - done, step), 4);
-    for (std::int64_t column = 0; column < block.columns; column += width) {
-      const float* panel = right.at(block.first_column + column, run);
-      const float* next = panel;
-      if (column + width < block.columns) {
-        next = right.at(block.first_column + column + width, run);
-      } else if (done + step < depth) {
-        next = right.at(block.first_column, run + Panels::runs_a_step);
-      }
+    for (std::int64_t column = 0; column < columns; column += width) {
+      const float* panel = right.at(first + column, run);
+      // After its last panel comes this block's next step, or else the next block.
+      const bool steps = column + width >= columns && done + step < depth;
+      const std::int64_t next_line = smaller(first + column + width, right.line_capacity - width);
+      const float* next = steps ? right.at(first, run + Panels::runs_a_step)
+                                : right.at(next_line, column + width < columns ? run : 0);
+      const Destination part{destination.start + (column * destination.column_bytes), destination.row_bytes};
       const auto add = [&]<int used> {
-        add_column_of_tiles<Panels, used>(sums + column, left, block, run, panel, next, padded);
+        add_column_of_tiles<Panels, used>(sums + column, left, rows, run, panel, next, padded, part);
       };
       if constexpr (Panels::is_exact) {
-        with_count<Panels::vectors>(ceil_div(block.columns - column, lanes), add);
+        with_count<Panels::vectors>(ceil_div(columns - column, lanes), add);
       } else {
         add.template operator()<Panels::vectors>();
       }

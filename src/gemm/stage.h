@@ -8,7 +8,7 @@
 namespace pumice::PUMICE_TARGET {
 
 // Operands are packed in runs of this many values along the reduction.
-constexpr std::int64_t run_length = 128;
+constexpr std::int64_t run_length = 256;
 
 // A range of lines and of depth. Depth starts at a multiple of run_length.
 struct Piece {
@@ -18,8 +18,8 @@ struct Piece {
 
 class Stage {
  public:
-  // Whole cache lines of 16-bit values.
-  static constexpr std::int64_t width = 32;
+  // A stage takes half of the L1 cache.
+  static constexpr std::int64_t width = 16;
 
   // At most `width` lines and one run. Zeros fill up the lines, and the depth to a multiple of 4.
   void read(const gemm::Lines& from, Piece piece);
@@ -32,7 +32,36 @@ class Stage {
   alignas(64) float values_[run_length * width];
 };
 
-// Asks for a piece that will be read next. Its parts are too short for the hardware to foresee.
-void prefetch_piece(const gemm::Lines& from, Piece piece);
+// Asks for the piece that will be read next, a cache line at a time. Its parts are too short for
+// the hardware to foresee, and a burst of requests would be dropped.
+class Fetcher {
+ public:
+  PUMICE_INLINE Fetcher(const gemm::Lines& from, Piece piece) {
+    const bool across = from.line_stride == 1;
+    const std::int64_t size = from.dtype == DType::float32 ? 4 : 2;
+    part_ = static_cast<const char*>(element_at(
+        from.data, from.dtype,
+        (piece.first_line * from.line_stride) + (piece.first_depth * from.depth_stride)));
+    stride_ = (across ? from.depth_stride : from.line_stride) * size;
+    bytes_ = (across ? piece.lines : piece.depth) * size;
+    parts_left_ = across ? piece.depth : piece.lines;
+  }
+
+  // Called for every four vectors of a stage, it covers a piece as large.
+  PUMICE_INLINE void operator()() {
+    for (std::int64_t i = 0; i < ceil_div(lanes, 4) && parts_left_ > 0; ++i) {
+      __builtin_prefetch(part_ + byte_, 0, 2);
+      byte_ += 64;
+      if (byte_ < bytes_) continue;
+      byte_ = 0;
+      if (--parts_left_ > 0) part_ += stride_;
+    }
+  }
+
+ private:
+  const char* part_;
+  std::int64_t stride_, bytes_, parts_left_;
+  std::int64_t byte_ = 0;
+};
 
 }  // namespace pumice::PUMICE_TARGET

@@ -63,20 +63,4 @@ void Stage::read(const gemm::Lines& from, Piece piece) {
   }
 }
 
-void prefetch_piece(const gemm::Lines& from, Piece piece) {
-  const bool across = from.line_stride == 1;
-  if (!across && from.depth_stride != 1) return;
-  const std::int64_t size = from.dtype == DType::float32 ? 4 : 2;
-  const std::int64_t bytes = (across ? piece.lines : piece.depth) * size;
-  const std::int64_t stride = (across ? from.depth_stride : from.line_stride) * size;
-  const char* part =
-      static_cast<const char*>(from.data) +
-      (((piece.first_line * from.line_stride) + (piece.first_depth * from.depth_stride)) * size);
-  for (std::int64_t i = 0; i < (across ? piece.depth : piece.lines); ++i) {
-    for (std::int64_t byte = 0; byte < bytes; byte += 64) {
-      __builtin_prefetch(part + (i * stride) + byte, 0, 2);
-    }
-  }
-}
-
 }  // namespace pumice::PUMICE_TARGET
