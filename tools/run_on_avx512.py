@@ -1,4 +1,4 @@
-"""Runs an x86-64 program on an emulated Skylake-X, and exits with its status.
+"""Runs an x86-64 program on an emulated Ice Lake, and exits with its status.
 
 qemu cannot emulate AVX-512, and Bochs emulates only whole machines. So this boots Debian's kernel
 from a CD image that holds the program and its libraries, and relays the serial console.
@@ -40,7 +40,7 @@ read line
 """
 
 MACHINE = """\
-cpu: model=corei7_skylake_x, ips=200000000, reset_on_triple_fault=0
+cpu: model=corei7_icelake_u, ips=200000000, reset_on_triple_fault=0
 memory: guest=1024, host=1024
 romimage: file=/usr/share/bochs/BIOS-bochs-latest, options=fastboot
 vgaromimage: file=/usr/share/bochs/VGABIOS-lgpl-latest

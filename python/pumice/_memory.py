@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,7 +47,8 @@ def empty(
     )
     if not pooled and order is None:
         return like.new_empty(shape, dtype=dtype)
-    strides, stride = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    stride: Any = 1  # symbolic under torch.compile
     for dimension in reversed(order or range(len(shape))):
         strides[dimension] = stride
         stride = stride * torch.sym_max(shape[dimension], 1)

@@ -201,7 +201,8 @@ class Division {
   [[nodiscard]] std::int64_t bytes() const { return (workers_ * worker_bytes_) + 64; }
 
   void run(void* workspace) const {
-    char* memory = static_cast<char*>(workspace) + (-reinterpret_cast<std::uintptr_t>(workspace) % 64);
+    char* memory =
+        static_cast<char*>(workspace) + (-reinterpret_cast<std::uintptr_t>(workspace) % 64);
     const std::int64_t across = ceil_div(job_.right.count, columns_);
     parallel_worker_tasks(tasks_, workers_, [&](std::int64_t task, std::int64_t worker) {
       const std::int64_t row = task / across * rows_;

@@ -102,7 +102,8 @@ struct IntegerPanels {
   static constexpr std::int64_t words_a_run = 2 + (run_length / 2);
 
   static PUMICE_INLINE void pack(float* to, std::int64_t width, const Stage& stage,
-                                 std::int64_t line, std::int64_t depth, Fetcher& fetcher, RunSummary* summaries) {
+                                 std::int64_t line, std::int64_t depth, Fetcher& fetcher,
+                                 RunSummary* summaries) {
     const Scaling scaling = scaling_of(stage, line, depth);
     UInts corrections{};
     Floats largest_loss{};

@@ -64,7 +64,8 @@ struct Packed {
       if constexpr (Panels::is_exact) {
         Panels::pack(at(line + i, run), width, stage, i, depth, fetcher);
       } else {
-        Panels::pack(at(line + i, run), width, stage, i, depth, fetcher, summaries_at(line + i, run));
+        Panels::pack(at(line + i, run), width, stage, i, depth, fetcher,
+                     summaries_at(line + i, run));
       }
     }
   }
@@ -84,8 +85,9 @@ struct Destination {
 // Adds one right panel's products with every row to a block's sums, and meanwhile fetches as many
 // words from `next`.
 template <class Panels, int used_vectors>
-[[gnu::noinline, gnu::flatten]] void add_column_of_tiles(float* sums, const PackedLeft<Panels>& left,
-    std::int64_t rows, std::int64_t run, const float* right, const float* next, std::int64_t depth, Destination destination) {
+[[gnu::noinline, gnu::flatten]] void add_column_of_tiles(
+    float* sums, const PackedLeft<Panels>& left, std::int64_t rows, std::int64_t run,
+    const float* right, const float* next, std::int64_t depth, Destination destination) {
   constexpr std::int64_t step_words = Panels::runs_a_step * PackedRight<Panels>::run_words;
   constexpr std::int64_t share = ceil_div(step_words, block_rows / product_tile_height);
   for (std::int64_t row = 0; row < rows; row += product_tile_height) {
@@ -94,14 +96,16 @@ template <class Panels, int used_vectors>
     for (int i = 0; i < product_tile_height; ++i) {
       prefetch_ahead<1, 2>(destination.start, (row + i) * destination.row_bytes);
     }
-    Panels::template add_tile<used_vectors>(sums + (row * block_columns), left.at(row, run), right, depth);
+    Panels::template add_tile<used_vectors>(sums + (row * block_columns), left.at(row, run), right,
+                                            depth);
   }
 }
 
 // Adds the products of `left`'s first rows with `right`'s columns from `first` on.
 template <class Panels>
 PUMICE_INLINE void add_block(float* sums, const PackedLeft<Panels>& left, std::int64_t rows,
-                             const PackedRight<Panels>& right, std::int64_t first, std::int64_t columns, std::int64_t depth, Destination destination) {
+                             const PackedRight<Panels>& right, std::int64_t first,
+                             std::int64_t columns, std::int64_t depth, Destination destination) {
   constexpr std::int64_t width = std::int64_t{Panels::vectors} * lanes;
   constexpr std::int64_t step = Panels::runs_a_step * run_length;
   for (std::int64_t done = 0; done < depth; done += step) {
@@ -114,9 +118,11 @@ PUMICE_INLINE void add_block(float* sums, const PackedLeft<Panels>& left, std::i
       const std::int64_t next_line = smaller(first + column + width, right.line_capacity - width);
       const float* next = steps ? right.at(first, run + Panels::runs_a_step)
                                 : right.at(next_line, column + width < columns ? run : 0);
-      const Destination part{destination.start + (column * destination.column_bytes), destination.row_bytes};
+      const Destination part{destination.start + (column * destination.column_bytes),
+                             destination.row_bytes};
       const auto add = [&]<int used> {
-        add_column_of_tiles<Panels, used>(sums + column, left, rows, run, panel, next, padded, part);
+        add_column_of_tiles<Panels, used>(sums + column, left, rows, run, panel, next, padded,
+                                          part);
       };
       if constexpr (Panels::is_exact) {
         with_count<Panels::vectors>(ceil_div(columns - column, lanes), add);

@@ -11,17 +11,11 @@ from torch import Tensor
 
 from pumice import _C, _memory, _torch
 
+_has_cpu_products = functools.cache(_torch.has_cpu_products)
+
 
 def uses_torch(device: torch.device, precision: torch.dtype) -> bool:
-    return device.type != "cpu" or _is_torch_faster(_C.cpu_backend(), precision)
-
-
-@functools.cache
-def _is_torch_faster(backend: str, precision: torch.dtype) -> bool:
-    if backend not in ("avx512", "neon"):
-        return False
-    # With AVX2, Pumice's float32 tiles beat BLAS. The wider ones have not been timed against it.
-    return precision == torch.float32 or _torch.has_cpu_products(precision)
+    return device.type != "cpu" or precision == torch.float32 or _has_cpu_products(precision)
 
 
 def multiply(
@@ -33,13 +27,15 @@ def multiply(
     bias: Tensor | None = None,
     accumulate: bool = False,
 ) -> Tensor:
-    """Sets `out` to `a @ b + bias`, or adds that to it. Operands are first rounded to `precision`."""
-    # On a CPU, torch's 16-bit product rounds its result, and its float32 one needs whole copies of
-    # 16-bit operands.
-    keeps_bits = not out.is_cpu or (
-        out.dtype == precision and (precision != torch.float32 or a.dtype == b.dtype == precision)
+    """Sets `out` to `a @ b + bias`, or adds that to it, with operands rounded to `precision`."""
+    # On a CPU, torch gives no wider result than its operands, takes one addend, and would need
+    # whole float32 copies of 16-bit operands.
+    torch_can = not out.is_cpu or (
+        out.dtype == precision
+        and not (accumulate and bias is not None)
+        and (precision != torch.float32 or a.dtype == b.dtype == precision)
     )
-    if keeps_bits and uses_torch(out.device, precision):
+    if torch_can and uses_torch(out.device, precision):
         with torch.autocast(out.device.type, enabled=False):
             _multiply_in_torch(a, b, out, precision, bias, accumulate)
     else:
