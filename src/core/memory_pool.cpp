@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <list>
 #include <map>
 #include <mutex>
 #include <new>
@@ -40,6 +41,9 @@ class Region {
   Region& operator=(const Region&) = delete;
   ~Region() { munmap(start_, bytes_); }
 
+  [[nodiscard]] bool holds(const char* block) const {
+    return block >= start_ && block < start_ + bytes_;
+  }
   [[nodiscard]] bool is_unused() const { return by_size_.contains({bytes_, 0}); }
 
   // From the smallest gap that fits, or null.
@@ -110,13 +114,13 @@ class Pool {
 
   char* take(std::int64_t bytes) {
     const std::scoped_lock lock(mutex_);
-    for (auto& [start, region] : regions_) {
+    for (Region& region : regions_) {
       if (char* block = region.take(bytes)) return block;
     }
     unmap_unused();
     for (const std::int64_t size : {std::max(bytes, region_bytes), bytes}) {
       if (char* start = map_memory(size)) {
-        return regions_.try_emplace(start, start, size).first->second.take(bytes);
+        return regions_.emplace_back(start, size).take(bytes);
       }
     }
     throw std::bad_alloc();
@@ -124,7 +128,9 @@ class Pool {
 
   void give_back(char* block, std::int64_t bytes) {
     const std::scoped_lock lock(mutex_);
-    std::prev(regions_.upper_bound(block))->second.give_back(block, bytes);
+    std::ranges::find_if(regions_, [&](const Region& region) {
+      return region.holds(block);
+    })->give_back(block, bytes);
     if (trimming_) return;
     try {
       std::thread([this] { trim_until_idle(); }).detach();
@@ -150,12 +156,12 @@ class Pool {
   }
 
   void unmap_unused() {
-    std::erase_if(regions_, [](const auto& entry) { return entry.second.is_unused(); });
+    std::erase_if(regions_, [](const Region& region) { return region.is_unused(); });
   }
 
   bool trim(bool keep_recent) {
     bool kept = false;
-    for (auto& [start, region] : regions_) kept |= region.trim(keep_recent);
+    for (Region& region : regions_) kept |= region.trim(keep_recent);
     if (!kept) unmap_unused();
     return kept;
   }
@@ -169,7 +175,8 @@ class Pool {
   }
 
   std::mutex mutex_;
-  std::map<char*, Region> regions_;
+  // Oldest first, so that every step fills them in one order and touches the same pages.
+  std::list<Region> regions_;
   bool trimming_ = false;
 };
 

@@ -49,6 +49,17 @@ TEST(MemoryPool, LiveBlocksKeepTheirValuesThroughReleasesOnAnyThread) {
   });
 }
 
+TEST(MemoryPool, AStepLargerThanARegionRepeatsItsAddresses) {
+  const auto step = [] {
+    // Never touched, so they cost no memory.
+    const PooledBlock first(std::int64_t{600} << 20);
+    const PooledBlock second(std::int64_t{500} << 20);
+    return std::pair(first.data(), second.data());
+  };
+  const auto addresses = step();
+  EXPECT_EQ(step(), addresses);
+}
+
 TEST(MemoryPool, RefusesWhatNoMachineHas) {
   EXPECT_THROW(PooledBlock(std::int64_t{1} << 60), std::bad_alloc);
 }
