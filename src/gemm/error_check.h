@@ -9,15 +9,9 @@
 
 namespace pumice::PUMICE_TARGET {
 
-// Of one run of a line. Each member times its mirror image in the other operand is a squared error:
-// that of independent losses, and that of losses which lean one way and meet a mean.
+// Of one run of a line. One operand's variance times the other's squares is a squared error.
 struct RunSummary {
-  double loss_variance, squared_total_loss, squared_mean, sum_of_squares;
-
-  PUMICE_INLINE RunSummary operator*(double factor) const {
-    return {loss_variance * factor, squared_total_loss * factor, squared_mean * factor,
-            sum_of_squares * factor};
-  }
+  double loss_variance, sum_of_squares;
 };
 
 // The squared error that is expected in each row and each column of a block.

@@ -5,34 +5,38 @@ namespace {
 
 // Squared errors add, so a block's error grows by at most the root of 1.15, which is 1.07.
 constexpr double block_share = 0.15;
-// A row or column may be far smaller than the rest, so each is checked too. It is a small sample.
-constexpr double line_share = 1;
+// A row or column may be far smaller than the rest, so each is checked too. Its values must be this
+// many times their expected errors, in root mean square. Rounding errors are about 1 / 600.
+constexpr double least_margin = 400;
 
 PUMICE_INLINE void add_errors(double* errors, const RunSummary* lines, std::int64_t count,
                               const RunSummary* others, std::int64_t other_count) {
   RunSummary total{};
   for (const RunSummary* other = others; other < others + other_count; ++other) {
     total.loss_variance += other->loss_variance;
-    total.squared_total_loss += other->squared_total_loss;
-    total.squared_mean += other->squared_mean;
     total.sum_of_squares += other->sum_of_squares;
   }
   for (std::int64_t i = 0; i < count; ++i) {
     errors[i] += (lines[i].loss_variance * total.sum_of_squares) +
-                 (lines[i].squared_total_loss * total.squared_mean) +
-                 (lines[i].squared_mean * total.squared_total_loss) +
                  (lines[i].sum_of_squares * total.loss_variance);
   }
 }
 
-// Rounding errors are measured in units of the expected error, or their squares would not fit in a
-// float. A line that expects none needs no measure.
+// Sums are measured in units of the expected error, or their squares would not fit in a float. A
+// line that expects none needs no measure.
 PUMICE_INLINE float per_unit(double expected) {
   return expected == 0 ? 0 : static_cast<float>(1 / __builtin_sqrt(expected));
 }
 
-PUMICE_INLINE bool is_small(double expected, float rounding) {
-  return expected == 0 || rounding * line_share >= 1;
+PUMICE_INLINE std::int64_t count_inexact(const double* expected, std::int64_t lines) {
+  std::int64_t count = 0;
+  for (std::int64_t i = 0; i < lines; ++i) count += expected[i] != 0 ? 1 : 0;
+  return count;
+}
+
+PUMICE_INLINE bool has_margin(double expected, float squared_margins, std::int64_t count) {
+  return expected == 0 ||
+         squared_margins >= least_margin * least_margin * static_cast<double>(count);
 }
 
 }  // namespace
@@ -45,29 +49,35 @@ void ExpectedErrors::add_run(const RunSummary* left, std::int64_t rows, const Ru
 
 bool ExpectedErrors::are_negligible(const float* sums, std::int64_t rows,
                                     std::int64_t columns) const {
-  alignas(64) float column_factors[block_columns]{};
-  alignas(64) float column_roundings[block_columns]{};
-  for (std::int64_t j = 0; j < columns; ++j) column_factors[j] = per_unit(of_column[j]);
   double expected = 0;
+  for (std::int64_t i = 0; i < rows; ++i) expected += of_row[i];
+  if (expected == 0) return true;
+  const std::int64_t inexact_rows = count_inexact(of_row, rows);
+  const std::int64_t inexact_columns = count_inexact(of_column, columns);
+
+  // A value's expected error is taken as its row's, times its column's share of the block's.
+  alignas(64) float column_factors[block_columns]{};
+  alignas(64) float column_margins[block_columns]{};
+  for (std::int64_t j = 0; j < columns; ++j) column_factors[j] = per_unit(of_column[j] / expected);
   double rounding = 0;
   for (std::int64_t i = 0; i < rows; ++i, sums += block_columns) {
     const float factor = per_unit(of_row[i]);
-    Floats squares{};
+    Floats row_margins{};
+    Floats row_rounding{};
     for (std::int64_t j = 0; j < columns; j += lanes) {
       const Floats sum = load(sums + j);
       // How a tie rounds does not change the size of the error.
-      const Floats error = sum - from_bits((to_bits(sum) + 0x8000U) & 0xFFFF0000U);
-      squares = fma(error * factor, error * factor, squares);
-      const Floats relative = error * load(column_factors + j);
-      store(column_roundings + j, fma(relative, relative, load(column_roundings + j)));
+      const Floats error = (sum - from_bits((to_bits(sum) + 0x8000U) & 0xFFFF0000U)) * factor;
+      row_rounding = fma(error, error, row_rounding);
+      const Floats margin = sum * factor * load(column_factors + j);
+      row_margins = fma(margin, margin, row_margins);
+      store(column_margins + j, fma(margin, margin, load(column_margins + j)));
     }
-    const float row_rounding = reduce_sum(squares);
-    if (!is_small(of_row[i], row_rounding)) return false;
-    expected += of_row[i];
-    rounding += of_row[i] * row_rounding;
+    if (!has_margin(of_row[i], reduce_sum(row_margins), inexact_columns)) return false;
+    rounding += of_row[i] * reduce_sum(row_rounding);
   }
   for (std::int64_t j = 0; j < columns; ++j) {
-    if (!is_small(of_column[j], column_roundings[j])) return false;
+    if (!has_margin(of_column[j], column_margins[j], inexact_rows)) return false;
   }
   return expected <= block_share * rounding;
 }

@@ -2,10 +2,9 @@
 //
 // Each run of a line is scaled by a power of two and rounded. All but its small values are then
 // exact, since they have eight significant bits of the fourteen. A run's products are summed
-// exactly in int32, and scaled back into the float32 sums. gemm/error_check.h decides whether what
-// the small values lost is negligible.
-//
-// A run of a panel is a row of scales, a row of corrections, and then [depth / 2, width] pairs.
+// exactly in int32, and scaled back into the float32 sums. What the small values lost may all lean
+// one way, as in a softmax's tail, so its total times the other run's mean is added back.
+// gemm/error_check.h decides whether the rest is negligible.
 #pragma once
 
 #include "gemm/error_check.h"
@@ -19,8 +18,11 @@ namespace pumice::PUMICE_TARGET {
 using Words = decltype(raw(Ints{}));
 
 PUMICE_INLINE Words load_words(const float* from) { return bit_cast<Words>(load(from)); }
+// Copied as an integer: the arithmetic of a float's broadcast could change a NaN's bits.
 PUMICE_INLINE Words broadcast_word(const float* from) {
-  return bit_cast<Words>(broadcast<Floats>(*from));
+  std::int32_t word = 0;
+  memcpy(&word, from, sizeof word);
+  return raw(broadcast<Ints>(word));
 }
 
 // Adds four values' products to a tile, in one instruction for each two.
@@ -99,7 +101,9 @@ struct IntegerPanels {
   static constexpr bool is_exact = false;
   static constexpr int vectors = lanes < 16 ? 2 : 3;
   static constexpr std::int64_t runs_a_step = lanes < 16 ? 3 : 1;
-  static constexpr std::int64_t words_a_run = 2 + (run_length / 2);
+  // A run of a panel starts with these rows, and goes on with one for each pair of values.
+  enum Row : std::uint8_t { step_row, mean_row, loss_row, correction_row, first_pair_row };
+  static constexpr std::int64_t words_a_run = first_pair_row + (run_length / 2);
 
   static PUMICE_INLINE void pack(float* to, std::int64_t width, const Stage& stage,
                                  std::int64_t line, std::int64_t depth, Fetcher& fetcher,
@@ -126,22 +130,21 @@ struct IntegerPanels {
                                            max(abs(lost[2]), abs(lost[3]))));
       const UInts first = (bits[0] & 0xFFFFU) | (bits[1] << 16);
       const UInts second = (bits[2] & 0xFFFFU) | (bits[3] << 16);
-      store(to + ((2 + (k / 2)) * width), from_bits(first));
-      store(to + ((3 + (k / 2)) * width), from_bits(second));
+      store(to + ((first_pair_row + (k / 2)) * width), from_bits(first));
+      store(to + ((first_pair_row + (k / 2) + 1) * width), from_bits(second));
       if constexpr (Products::needs_corrections) corrections -= Products::correction(first, second);
     }
     const Floats step = 1.0F / scaling.factor;
-    store(to, step);
-    store(to + width, from_bits(corrections));
+    store(to + (step_row * width), step);
+    store(to + (mean_row * width), scaling.sum / static_cast<float>(depth));
+    store(to + (loss_row * width), losses);
+    store(to + (correction_row * width), from_bits(corrections));
 
     const Floats variance = min(largest_loss * largest_loss, broadcast<Floats>(1.0F / 12));
-    const Floats mean = scaling.sum / static_cast<float>(depth);
     for (int i = 0; i < lanes; ++i) {
       // NaN fails every check, and sends the block to float32 arithmetic.
       const double unit = scaling.in_range[i] != 0 ? step[i] : __builtin_nan("");
-      summaries[i] =
-          RunSummary{variance[i], losses[i] * losses[i], mean[i] * mean[i], scaling.squares[i]} *
-          (unit * unit);
+      summaries[i] = {variance[i] * unit * unit, scaling.squares[i] * unit * unit};
     }
   }
 
@@ -152,24 +155,33 @@ struct IntegerPanels {
     constexpr int height = product_tile_height;
     constexpr int right_width = vectors * lanes;
     for (; depth > 0; depth -= run_length) {
+      const auto of_left = [&](std::int64_t row, int r) {
+        return broadcast<Floats>(left[(row * left_panel_width) + r]);
+      };
+      const auto of_right = [&](std::int64_t row, std::int64_t v) {
+        return load(right + (row * right_width) + (v * lanes));
+      };
       Words exact[height][vectors] = {};
       if constexpr (Products::needs_corrections) {
-        each_sum([&](int r, std::int64_t v) {
+        each_sum([&](int r, int v) {
           exact[r][v] =
-              bit_cast<Words>(bit_cast<UInts>(broadcast_word(left + left_panel_width + r)) +
-                              to_bits(load(right + right_width + (v * lanes))));
+              bit_cast<Words>(bit_cast<UInts>(broadcast_word(
+                                  left + (std::int64_t{correction_row} * left_panel_width) + r)) +
+                              to_bits(of_right(correction_row, v)));
         });
       }
-      const std::int64_t pairs = smaller(depth, run_length) / 2;
+      const std::int64_t end = first_pair_row + (smaller(depth, run_length) / 2);
 #pragma GCC unroll 2
-      for (std::int64_t pair = 2; pair < 2 + pairs; pair += 2) {
-        Products::template add<height, vectors, right_width>(
-            exact, left + (pair * left_panel_width), right + (pair * right_width));
+      for (std::int64_t row = first_pair_row; row < end; row += 2) {
+        Products::template add<height, vectors, right_width>(exact, left + (row * left_panel_width),
+                                                             right + (row * right_width));
       }
       each_sum([&](int r, std::int64_t v) {
+        Floats total =
+            fma(of_left(loss_row, r), of_right(mean_row, v), to_float(ints(exact[r][v])));
+        total = fma(of_left(mean_row, r), of_right(loss_row, v), total);
         float* sum = sums + (r * block_columns) + (v * lanes);
-        store(sum,
-              fma(to_float(ints(exact[r][v])) * left[r], load(right + (v * lanes)), load(sum)));
+        store(sum, fma(total * of_left(step_row, r), of_right(step_row, v), load(sum)));
       });
       left += words_a_run * left_panel_width;
       right += words_a_run * right_width;

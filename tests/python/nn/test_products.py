@@ -60,7 +60,7 @@ def small_values_lean_one_way(a, b):
     a = torch.full_like(a, 2e-5)
     a[:, 0], b = 1, b.abs() + 3
     b[0] *= 0.1
-    return a, b
+    return a[:, :256].repeat(1, 8), b[:256].repeat(8, 1) + 0.1 * torch.randn(2048, 170)
 
 
 CASES = {
