@@ -37,6 +37,8 @@ takes after the results' gradients. If there are several results, an unused one'
 - What they return is new, and no view: autograd forbids changing such a view in place. Allocate the
   final shape and give the kernel a view of it, or transpose the result outside the operator.
 
+A `backward` that calls no kernel takes no `run`. It is not registered, so the compiler fuses it.
+
 `formula` has `forward`'s arguments and computes the results in torch's own operations.
 
 A call takes one of three routes:
@@ -113,6 +115,15 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype:
     return tensor.dtype
 
 
+def check_constant(op: str, name: str, option: object) -> None:
+    """An option is read as a number, so a tensor in its place would silently never be trained."""
+    if isinstance(option, Tensor) and option.requires_grad:
+        raise TypeError(
+            f"{op}: expected {name} to be a number, got a tensor that needs a gradient; "
+            "to train a factor, multiply one of the tensors by it"
+        )
+
+
 def wanted_dtypes(needs: Sequence[bool], *tensors: Tensor | None) -> tuple[torch.dtype | None, ...]:
     """For `save`: each gradient's dtype, or None where it is not needed."""
     pairs = zip(needs, tensors, strict=False)
@@ -148,7 +159,9 @@ def define(
     places = range(len(_returns(backward))) if gradient_of is None else gradient_of
     gradient_count = len(places)
     registered_forward = _register(f"{name}_forward", forward)
-    registered_backward = _register(f"{name}_backward", backward)
+    registered_backward = None
+    if "run" in inspect.signature(backward).parameters:
+        registered_backward = _register(f"{name}_backward", backward)
     if backward_formula is None:
         backward_formula = _derivative(formula, forward, backward, results, gradient_count)
 
@@ -166,7 +179,10 @@ def define(
         if is_grad_enabled() or is_transforming() or (not compiling and is_batched_gradient(grad)):
             found = backward_formula(*tensors, *ctx.options)
         elif compiling or _is_watched(tensors, grad):
-            found = _without_stand_ins(registered_backward(*tensors, *ctx.options))
+            if registered_backward is None:
+                found = backward(*tensors, *ctx.options)
+            else:
+                found = _without_stand_ins(registered_backward(*tensors, *ctx.options))
         elif last_backward is not None and not is_graph_retained():
             found = last_backward(*tensors, *ctx.options)
         else:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pumice import _C
 from pumice._memory import FLOATING, empty
-from pumice._op import Saved, Tensors, autocast_dtype, belongs_to_torch, define
+from pumice._op import Saved, Tensors, autocast_dtype, belongs_to_torch, check_constant, define
 from pumice.nn._attention_formula import formula, with_positions_hidden
 
 # Heads inside positions, as the linear layers on either side have them.
@@ -53,8 +53,9 @@ def attention(
         >>> attention(query, key, key, is_causal=True, enable_gqa=True, window=32).shape
         torch.Size([2, 8, 100, 64])
     """
-    if window is not None and window < 1:
-        raise ValueError(f"attention: expected window to be at least 1 or None, got {window}")
+    check_constant("attention", "scale", scale)
+    if window is not None and (isinstance(window, float) or window < 1):
+        raise ValueError(f"attention: expected window to be a positive int or None, got {window}")
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"attention: expected dropout_p to be between 0 and 1, got {dropout_p}")
     if belongs_to_torch(query, key, value, attn_mask) or not (

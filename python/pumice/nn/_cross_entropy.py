@@ -17,7 +17,15 @@ import torch
 from torch import Tensor
 
 from pumice._memory import FLOATING, empty
-from pumice._op import Saved, Tensors, autocast_dtype, belongs_to_torch, define, wanted_dtypes
+from pumice._op import (
+    Saved,
+    Tensors,
+    autocast_dtype,
+    belongs_to_torch,
+    check_constant,
+    define,
+    wanted_dtypes,
+)
 from pumice.nn._linear import linear_formula
 from pumice.nn._logit_tiles import LogitTiles
 
@@ -125,6 +133,9 @@ def _check_options(
 ) -> None:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(_expected("reduction", "'mean', 'sum' or 'none'", repr(reduction)))
+    check_constant("linear_cross_entropy", "label_smoothing", label_smoothing)
+    check_constant("linear_cross_entropy", "logit_scale", logit_scale)
+    check_constant("linear_cross_entropy", "soft_cap", soft_cap)
     if not 0 <= label_smoothing <= 1:
         raise ValueError(_expected("label_smoothing", "from 0 to 1", label_smoothing))
     if not -math.inf < logit_scale < math.inf:
@@ -304,10 +315,10 @@ def _summed_backward(
     weight_dtype: torch.dtype | None,
     bias_dtype: torch.dtype | None,
     *,
-    run: bool = True,
     in_place: bool = False,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Scales the gradients. The forward pass's arguments are for second derivatives."""
+    """Scales the gradients, which the compiler also does in place. The forward pass's arguments are
+    for second derivatives."""
 
     def scale(unscaled: Tensor | None, dtype: torch.dtype | None) -> Tensor | None:
         if dtype is None:
@@ -317,7 +328,9 @@ def _summed_backward(
                 "linear_cross_entropy: this graph was recorded while a tensor needed no gradient, "
                 "and now it needs one; record the graph again"
             )
-        scaled = torch.mul(unscaled, grad, out=unscaled if in_place else empty(unscaled))
+        if not in_place:
+            return (unscaled * grad).to(dtype)
+        scaled = unscaled.mul_(grad)
         return scaled if dtype == torch.float32 else empty(scaled, None, dtype).copy_(scaled)
 
     return (

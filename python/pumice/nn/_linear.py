@@ -12,7 +12,15 @@ import torch
 from torch import Tensor
 
 from pumice._memory import FLOATING, empty
-from pumice._op import Saved, Tensors, autocast_dtype, belongs_to_torch, define, wanted_dtypes
+from pumice._op import (
+    Saved,
+    Tensors,
+    autocast_dtype,
+    belongs_to_torch,
+    check_constant,
+    define,
+    wanted_dtypes,
+)
 from pumice.nn._products import multiply, sum_rows
 
 
@@ -73,6 +81,7 @@ def lora_linear(
         >>> lora_linear(x, weight, None, torch.randn(2, 8), torch.zeros(3, 2), 4.0).dtype
         torch.bfloat16
     """
+    check_constant("lora_linear", "scaling", scaling)
     tensors = (input, weight, bias, lora_a, lora_b)
     if belongs_to_torch(*tensors) or not _fits(input, weight, bias):
         return _add_adapter(torch.nn.functional.linear(*tensors[:3]), input, *tensors[3:], scaling)

@@ -58,7 +58,10 @@ class LogitTiles:
     ) -> None:
         self._input, self._weight, self._bias = input, weight, bias
         self._precision, self._transform = precision, (logit_scale, soft_cap)
-        self._words = len(weight)
+        self._words, width = weight.shape
+        # A GPU finishes a CPU's tile before Python has launched the next. There the tile grows with
+        # the width, and stays about as large as the float32 gradient of 4,096 tokens.
+        self._slice_words = _SLICE_WORDS * (1 if input.is_cpu else max(1, width // 1024))
         self._counted = target != ignore_index
         self._check_range(target, ignore_index)
         self._kept = None
@@ -79,11 +82,11 @@ class LogitTiles:
 
     def measure(self, losses: Tensor, statistics: Tensor) -> None:
         """Writes each token's loss, and the statistics of the kept ones."""
-        tile = self._new_tile(_SLICE_TOKENS, _SLICE_WORDS)
+        tile = self._new_tile(_SLICE_TOKENS, self._slice_words)
         statistics.zero_()
         for tokens in _spans(self._tokens, _SLICE_TOKENS):
             rows = self._gather(self._input, tokens)
-            for words in _spans(self._words, _SLICE_WORDS):
+            for words in _spans(self._words, self._slice_words):
                 self._measure(self._logits(tile, rows, words), tokens, words, statistics)
         self._scatter(self._losses(statistics[: self._tokens]), losses)
 
@@ -101,12 +104,12 @@ class LogitTiles:
         weights = self._gather(grad_losses, everything).where(self._counted, 0)
         factors = self._factors * weights[:, None]
         statistics = statistics.contiguous()
-        tile = self._new_tile(_SLICE_TOKENS, _SLICE_WORDS)
+        tile = self._new_tile(_SLICE_TOKENS, self._slice_words)
         input_sum = None if grad_input is None else self._accumulator(grad_input, input)
         bias_sum = None if grad_bias is None else torch.zeros_like(grad_bias, dtype=torch.float32)
         spans = _spans(self._tokens, _SLICE_TOKENS)
 
-        for words in _spans(self._words, _SLICE_WORDS):
+        for words in _spans(self._words, self._slice_words):
             part = weight_sum = None if grad_weight is None else grad_weight[words]
             if part is not None and len(spans) > 1 and part.dtype != torch.float32:
                 weight_sum = empty(part, None, torch.float32)

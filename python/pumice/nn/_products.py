@@ -36,8 +36,7 @@ def multiply(
         and (precision != torch.float32 or a.dtype == b.dtype == precision)
     )
     if torch_can and uses_torch(out.device, precision):
-        with torch.autocast(out.device.type, enabled=False):
-            _multiply_in_torch(a, b, out, precision, bias, accumulate)
+        _multiply_in_torch(a, b, out, precision, bias, accumulate)
     else:
         bias = None if bias is None else bias.contiguous()
         _C.multiply(a, b, bias, out, _memory.FLOATING[precision], accumulate)
@@ -47,16 +46,22 @@ def multiply(
 def _multiply_in_torch(
     a: Tensor, b: Tensor, out: Tensor, precision: torch.dtype, bias: Tensor | None, accumulate: bool
 ) -> None:
+    """Every product is given its `out`, which also keeps autocast away from it."""
     a, b = a.to(precision), b.to(precision)
     addend = None if bias is None else bias.to(precision)
     if accumulate:
         addend = out if addend is None else out.float() + addend
     if out.dtype != precision or (addend is not None and addend.dtype != precision):
-        wide = torch.mm(a, b) if precision == torch.float32 else torch.mm(a, b, torch.float32)
-        if addend is None:
-            out.copy_(wide)
+        is_wide = out.dtype == torch.float32 and not accumulate
+        wide = out if is_wide else out.new_empty(out.shape, dtype=torch.float32)
+        if precision == torch.float32:
+            torch.mm(a, b, out=wide)
         else:
+            torch.mm(a, b, torch.float32, out=wide)
+        if addend is not None:
             torch.add(wide, addend, out=out)
+        elif not is_wide:
+            out.copy_(wide)
     elif addend is None:
         torch.mm(a, b, out=out)
     else:

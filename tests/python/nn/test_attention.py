@@ -202,6 +202,7 @@ def test_the_bits_do_not_depend_on_the_threads():
     [
         ({"enable_gqa": False}, "enable_gqa=True"),
         ({"window": 0}, "window"),
+        ({"window": 2.0}, "positive int"),
         ({"dropout_p": 1.5}, "dropout_p"),
         ({"attn_mask": torch.ones(3, 3, dtype=torch.bool)}, "broadcast"),
         ({"attn_mask": torch.ones(70, 110, dtype=torch.int64)}, "bool"),
@@ -213,3 +214,8 @@ def test_bad_input(change, message):
     arguments = dict(zip(("query", "key", "value"), draw(), strict=True), enable_gqa=True)
     with pytest.raises(ValueError, match=message):
         attention(**arguments | change)
+
+
+def test_a_scale_that_it_would_not_train_is_refused():
+    with pytest.raises(TypeError, match="scale to be a number"):
+        attention(*draw(heads=(2, 2)), scale=torch.tensor(2.0, requires_grad=True))

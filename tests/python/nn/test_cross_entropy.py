@@ -9,11 +9,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from nn.norm_reference import BF16, DTYPES, F16, F32, assert_accurate, error, with_gradients
 from nn.operator_checks import assert_taken_without_a_copy
+from pumice import _C
 from pumice.nn import _logit_tiles
 from pumice.nn.functional import linear_cross_entropy
 
 TOKENS, WORDS, WIDTH = 22, 45, 12
 F64 = torch.float64
+LEARNED = torch.tensor(0.5, requires_grad=True)
 each_schedule = pytest.mark.parametrize("reduction", ["mean", "none"])
 
 
@@ -181,6 +183,31 @@ def test_autograd_takes_the_weights_gradient(dtype):
     assert_taken_without_a_copy(lambda head: 2 * ours(x, head, target=target), head)
 
 
+@pytest.mark.slow
+def test_the_compiler_scales_the_weights_gradient_in_place():
+    (x, head, _), target = draw()
+    loss = torch.compile(ours, fullgraph=True)(x, head.requires_grad_(), target=target)
+    saved = [each.data_ptr() for each in loss.grad_fn.saved_tensors]
+    (grad,) = torch.autograd.grad(loss, head, torch.tensor(3.0))
+    assert grad.data_ptr() in saved
+    exact = reference(x.double(), head.double(), target=target)
+    assert_accurate([grad], torch.autograd.grad(3 * exact, head), slack=2)
+
+
+def test_a_gpu_takes_a_wide_model_in_fewer_tiles(monkeypatch):
+    """Meta tensors take a GPU's branches, through torch's products."""
+    tiles = []
+    monkeypatch.setattr(_C, "cross_entropy_measure", lambda *_: None)
+    monkeypatch.setattr(_C, "cross_entropy_gradient", lambda tile, *_: tiles.append(tile.shape))
+    with torch.device("meta"):
+        tensors = [torch.empty(shape, dtype=BF16) for shape in [(8, 2048), (WORDS, 2048), WORDS]]
+        target, losses, statistics = torch.empty(8).long(), torch.empty(8), torch.empty(8, 4)
+    logits = _logit_tiles.LogitTiles(*tensors, target, None, -100, 0.0, 1.0, 0.0, BF16)
+    logits.measure(losses, statistics)
+    logits.differentiate(losses, statistics, *map(torch.empty_like, tensors))
+    assert tiles == [(8, 34), (8, 11)]
+
+
 def test_a_recorded_graph_does_not_lose_a_gradient():
     (x, head, _), target = draw()
     graph = make_fx(lambda x, head: ours(x, head, target=target))(x.requires_grad_(), head)
@@ -217,6 +244,9 @@ def test_a_target_out_of_range_is_refused(word):
         ({"reduction": "max"}, ValueError, "reduction to be 'mean', 'sum' or 'none', got 'max'"),
         ({"label_smoothing": 1.5}, ValueError, "label_smoothing to be from 0 to 1"),
         ({"logit_scale": math.nan}, ValueError, "logit_scale to be finite"),
+        ({"logit_scale": LEARNED}, TypeError, "logit_scale to be a number, got a tensor"),
+        ({"soft_cap": LEARNED}, TypeError, "soft_cap to be a number, got a tensor"),
+        ({"label_smoothing": LEARNED}, TypeError, "label_smoothing to be a number, got a tensor"),
         ({"soft_cap": 0}, ValueError, "soft_cap to be positive"),
         ({"num_items_in_batch": -1}, ValueError, "num_items_in_batch to be one number"),
         ({"num_items_in_batch": torch.ones(2)}, ValueError, "num_items_in_batch to be one number"),

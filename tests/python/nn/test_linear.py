@@ -155,3 +155,8 @@ def test_lora_saves_nothing_new_but_the_small_product():
 def test_lora_refuses_wrong_adapters(change, kind, message):
     with pytest.raises(kind, match=message):
         lora(*draw(BF16)[0], *change(*adapters()))
+
+
+def test_lora_refuses_a_scaling_that_it_would_not_train():
+    with pytest.raises(TypeError, match="scaling to be a number"):
+        lora_linear(*draw(BF16)[0], *adapters(), torch.tensor(2.0, requires_grad=True))

@@ -127,6 +127,15 @@ def test_the_bits_do_not_depend_on_the_threads(dtype):
     assert torch.equal(results[0], results[2])
 
 
+def test_autocast_does_not_reach_a_float32_product():
+    a, b, bias = torch.randn(9, 20), torch.randn(20, 30), torch.randn(30)
+    for addend in None, bias:
+        with torch.autocast("cpu", BF16):
+            found = multiply(a, b, torch.empty(9, 30), precision=F32, bias=addend)
+        exact = a.double() @ b.double() + (0 if addend is None else addend)
+        assert relative_error(found, exact) < 1e-6
+
+
 @pytest.mark.parametrize("in_torch", [False, True])
 @pytest.mark.parametrize("precision", [BF16, F16, F32])
 @pytest.mark.parametrize(("given", "result"), [(F32, F32), (F32, BF16), (BF16, BF16), (F16, F32)])
