@@ -1,86 +1,46 @@
-// The product on the CPU. The output is cut into blocks, and each task takes a rectangle of them.
+// The product on the CPU. The output is cut into blocks, and each thread takes a rectangle of them.
+// One that finishes early takes blocks from the end of another's, since cores run at uneven speeds.
 // A block's bits depend on neither the rectangles nor the threads.
 //
 // Threads share nothing that they pack. That packs some lines twice, but reading another core's
 // cache costs more: up to a quarter of the time where the cores are on different dies.
 #include "core/parallel.h"
+#include "gemm/blocks.h"
 #include "gemm/integer_panels.h"
-#include "gemm/packed.h"
 
 namespace pumice::PUMICE_TARGET {
 namespace {
 
 using gemm::Job;
 
-// A rectangle of the output.
-struct Block {
-  std::int64_t first_row, rows;
-  std::int64_t first_column, columns;
-};
-
-struct alignas(64) BlockSums {
-  float sums[block_rows * block_columns];
-  ExpectedErrors errors;
-};
-
-// Where a thread packs a block's operands again, as floats.
-struct alignas(64) RetrySpace {
-  float left[block_rows * run_length];
-  float right[block_columns * run_length];
-};
-
-void start_sums(const Job& job, Block block, float* sums) {
-  alignas(64) float bias[block_columns]{};
-  alignas(64) float earlier[block_columns]{};
-  if (job.bias != nullptr) {
-    widen(bias, element_at(job.bias, job.bias_dtype, block.first_column), job.bias_dtype,
-          block.columns);
-    round_in_place(bias, job.left.precision, block_columns);
-  }
-  const std::int64_t rows = round_up(block.rows, product_tile_height);
-  for (std::int64_t row = 0; row < rows; ++row, sums += block_columns) {
-    if (job.accumulate && row < block.rows) {
-      const std::int64_t at = ((block.first_row + row) * job.output_stride) + block.first_column;
-      widen(earlier, element_at(job.output, job.output_dtype, at), job.output_dtype, block.columns);
-    }
-    for (std::int64_t j = 0; j < block_columns; j += lanes) {
-      store(sums + j, load(bias + j) + load(earlier + j));
-    }
-  }
-}
-
-Destination destination_of(const Job& job, Block block) {
-  const std::int64_t size = job.output_dtype == DType::float32 ? 4 : 2;
-  const std::int64_t at = (block.first_row * job.output_stride) + block.first_column;
-  return {static_cast<const char*>(job.output) + (at * size), job.output_stride * size, size};
-}
-
-void store_sums(const Job& job, Block block, const float* sums) {
-  for (std::int64_t row = 0; row < block.rows; ++row) {
-    narrow_to(job.output, job.output_dtype,
-              ((block.first_row + row) * job.output_stride) + block.first_column,
-              sums + (row * block_columns), block.columns);
-  }
-}
-
-[[maybe_unused]] void retry_in_floats(const Job& job, Block block, float* sums, RetrySpace& space) {
-  PackedLeft<FloatPanels> left(block_rows, run_length);
-  PackedRight<FloatPanels> right(block_columns, run_length);
-  left.words = space.left;
-  right.words = space.right;
-  start_sums(job, block, sums);
-  for (std::int64_t done = 0; done < job.depth; done += run_length) {
-    const std::int64_t depth = smaller(job.depth - done, run_length);
-    left.pack(job.left, {block.first_row, block.rows, done, depth});
-    right.pack(job.right, {block.first_column, block.columns, done, depth});
-    add_block(sums, left, block.rows, right, 0, block.columns, depth, destination_of(job, block));
-  }
-}
-
 // The reduction is taken in chunks, so that a block's packed rows stay in the L2 cache.
 constexpr std::int64_t longest_chunk = 3 * run_length;
 
-// One thread's memory, and the work on a rectangle of at most `rows` by `columns`.
+// The blocks of a rectangle that no thread has claimed yet.
+class alignas(64) Unclaimed {
+ public:
+  void reset(std::int64_t count) { range_ = static_cast<std::uint32_t>(count) << 16; }
+
+  // The first or the last of them, or -1.
+  std::int64_t claim(bool first) {
+    std::uint32_t seen = __atomic_load_n(&range_, __ATOMIC_RELAXED);
+    while ((seen & 0xFFFFU) < (seen >> 16)) {
+      const std::uint32_t rest = first ? seen + 1 : seen - 0x10000U;
+      if (__atomic_compare_exchange_n(&range_, &seen, rest, true, __ATOMIC_RELAXED,
+                                      __ATOMIC_RELAXED)) {
+        return first ? seen & 0xFFFFU : rest >> 16;
+      }
+    }
+    return -1;
+  }
+
+ private:
+  std::uint32_t range_;  // the end in the high half, and the start in the low one
+};
+
+constexpr std::int64_t most_blocks_a_side = 16;
+
+// One thread's memory, for rectangles of at most `rows` by `columns`.
 template <class Panels>
 class Worker {
  public:
@@ -89,7 +49,8 @@ class Worker {
       : job_(job),
         left_(smaller(rows, block_rows), smaller(job.depth, longest_chunk)),
         right_(columns, smaller(job.depth, longest_chunk)),
-        memory_(memory) {
+        memory_(memory),
+        unclaimed_(take<Unclaimed>(1)) {
     left_.words = take<float>(left_.word_count());
     right_.words = take<float>(right_.word_count());
     const std::int64_t blocks = ceil_div(rows, block_rows) * ceil_div(columns, block_columns);
@@ -103,22 +64,31 @@ class Worker {
 
   [[nodiscard]] std::int64_t bytes() const { return taken_; }
 
-  void run(Block whole) const {
-    // An empty sum is stored too.
-    for (std::int64_t done = 0; done == 0 || done < job_.depth; done += longest_chunk) {
-      const std::int64_t depth = smaller(job_.depth - done, longest_chunk);
-      right_.pack(job_.right, {whole.first_column, whole.columns, done, depth});
-      BlockSums* sums = sums_;
-      for (std::int64_t row = 0; row < whole.rows; row += block_rows) {
-        const std::int64_t rows = smaller(whole.rows - row, block_rows);
-        left_.pack(job_.left, {whole.first_row + row, rows, done, depth});
-        for (std::int64_t column = 0; column < whole.columns; column += block_columns) {
-          const Block block{whole.first_row + row, rows, whole.first_column + column,
-                            smaller(whole.columns - column, block_columns)};
-          add_chunk(*sums, block, column, done, depth);
-          if (has_chunks()) ++sums;
-        }
+  void offer(Block rectangle) const {
+    unclaimed_->reset(ceil_div(rectangle.rows, block_rows) *
+                      ceil_div(rectangle.columns, block_columns));
+  }
+
+  // Adds the chunk from `done` on to as many blocks of `owner`'s rectangle as it can claim.
+  void work(const Worker& owner, Block rectangle, std::int64_t done) const {
+    const std::int64_t depth = smaller(job_.depth - done, longest_chunk);
+    const std::int64_t across = ceil_div(rectangle.columns, block_columns);
+    const bool is_own = owner.memory_ == memory_;
+    std::int64_t packed_row = -1;
+    bool has_columns[most_blocks_a_side]{};
+    for (std::int64_t index = 0; (index = owner.unclaimed_->claim(is_own)) >= 0;) {
+      const std::int64_t row = index / across * block_rows;
+      const std::int64_t column = index % across * block_columns;
+      const Block block{rectangle.first_row + row, smaller(rectangle.rows - row, block_rows),
+                        rectangle.first_column + column,
+                        smaller(rectangle.columns - column, block_columns)};
+      if (row != packed_row) left_.pack(job_.left, {block.first_row, block.rows, done, depth});
+      if (!has_columns[index % across]) {
+        right_.from_line(column).pack(job_.right, {block.first_column, block.columns, done, depth});
       }
+      packed_row = row;
+      has_columns[index % across] = true;
+      add_chunk(has_chunks() ? owner.sums_[index] : *sums_, block, column, done, depth);
     }
   }
 
@@ -157,6 +127,7 @@ class Worker {
   PackedRight<Panels> right_;
   char* memory_;
   std::int64_t taken_ = 0;
+  Unclaimed* unclaimed_;
   BlockSums* sums_;
   RetrySpace* retry_space_ = nullptr;
 };
@@ -177,24 +148,26 @@ class Division {
     const std::int64_t threads = worth_threads ? job.workers : 1;
     const std::int64_t budget = 10'000'000 / smaller(threads, 8);
     std::int64_t least = 0;
-    for (std::int64_t down = 0; down < smaller(all_rows, 16 * block_rows); down += block_rows) {
+    for (std::int64_t down = 0; down < smaller(all_rows, most_blocks_a_side * block_rows);
+         down += block_rows) {
       const std::int64_t rows = smaller(down + block_rows, all_rows);
-      for (std::int64_t across = 0; across < smaller(all_columns, 16 * block_columns);
+      for (std::int64_t across = 0;
+           across < smaller(all_columns, most_blocks_a_side * block_columns);
            across += block_columns) {
         const std::int64_t columns = smaller(across + block_columns, all_columns);
         const std::int64_t bytes = Worker<Panels>(job, rows, columns, nullptr).bytes();
         if (least > 0 && bytes > budget) break;
-        const std::int64_t tasks = ceil_div(all_rows, rows) * ceil_div(all_columns, columns);
-        const std::int64_t cost = ceil_div(tasks, threads) * cost_of(rows, columns);
+        const std::int64_t rectangles = ceil_div(all_rows, rows) * ceil_div(all_columns, columns);
+        const std::int64_t cost = ceil_div(rectangles, threads) * cost_of(rows, columns);
         if (least > 0 && cost >= least) continue;
         least = cost;
         rows_ = rows;
         columns_ = columns;
-        tasks_ = tasks;
+        rectangles_ = rectangles;
         worker_bytes_ = bytes;
       }
     }
-    workers_ = smaller(threads, tasks_);
+    workers_ = smaller(threads, rectangles_);
   }
 
   // With room to reach a cache line's start.
@@ -203,20 +176,40 @@ class Division {
   void run(void* workspace) const {
     char* memory =
         static_cast<char*>(workspace) + (-reinterpret_cast<std::uintptr_t>(workspace) % 64);
-    const std::int64_t across = ceil_div(job_.right.count, columns_);
-    parallel_worker_tasks(tasks_, workers_, [&](std::int64_t task, std::int64_t worker) {
-      const std::int64_t row = task / across * rows_;
-      const std::int64_t column = task % across * columns_;
-      Worker<Panels>(job_, rows_, columns_, memory + (worker * worker_bytes_))
-          .run({row, smaller(job_.left.count - row, rows_), column,
-                smaller(job_.right.count - column, columns_)});
-    });
+    const auto worker_at = [&](std::int64_t index) {
+      return Worker<Panels>(job_, rows_, columns_, memory + (index * worker_bytes_));
+    };
+    for (std::int64_t first = 0; first < rectangles_; first += workers_) {
+      const std::int64_t count = smaller(rectangles_ - first, workers_);
+      // An empty sum is stored too.
+      for (std::int64_t done = 0; done == 0 || done < job_.depth; done += longest_chunk) {
+        for (std::int64_t i = 0; i < count; ++i) worker_at(i).offer(rectangle_at(first + i));
+        parallel_tasks(workers_, [&](std::int64_t index) {
+          const Worker<Panels> worker = worker_at(index);
+          for (std::int64_t i = 0; i < smaller(count, 1 + most_helped); ++i) {
+            const std::int64_t owner = (index + i) % count;
+            worker.work(worker_at(owner), rectangle_at(first + owner), done);
+          }
+        });
+      }
+    }
   }
 
  private:
+  // With many threads, asking every other one for work would take longer than a block.
+  static constexpr std::int64_t most_helped = 3;
+
+  [[nodiscard]] Block rectangle_at(std::int64_t index) const {
+    const std::int64_t across = ceil_div(job_.right.count, columns_);
+    const std::int64_t row = index / across * rows_;
+    const std::int64_t column = index % across * columns_;
+    return {row, smaller(job_.left.count - row, rows_), column,
+            smaller(job_.right.count - column, columns_)};
+  }
+
   const Job& job_;
   std::int64_t rows_ = 0, columns_ = 0;
-  std::int64_t tasks_ = 0, workers_ = 0, worker_bytes_ = 0;
+  std::int64_t rectangles_ = 0, workers_ = 0, worker_bytes_ = 0;
 };
 
 // Integers pay for their slower packing from about 64 lines each way. float16 has too many bits for

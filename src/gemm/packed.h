@@ -29,6 +29,14 @@ struct Packed {
     return summaries + (run * line_capacity) + line;
   }
 
+  // The lines from `first` on, which is a multiple of the width.
+  [[nodiscard]] PUMICE_INLINE Packed from_line(std::int64_t first) const {
+    Packed part = *this;
+    part.words = at(first, 0);
+    if constexpr (!Panels::is_exact) part.summaries += first;
+    return part;
+  }
+
   // It goes stage by stage, in the direction in which the operand is contiguous.
   void pack(const gemm::Lines& from, Piece whole) const {
     const bool across = from.line_stride == 1;
