@@ -94,7 +94,10 @@ def saved_tensor_hooks() -> object:
 def make_wrapper(kind: Any, layout: torch.Tensor, device: torch.device) -> Any:
     """A tensor subclass with the sizes, strides and dtype of `layout`, and no memory."""
     place = (layout.shape, layout.stride(), layout.storage_offset())
-    return torch.Tensor._make_wrapper_subclass(kind, *place, dtype=layout.dtype, device=device)
+    tensor = torch.Tensor._make_wrapper_subclass(kind, *place, dtype=layout.dtype, device=device)
+    # Otherwise C++ code that goes around the dispatcher would be given a null pointer.
+    _C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
 
 
 def change_metadata(operator: Any, *args: Any, **kwargs: Any) -> Any:

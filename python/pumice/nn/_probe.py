@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from pumice.nn._probe_code import depends_only_on_arguments
+
 
 @dataclass(frozen=True, eq=False)
 class Call:
@@ -51,6 +53,8 @@ class StandIn:
         method = getattr(type(self._stands_for), name, None)
         if not isinstance(method, FunctionType) or name in vars(self._stands_for):
             raise AttributeError(name)
+        if not depends_only_on_arguments(method):
+            raise NotImplementedError(name)
         return MethodType(method, self)
 
     def __setattr__(self, name: str, value: Any) -> None:

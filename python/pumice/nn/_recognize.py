@@ -70,7 +70,7 @@ class Recipe(Change):
                 module.memory_efficient,
             )
 
-        return {"forward": norm}
+        return {"forward": norm, "memory_efficient": False}
 
 
 def recognize(module: torch.nn.Module) -> Recipe | None:

@@ -84,6 +84,24 @@ def test_a_converted_class_keeps_its_name_and_survives_copying():
     assert torch.equal(torch.compile(module, fullgraph=True, backend="eager")(x), module(x))
 
 
+def test_a_stored_pickle_of_a_converted_norm_loads():
+    stored = (
+        b"cpumice.nn._convert\n_blank\n(ctransformers.models.llama.modeling_llama\nLlamaRMSNorm\n"
+        b"cpumice.nn._recognize\nRecipe\n)\x81(Veps_name\nVvariance_epsilon\nVcentered\nI00\n"
+        b"Vadds_one\nI00\nVoutput_like\nVpromoted\ndbtR."
+    )
+    module = randomized(hugging_face("llama", "LlamaRMSNorm")(16))
+    convert_norms(module)
+    assert type(pickle.loads(stored)) is type(module)
+
+
+def test_a_converted_class_can_make_a_new_norm():
+    kind, x = hugging_face("llama", "LlamaRMSNorm"), torch.randn(2, 16)
+    module = kind(8)
+    convert_norms(module)
+    assert_accurate([type(module)(16)(x)], [kind(16)(x)])
+
+
 def test_a_whole_llama_gives_the_same_loss_and_gradients():
     config = importlib.import_module("transformers").LlamaConfig(
         vocab_size=50,

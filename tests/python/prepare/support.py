@@ -1,6 +1,7 @@
 """Tiny transformers models, and comparisons of a prepared one with its unprepared twin."""
 
 import copy
+import math
 from collections import Counter
 from contextlib import contextmanager
 from unittest import mock
@@ -131,8 +132,8 @@ def counting():
 
 
 @contextmanager
-def narrow_products():
-    """Lists the products that torch computes in bfloat16."""
+def narrow_products(larger_than=-1):
+    """Lists the products that torch computes in bfloat16, by their largest operand's elements."""
     found = []
     with torch.profiler.profile(record_shapes=True) as profile:
         yield found
@@ -140,4 +141,5 @@ def narrow_products():
     names += ("_scaled_dot_product_flash_attention_for_cpu",)
     for event in profile.profiler.kineto_results.events():
         if event.name().removeprefix("aten::") in names and "c10::BFloat16" in event.dtypes():
-            found.append(event.name())
+            if max(map(math.prod, event.shapes())) > larger_than:
+                found.append(event.name())

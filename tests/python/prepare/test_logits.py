@@ -25,6 +25,12 @@ def written_through_a_view(logits):
     return torch.stack([before, logits, view.view_as(logits)])
 
 
+def as_data_of_another(logits):
+    other = torch.zeros(1)
+    other.data = logits.data
+    return other
+
+
 class Doubled(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x + x)
 
@@ -38,6 +44,7 @@ READERS = {
     "save": saved_and_loaded,
     "deepcopy": lambda x: torch.stack(copy.deepcopy([x.detach() * i for i in range(1, 5)])),
     "data": lambda x: x.data,
+    "another's data": as_data_of_another,
     "cat": lambda x: torch.cat([x, 1 + x]),
     "double": lambda x: x.double().tanh(),
     "text": lambda x: torch.tensor(float(f"{x[0, 0, 0]:.3f}") + repr(x).startswith("tensor([[[")),
@@ -226,6 +233,14 @@ def test_a_hook_on_the_head_sees_and_changes_real_logits(pair):
         found.append(step(model, inputs))
     assert seen == [torch.Tensor] * 2
     assert_close(*found)
+
+
+def test_what_would_miss_their_values_is_refused(pair):
+    logits = pair[0](**batch()).logits
+    with pytest.raises(NotImplementedError, match="without labels"):
+        logits.data = torch.zeros(logits.shape)
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(logits.detach())
 
 
 def test_bad_labels_are_refused(pair):

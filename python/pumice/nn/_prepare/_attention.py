@@ -14,7 +14,7 @@ from torch import Tensor
 from pumice._swap import Change, Forward, original_class
 from pumice.nn import functional
 from pumice.nn._prepare._conditions import loaded
-from pumice.nn._prepare._rebind import Shadow, globals_used, rebind
+from pumice.nn._prepare._rebind import Shadow, dependencies, globals_used, rebind
 from pumice.nn._prepare._rotary import fused_rotation, takes_angles
 from pumice.nn._prepare._routes import run_routed
 
@@ -37,7 +37,7 @@ def recognize_attention(module: torch.nn.Module) -> Attention | None:
     names = _replacements(forward).keys()
     if not names or rebind(forward, {}) is None:
         return None
-    version = hash(tuple(map(id, (forward, *globals_used(forward).values()))))
+    version = hash(tuple(id(value) for _, value in dependencies(forward)))
     return Attention(_INTERFACE in names, bool(names - {_INTERFACE}), version)
 
 

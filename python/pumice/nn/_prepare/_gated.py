@@ -4,7 +4,6 @@ The module's forward is run with stand-ins for its children, and what it did mus
 The replacement calls the same children in the same order, except for the activation.
 """
 
-import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from pumice._swap import Change, Forward
 from pumice.nn import functional
 from pumice.nn._prepare._conditions import has_kernels, is_unobserved
 from pumice.nn._probe import Call, Recorder, StandIn, draw, probing
+from pumice.nn._probe_code import depends_only_on_arguments, is_constant
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -26,7 +26,6 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
 }
 _ELEMENTWISE = frozenset({"silu", "gelu", "sigmoid", "tanh", "erf", "add", "mul", "div", "pow"})
-_DEVICES = ("cpu", "cuda")
 _MARK = "_pumice_activation"
 
 
@@ -45,12 +44,7 @@ class Gated(Change):
         activation, is_child = self.activation, self.activation_is_child
 
         def gated(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            kind = activation
-            if is_child:
-                child = getattr(module, activation)
-                # A child that was assigned after `prepare` has no mark.
-                kind = getattr(child, _MARK, "")
-                kind = kind if kind and is_unobserved(child) else ""
+            kind = _current_kind(getattr(module, activation)) if is_child else activation
             if not kind or kwargs or len(args) != 1 or not has_kernels(args[0]):
                 return forward(module, *args, **kwargs)
             found = [getattr(module, name)(args[0]) for name in inputs]
@@ -73,41 +67,44 @@ def recognize_gated(module: torch.nn.Module) -> Gated | None:
         return None
     try:
         with probing():
-            gated = _match(*_trace(module, autocast=False))
-            if gated != _match(*_trace(module, autocast=True)):
-                return None
+            gated = _match(*_trace(module))
             if gated and gated.activation_is_child:
                 child = getattr(module, gated.activation)
-                if not (kind := _kind_of(child)):
+                settings = _settings(child)
+                if not (kind := _kind_of(child, settings)):
                     return None
-                vars(child)[_MARK] = kind
+                vars(child)[_MARK] = kind, tuple(settings.items())
     except Exception:
         return None  # it needs a setting or another kind of input, so it does something else
     return gated
 
 
-def _trace(module: torch.nn.Module, autocast: bool) -> tuple[Tensor, list[Call], Any]:
+def _current_kind(activation: Any) -> str:
+    """Empty if the activation must be called. One that was assigned later has no mark."""
+    kind, settings = getattr(activation, _MARK, ("", ()))
+    for name, value in settings:
+        now = getattr(activation, name)
+        if not (is_constant(now) and now == value if is_constant(value) else now is value):
+            return ""
+    return kind if kind and is_unobserved(activation) else ""
+
+
+def _trace(module: torch.nn.Module) -> tuple[Tensor, list[Call], Any]:
     recorder, x = Recorder(), draw(2, 3, 8)
 
     def call_child(name: str, input: Tensor, /) -> Tensor:
-        if any(torch.is_autocast_enabled(each) != autocast for each in _DEVICES):
-            raise NotImplementedError("the module has an autocast region of its own")
         count = len(recorder.calls)
         result = draw(*input.shape)
         recorder.calls[count:] = [Call(f"self.{name}", (input,), {}, result)]
         return result
 
-    children = {name: functools.partial(call_child, name) for name in module._modules}
-    # `torch.autocast("cuda")` would stay off on a machine without a GPU.
-    before = [torch.is_autocast_enabled(each) for each in _DEVICES]
-    try:
-        for device in _DEVICES:
-            torch.set_autocast_enabled(device, autocast)
-        with recorder:
-            output = StandIn(module, **children).forward(x)
-    finally:
-        for device, enabled in zip(_DEVICES, before, strict=True):
-            torch.set_autocast_enabled(device, enabled)
+    children = {
+        name: functools.partial(call_child, name)
+        for name, child in module._modules.items()
+        if child is not None
+    }
+    with recorder:
+        output = StandIn(module, **children).forward(x)
     return x, recorder.calls, output
 
 
@@ -155,15 +152,24 @@ def _children(calls: list[Call]) -> tuple[str, ...]:
     return tuple(call.name.removeprefix("self.") for call in calls)
 
 
-def _kind_of(activation: torch.nn.Module) -> str | None:
-    if activation._parameters or activation._buffers or activation._modules:
-        return None
+def _settings(activation: torch.nn.Module) -> dict[str, Any]:
+    """The attributes that can change only by an assignment, such as GELU's `approximate`."""
+    return {
+        name: value
+        for name, value in vars(activation).items()
+        if not name.startswith("_")
+        and name != "training"
+        and (is_constant(value) or depends_only_on_arguments(value))
+    }
+
+
+def _kind_of(activation: torch.nn.Module, settings: dict[str, Any]) -> str | None:
     x = torch.linspace(-4, 4, 41, dtype=torch.float64).sinh().requires_grad_()
-    kinds, probe = list(_ACTIVATIONS), copy.copy(activation)
-    for probe.training in True, False:
+    kinds = list(_ACTIVATIONS)
+    for training in True, False:
         input = x.clone()
         with Recorder() as recorder:
-            actual = probe.forward(input)
+            actual = StandIn(activation, training=training, **settings).forward(input)
         if not _ELEMENTWISE.issuperset(call.name for call in recorder.calls):
             return None
         (slope,) = torch.autograd.grad(actual.sum(), x)

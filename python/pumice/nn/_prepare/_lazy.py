@@ -86,6 +86,10 @@ class LazyTensor(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", None) in _NEED_MEMORY:
             return func(args[0]._ordinary(), *args[1:], **(kwargs or {}))
+        if func == Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0]._ordinary().data
+        if func == Tensor.data.__set__ and isinstance(args[0], cls):  # type: ignore[attr-defined]
+            raise _needs_clone("Assigning to .data")
         return call_without_overrides(func, types, args, kwargs or {})
 
     @classmethod
@@ -98,9 +102,7 @@ class LazyTensor(Tensor):
                 return func.decompose(*args, **kwargs)
             if torch.Tag.inplace_view in func.tags:
                 if func.overloadpacket in (_aten.set_, _aten.resize_, _aten.resize_as_):
-                    raise NotImplementedError(
-                        f"{func} needs a clone() of a prepared model's logits"
-                    )
+                    raise _needs_clone(func)
                 return change_metadata(func, *args, **kwargs)
             if func in _VIEWS and not first.is_computed():
                 return first._view(func, *args[1:], **kwargs)
@@ -145,6 +147,13 @@ class LazyTensor(Tensor):
             _apply, self._memory.compute, self._place(), func, operands, options
         )
         return self.of(compute, self.shape, options.get("dtype", self.dtype), self.device)
+
+
+def _needs_clone(operation: object) -> NotImplementedError:
+    return NotImplementedError(
+        f"{operation} would replace the memory of a prepared model's logits; "
+        "use logits.data.clone(), or call the model without labels"
+    )
 
 
 def _apply(compute: Any, place: Any, func: Any, operands: Any, options: Any) -> Any:

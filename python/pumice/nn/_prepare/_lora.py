@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pumice._op import autocast_dtype
+from pumice._swap import runs_changed_forward
 from pumice.nn import functional
 from pumice.nn._linear import _linear
 from pumice.nn._prepare._conditions import can_multiply, has_kernels, is_unobserved
@@ -43,8 +44,8 @@ def fused_lora(layer: Any, x: Tensor) -> Tensor | None:
 
 
 def _is_plain_linear(module: Any) -> bool:
-    kind = type(module)
-    return kind.forward is getattr(kind, "_pumice_linear", None) and is_unobserved(module)
+    is_linear = hasattr(type(module), "_pumice_matrix")
+    return is_linear and runs_changed_forward(module) and is_unobserved(module)
 
 
 def _dropout_rate(module: Any) -> float | None:

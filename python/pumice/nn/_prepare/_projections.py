@@ -39,7 +39,7 @@ class Linear(Change):
                 return forward(module, input)
             return functional.linear(input, weight, bias)
 
-        return {"forward": linear, "_pumice_matrix": matrix, "_pumice_linear": linear}
+        return {"forward": linear, "_pumice_matrix": matrix}
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,8 @@ class Parent(Change):
 
 def recognize_projection(module: torch.nn.Module) -> Change | None:
     kind = original_class(module)
+    if getattr(kind.forward, "__globals__", {}).get("__name__") != kind.__module__:
+        return None  # the class has been patched
     if kind is torch.nn.Linear:
         return Linear(transposed=False)
     if kind is loaded("transformers.pytorch_utils", "Conv1D"):

@@ -9,6 +9,8 @@ import inspect
 from types import CellType, FunctionType
 from typing import Any
 
+import torch
+
 from pumice._swap import Forward
 
 
@@ -31,12 +33,29 @@ def globals_used(function: Forward) -> dict[str, Any]:
     return {name: scope[name] for name in inner.__code__.co_names if name in scope}
 
 
+def plain_function(function: Any) -> Any:
+    """If the `kernels` package is installed, transformers wraps some functions in modules."""
+    forward = type(function).forward if isinstance(function, torch.nn.Module) else None
+    if forward is not None and forward.__module__.startswith("kernels."):
+        return inspect.getclosurevars(forward).nonlocals.get("func", function)
+    return function
+
+
+def dependencies(function: Forward) -> tuple[tuple[str, Any], ...]:
+    """`globals_used`, and those of the helpers that `function` has in its own module."""
+    used, scope = globals_used(function), getattr(inspect.unwrap(function), "__globals__", None)
+    for each in list(map(plain_function, used.values())):
+        if isinstance(each, FunctionType) and each.__globals__ is scope:
+            used |= {name: scope[name] for name in each.__code__.co_names if name in scope}
+    return tuple(used.items())
+
+
 def rebind(function: Forward, replacements: dict[str, Any]) -> Forward | None:
     """None if a decorator hides the function."""
     copy = _copy(function, replacements)
     if copy is None:
         return None
-    scope, seen = inspect.unwrap(function).__globals__, tuple(globals_used(function).items())
+    scope, seen = inspect.unwrap(function).__globals__, dependencies(function)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         for name, value in seen:

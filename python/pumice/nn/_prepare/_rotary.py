@@ -14,7 +14,9 @@ from torch import Tensor
 from pumice._op import autocast_dtype
 from pumice.nn import functional
 from pumice.nn._prepare._conditions import has_kernels
+from pumice.nn._prepare._rebind import globals_used, plain_function
 from pumice.nn._probe import Recorder, agree, draw, probing
+from pumice.nn._probe_code import depends_only_on_arguments
 
 # Anything else, such as a clamp or a look at a value, might not show in a probe.
 _OPERATIONS = frozenset(
@@ -62,18 +64,22 @@ class _Rotation:
 
 
 def takes_angles(function: object) -> bool:
-    return isinstance(function, FunctionType | torch.nn.Module) and "cos" in _parameters(function)
+    plain = plain_function(function)
+    return isinstance(plain, FunctionType) and "cos" in inspect.signature(plain).parameters
 
 
-def _parameters(function: Any) -> list[str]:
-    # If the `kernels` package is installed, transformers wraps these functions in modules.
-    return list(inspect.signature(getattr(function, "forward", function)).parameters)
+def fused_rotation(function: Callable[..., Any]) -> Callable[..., Any] | None:
+    """A replacement for `function(*tensors, cos, sin, unsqueeze_dim=1)`, if it is a rotation."""
+    plain = plain_function(function)
+    if not depends_only_on_arguments(plain):
+        return None
+    return _fused_rotation(function, *filter(callable, globals_used(plain).values()))
 
 
 @functools.cache
-def fused_rotation(function: Callable[..., Any]) -> Callable[..., Any] | None:
-    """A replacement for `function(*tensors, cos, sin, unsqueeze_dim=1)`, if it is a rotation."""
-    parameters = _parameters(function)
+def _fused_rotation(function: Callable[..., Any], *helpers: Any) -> Callable[..., Any] | None:
+    """`helpers` are only part of the cache's key, since a library's functions may be patched."""
+    parameters = list(inspect.signature(plain_function(function)).parameters)
     count = parameters.index("cos")
     dims = (1, 2) if "unsqueeze_dim" in parameters else (1,)
     with probing():

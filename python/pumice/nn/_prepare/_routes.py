@@ -5,6 +5,7 @@ function does, so nothing has to be known about the code around the call. A rout
 call that is better left to torch.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -44,6 +45,47 @@ def _matmul(func: Any, *args: Any, **kwargs: Any) -> Any:
     return _widened(func, *args, **kwargs)
 
 
+def _einsum(func: Any, *args: Any) -> Any:
+    """Autocast has no rule for einsum, only for the products that it may call. So one that sums
+    nothing, such as the outer product of positions and frequencies, keeps its precision."""
+    operands = [each for each in args if isinstance(each, Tensor)]
+    dtype = autocast_dtype(operands[0])
+    if any(each.dtype != dtype for each in operands):
+        if len(args) != 3 or len(operands) != 2:
+            return None
+        corners = [each.detach()[(slice(2),) * each.dim()] for each in operands]
+        if func(args[0], *corners).dtype != dtype:
+            return None
+    return _widened(func, *args)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor | None:
+    if dropout_p and _may_be_recomputed_without_routes():
+        return None  # torch would then drop other weights than ours did
+    output = functional.attention(query, key, value, attn_mask, dropout_p, *args, **kwargs)
+    if not has_kernels(query) or (query.dim() == 4 and query.stride(1) < query.stride(2)):
+        return output
+    return output.contiguous()  # as torch's is here, so that the same views of it exist
+
+
+def _may_be_recomputed_without_routes() -> bool:
+    """Whether another `forward` has begun inside the routed module's. That of a reentrant
+    checkpoint leaves no other sign."""
+    frame, forwards = inspect.currentframe(), 0
+    while frame is not None and frame.f_code is not run_routed.__code__:
+        forwards += frame.f_code.co_name == "forward"
+        frame = frame.f_back
+    return forwards > 1
+
+
 def _grouped(a: Tensor, b: Tensor, *, offs: Tensor | None = None, **others: Any) -> Tensor | None:
     """Each expert's rows of `a` times its matrix in `b`. Autocast does not apply to it."""
     if offs is None or any(each is not None for each in others.values()):
@@ -64,7 +106,8 @@ _PRODUCTS: dict[Any, Callable[..., Any]] = {
     F.linear: _linear,
     **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm), _matmul),
     **dict.fromkeys((torch.bmm, Tensor.bmm, torch.baddbmm, Tensor.baddbmm), _widened),
-    **dict.fromkeys((torch.addmm, torch.einsum, F.conv1d, F.conv2d, F.conv3d), _widened),
+    **dict.fromkeys((torch.addmm, F.conv1d, F.conv2d, F.conv3d), _widened),
+    torch.einsum: _einsum,
 }
 ROUTED_NAMES = {
     "scaled_dot_product_attention",
@@ -78,7 +121,7 @@ _MULTI_HEAD: Any = rebind(F.multi_head_attention_forward, {"has_torch_function":
 
 def route(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if func is F.scaled_dot_product_attention:
-        return functional.attention(*args, **kwargs)
+        return _attention(*args, **kwargs)
     if func is F.embedding:
         return embedding(*args, **kwargs)
     if func is F.multi_head_attention_forward and has_kernels(*args[:3]):
@@ -93,7 +136,8 @@ def route(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return None
     dtype = autocast_dtype(tensors[0])
     if (out := kwargs.get("out")) is None:
-        return _PRODUCTS[func](func, *args, **kwargs).to(dtype)
+        product = _PRODUCTS[func](func, *args, **kwargs)
+        return None if product is None else product.to(dtype)
     a, b = tensors[:2]
     fits = (
         func is torch.mm
