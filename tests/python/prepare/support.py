@@ -140,6 +140,9 @@ def narrow_products(larger_than=-1):
     names = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "_grouped_mm", "_convolution")
     names += ("_scaled_dot_product_flash_attention_for_cpu",)
     for event in profile.profiler.kineto_results.events():
-        if event.name().removeprefix("aten::") in names and "c10::BFloat16" in event.dtypes():
-            if max(map(math.prod, event.shapes())) > larger_than:
-                found.append(event.name())
+        if (
+            event.name().removeprefix("aten::") in names
+            and "c10::BFloat16" in event.dtypes()
+            and max(map(math.prod, event.shapes())) > larger_than
+        ):
+            found.append(event.name())

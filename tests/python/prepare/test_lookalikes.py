@@ -173,9 +173,9 @@ def test_a_norm_is_converted_only_if_a_probe_sees_all_that_it_does(name):
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
-@pytest.mark.parametrize("kind", [nn.Linear, LlamaMLP])
+@pytest.mark.parametrize("kind", [nn.Linear, nn.LayerNorm, nn.SiLU, LlamaMLP])
 def test_a_patched_class_takes_effect(kind, when, monkeypatch):
-    model, x, forward = LlamaMLP(), torch.randn(4, 8), kind.forward
+    model, x, forward = nn.Sequential(nn.LayerNorm(8), LlamaMLP()), torch.randn(4, 8), kind.forward
     prepared = prepared_copy(model)
     monkeypatch.setattr(kind, "forward", functools.wraps(forward)(lambda m, x: -forward(m, x)))
     if when == "before":

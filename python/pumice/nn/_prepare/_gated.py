@@ -73,7 +73,7 @@ def recognize_gated(module: torch.nn.Module) -> Gated | None:
                 settings = _settings(child)
                 if not (kind := _kind_of(child, settings)):
                     return None
-                vars(child)[_MARK] = kind, tuple(settings.items())
+                vars(child)[_MARK] = kind, type(child).forward, tuple(settings.items())
     except Exception:
         return None  # it needs a setting or another kind of input, so it does something else
     return gated
@@ -81,12 +81,14 @@ def recognize_gated(module: torch.nn.Module) -> Gated | None:
 
 def _current_kind(activation: Any) -> str:
     """Empty if the activation must be called. One that was assigned later has no mark."""
-    kind, settings = getattr(activation, _MARK, ("", ()))
+    kind, forward, settings = getattr(activation, _MARK, ("", None, ()))
     for name, value in settings:
         now = getattr(activation, name)
         if not (is_constant(now) and now == value if is_constant(value) else now is value):
             return ""
-    return kind if kind and is_unobserved(activation) else ""
+    return (
+        kind if kind and type(activation).forward is forward and is_unobserved(activation) else ""
+    )
 
 
 def _trace(module: torch.nn.Module) -> tuple[Tensor, list[Call], Any]:

@@ -10,6 +10,8 @@ from pumice.nn._convert import convert_norm
 from pumice.nn._modules import LayerNorm, RMSNorm
 from pumice.nn._prepare._conditions import has_kernels
 
+_UNPATCHED = {LayerNorm: torch.nn.LayerNorm.forward, RMSNorm: torch.nn.RMSNorm.forward}
+
 
 @dataclass(frozen=True)
 class TorchNorm(Change):
@@ -17,12 +19,12 @@ class TorchNorm(Change):
 
     def members(self, original: Any, forward: Forward) -> dict[str, Any]:
         argument = "input" if original is LayerNorm else "x"
-        torch_forward = original.__base__.forward
+        torchs, known = original.__base__, _UNPATCHED[original]
 
         def norm(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             input = args[0] if args else kwargs.get(argument)
-            run = forward if has_kernels(input, module.weight) else torch_forward
-            return run(module, *args, **kwargs)
+            is_ours = torchs.forward is known and has_kernels(input, module.weight)
+            return (forward if is_ours else torchs.forward)(module, *args, **kwargs)
 
         return {"forward": norm}
 
