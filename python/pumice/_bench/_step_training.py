@@ -84,6 +84,8 @@ def _load(task: Task, config: Any) -> Any:
     model = transformers.AutoModelForCausalLM.from_pretrained(
         task.model, config=config, dtype=task.dtype, trust_remote_code=False
     )
+    if task.loop == "trl" and task.dtype == torch.float32:
+        _fill_low_bits(model)
     model.to(task.device).train()
     if task.is_prepared:
         pumice.prepare(model)
@@ -96,6 +98,16 @@ def _load(task: Task, config: Any) -> Any:
         for layer in next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList)):
             layer.compile()
     return model
+
+
+def _fill_low_bits(model: Any) -> None:
+    """Moves each weight by less than bfloat16 can show. Weights from a bfloat16 checkpoint all lie
+    on its grid, so autocast would round their first updates away, and the loss would lag."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        for part in parameter.detach().view(-1).split(2**16):
+            noise = torch.randint(-(2**15) + 1, 2**15, part.shape, generator=generator)
+            part.view(torch.int32).add_(noise * (part != 0))
 
 
 def _train_by_hand(task: Task, model: Any, end_step: Callable[[float], None]) -> None:
