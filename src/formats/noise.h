@@ -12,7 +12,7 @@
 namespace pumice {
 
 // The SplitMix64 finalizer over key + index * 2^64 / golden ratio.
-PUMICE_INLINE std::uint64_t derive_key(std::uint64_t key, std::uint64_t index) {
+PUMICE_INLINE constexpr std::uint64_t derive_key(std::uint64_t key, std::uint64_t index) {
   std::uint64_t x = key + ((index + 1) * 0x9E3779B97F4A7C15ULL);
   x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9ULL;
   x = (x ^ (x >> 27)) * 0x94D049BB133111EBULL;

@@ -2,11 +2,11 @@
 //
 // Each run of a line is scaled by a power of two and rounded. All but its small values are then
 // exact, since they have eight significant bits of the fourteen. A run's products are summed
-// exactly in int32, and scaled back into the float32 sums. What the small values lost may all lean
-// one way, as in a softmax's tail, so its total times the other run's mean is added back.
-// gemm/error_check.h decides whether the rest is negligible.
+// exactly in int32, and scaled back into the float32 sums. gemm/error_check.h decides whether what
+// the small values lost is negligible.
 #pragma once
 
+#include "formats/noise.h"
 #include "gemm/error_check.h"
 #include "gemm/float_panels.h"
 
@@ -96,22 +96,43 @@ struct WinogradProducts {
 };
 #endif
 
+// Added before rounding, so that the losses are independent whatever the values are. Rounded to
+// nearest, equal values or a softmax's tail would all lose in one direction. An integer stays as it
+// is, and the offsets depend only on the depth, so equal rows give equal results.
+class Dither {
+ public:
+  constexpr Dither() {
+    for (std::uint64_t i = 0; i < 2 * starts; ++i) {
+      offsets_[i] = (static_cast<float>(derive_key(0, i) >> 55) - 255.5F) / 512;
+    }
+  }
+
+  static PUMICE_INLINE const float* for_run(std::int64_t first_depth) {
+    static constexpr Dither dither;
+    return dither.offsets_ + (derive_key(1, first_depth) % starts);
+  }
+
+ private:
+  static constexpr std::uint64_t starts = 2 * run_length;
+  float offsets_[2 * starts]{};
+};
+
 template <class Products>
 struct IntegerPanels {
   static constexpr bool is_exact = false;
   static constexpr int vectors = lanes < 16 ? 2 : 3;
   static constexpr std::int64_t runs_a_step = lanes < 16 ? 3 : 1;
   // A run of a panel starts with these rows, and goes on with one for each pair of values.
-  enum Row : std::uint8_t { step_row, mean_row, loss_row, correction_row, first_pair_row };
+  enum Row : std::uint8_t { step_row, correction_row, first_pair_row };
   static constexpr std::int64_t words_a_run = first_pair_row + (run_length / 2);
 
   static PUMICE_INLINE void pack(float* to, std::int64_t width, const Stage& stage,
                                  std::int64_t line, std::int64_t depth, Fetcher& fetcher,
                                  RunSummary* summaries) {
+    const float* dither = Dither::for_run(stage.first_depth());
     const Scaling scaling = scaling_of(stage, line, depth);
     UInts corrections{};
     Floats largest_loss{};
-    Floats losses{};
     for (std::int64_t k = 0; k < depth; k += 4) {
       fetcher();
       // Adding this rounds to an integer, and leaves it in the low bits.
@@ -121,11 +142,10 @@ struct IntegerPanels {
       PUMICE_UNROLL
       for (int i = 0; i < 4; ++i) {
         const Floats scaled = stage.at(k + i, line) * scaling.factor;
-        const Floats shifted = scaled + shifter;
+        const Floats shifted = (scaled + dither[k + i]) + shifter;
         bits[i] = to_bits(shifted);
         lost[i] = scaled - (shifted - shifter);
       }
-      losses += (lost[0] + lost[1]) + (lost[2] + lost[3]);
       largest_loss = max(largest_loss, max(max(abs(lost[0]), abs(lost[1])),  //
                                            max(abs(lost[2]), abs(lost[3]))));
       const UInts first = (bits[0] & 0xFFFFU) | (bits[1] << 16);
@@ -136,11 +156,10 @@ struct IntegerPanels {
     }
     const Floats step = 1.0F / scaling.factor;
     store(to + (step_row * width), step);
-    store(to + (mean_row * width), scaling.sum / static_cast<float>(depth));
-    store(to + (loss_row * width), losses);
     store(to + (correction_row * width), from_bits(corrections));
 
-    const Floats variance = min(largest_loss * largest_loss, broadcast<Floats>(1.0F / 12));
+    // A fraction f has the variance f (1 - f): a sixth on average, and a quarter at most.
+    const Floats variance = min(largest_loss, broadcast<Floats>(0.2F));
     for (int i = 0; i < lanes; ++i) {
       // NaN fails every check, and sends the block to float32 arithmetic.
       const double unit = scaling.in_range[i] != 0 ? step[i] : __builtin_nan("");
@@ -177,11 +196,9 @@ struct IntegerPanels {
                                                              right + (row * right_width));
       }
       each_sum([&](int r, std::int64_t v) {
-        Floats total =
-            fma(of_left(loss_row, r), of_right(mean_row, v), to_float(ints(exact[r][v])));
-        total = fma(of_left(mean_row, r), of_right(loss_row, v), total);
         float* sum = sums + (r * block_columns) + (v * lanes);
-        store(sum, fma(total * of_left(step_row, r), of_right(step_row, v), load(sum)));
+        store(sum, fma(to_float(ints(exact[r][v])) * of_left(step_row, r), of_right(step_row, v),
+                       load(sum)));
       });
       left += words_a_run * left_panel_width;
       right += words_a_run * right_width;
@@ -191,7 +208,7 @@ struct IntegerPanels {
  private:
   struct Scaling {
     Floats factor;
-    Floats sum, squares;  // of the scaled values
+    Floats squares;  // of the scaled values
     Ints in_range;
   };
 
@@ -214,13 +231,11 @@ struct IntegerPanels {
                     max(magnitude_bits(stage.at(k, line)), magnitude_bits(stage.at(k + 1, line))));
     }
     const Floats widest = 0x1p13F / from_bits(as_unsigned(largest & infinity_bits));
-    Floats sums[4]{};
     Floats squares[4]{};
     for (std::int64_t k = 0; k < depth; k += 4) {
       PUMICE_UNROLL
       for (int i = 0; i < 4; ++i) {
         const Floats scaled = stage.at(k + i, line) * widest;
-        sums[i] += scaled;
         squares[i] = fma(scaled, scaled, squares[i]);
       }
     }
@@ -231,7 +246,6 @@ struct IntegerPanels {
     const Ints halvings = max((excess + 2) >> 1, Ints{});
     const Floats shrink = from_bits(as_unsigned(127 - halvings) << 23);
     return {.factor = widest * shrink,
-            .sum = ((sums[0] + sums[1]) + (sums[2] + sums[3])) * shrink,
             .squares = total * shrink * shrink,
             .in_range = largest < as_signed(to_bits(0x1p100F))};
   }

@@ -28,8 +28,11 @@ class Stage {
     return load(values_ + (depth * width) + line);
   }
 
+  [[nodiscard]] PUMICE_INLINE std::int64_t first_depth() const { return first_depth_; }
+
  private:
   alignas(64) float values_[run_length * width];
+  std::int64_t first_depth_;
 };
 
 // Asks for the piece that will be read next, a cache line at a time. Its parts are too short for

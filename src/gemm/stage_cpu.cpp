@@ -34,6 +34,7 @@ PUMICE_INLINE void read_along(float* to, const void* from, DType dtype, std::int
 }  // namespace
 
 void Stage::read(const gemm::Lines& from, Piece piece) {
+  first_depth_ = piece.first_depth;
   const std::int64_t padded_depth = round_up(piece.depth, 4);
   if (piece.lines < width || piece.depth < padded_depth) {
     memset(values_, 0, padded_depth * width * sizeof(float));

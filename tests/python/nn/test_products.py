@@ -63,6 +63,13 @@ def small_values_lean_one_way(a, b):
     return a[:, :256].repeat(1, 8), b[:256].repeat(8, 1) + 0.1 * torch.randn(2048, 170)
 
 
+def losses_share_the_other_signs(a, b):
+    signs = a[0].sign()
+    a, b = signs * (1 + 0.1 * a[:, :1]), signs[:, None] * (1 + 0.1 * b[:1])
+    a[:, 0] = 1000
+    return a, b
+
+
 CASES = {
     "normal": lambda a, b: (a, b),
     "heavy_tails": lambda a, b: (a**5, b**3),
@@ -78,6 +85,7 @@ CASES = {
             outlier_meets_small_weights,
             one_row_has_a_useless_outlier,
             smoothed_channels,
+            losses_share_the_other_signs,
             small_values_lean_one_way,
         )
     },
