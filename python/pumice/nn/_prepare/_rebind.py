@@ -6,6 +6,7 @@ and the library's module is not touched, so other models are not either.
 
 import functools
 import inspect
+import logging
 from types import CellType, FunctionType
 from typing import Any
 
@@ -47,7 +48,8 @@ def dependencies(function: Forward) -> tuple[tuple[str, Any], ...]:
     for each in list(map(plain_function, used.values())):
         if isinstance(each, FunctionType) and each.__globals__ is scope:
             used |= {name: scope[name] for name in each.__code__.co_names if name in scope}
-    return tuple(used.items())
+    # torch 2.10's compiler cannot compare loggers, and they change no result.
+    return tuple(each for each in used.items() if not isinstance(each[1], logging.Logger))
 
 
 def rebind(function: Forward, replacements: dict[str, Any]) -> Forward | None:
