@@ -223,11 +223,14 @@ def _lora_forward(
     run: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """The output, and `scaling * input @ lora_a.T`."""
-    (output,) = _forward(input, weight, bias, precision, run=run)
+    output = empty(input, (*input.shape[:-1], weight.shape[0]), precision)
     reduced = empty(input, (math.prod(input.shape[:-1]), lora_a.shape[0]), torch.float32)
     if run:
-        multiply(_rows(input), lora_a.t(), reduced, precision=lora_precision).mul_(scaling)
-        multiply(reduced, lora_b.t(), _rows(output), precision=lora_precision, accumulate=True)
+        rows, outputs = _rows(input), _rows(output)
+        multiply(rows, lora_a.t(), reduced, precision=lora_precision).mul_(scaling)
+        # The adapter goes first. Added to a rounded product, a small one would be rounded away.
+        multiply(reduced, lora_b.t(), outputs, precision=lora_precision)
+        multiply(rows, weight.t(), outputs, precision=precision, bias=bias, accumulate=True)
     return output, reduced
 
 

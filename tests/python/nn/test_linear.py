@@ -117,6 +117,14 @@ def test_lora(dtype, adapter_dtype, device):
     assert_accurate(actual, with_gradients(lora_reference, tensors, grad, dtype=F64), slack=1.5)
 
 
+def test_a_small_adapter_is_not_rounded_away():
+    x, weight = torch.randn(128, 96).bfloat16(), torch.randn(128, 96).bfloat16()
+    a, b = torch.randn(4, 96), 1e-4 * torch.randn(128, 4)
+    change = lora_linear(x, weight, None, a, b, 1.0).double() - linear(x, weight)
+    exact = (x.float() @ a.T @ b.T).double()
+    assert (change * exact).sum() / exact.square().sum() == pytest.approx(1, abs=0.2)
+
+
 def test_lora_under_autocast():
     tensors, grad = draw(BF16)
     tensors += adapters()
