@@ -22,12 +22,13 @@ KERNEL = Path(__file__).resolve().parent.parent / "build/bochs/vmlinuz"
 EXIT_MARK = "[exit status]"
 
 # Bochs 2.7 misreports the compacted XSAVE area, on which Linux would switch AVX off altogether.
+# Linux also hangs there if it uses fast short string moves.
 BOOT_MENU = """\
 default linux
 label linux
 kernel vmlinuz
-append initrd=initrd console=ttyS0,115200 loglevel=1 clearcpuid=xsaves,xsavec,pku mitigations=off \
-nokaslr cryptomgr.notests init_on_alloc=0
+append initrd=initrd console=ttyS0,115200 loglevel=1 clearcpuid=xsaves,xsavec,pku,fsrm \
+mitigations=off nokaslr cryptomgr.notests init_on_alloc=0
 """
 
 # `read` keeps init alive while the console drains.
