@@ -34,7 +34,7 @@ set_source_files_properties(src/core/backend.cpp PROPERTIES
   COMPILE_DEFINITIONS PUMICE_VERSION="${PROJECT_VERSION}")
 # On x86, GCC orders instructions only after assigning registers. Doing so earlier too is worth
 # up to a tenth in the optimizer's long loop bodies.
-set_source_files_properties(src/optim/step_cpu.cpp PROPERTIES
+set_source_files_properties(src/optim/engine/step_cpu.cpp PROPERTIES
   COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 pumice_add_cpu_kernels(pumice ${cpu_kernels})
 pumice_add_cuda_kernels(pumice ${cuda_kernels})
@@ -57,7 +57,7 @@ if(PUMICE_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
   if(TARGET pumice_tests)
-    add_subdirectory(tests/cpp/optimizer)
+    add_subdirectory(tests/cpp/optim/api)
   endif()
   add_subdirectory(tests/cpp/fuzz)
   # So that it is linted. `make test-install` builds it as a user would.

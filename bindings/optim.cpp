@@ -3,9 +3,9 @@
 #include <nanobind/stl/string_view.h>
 
 #include "families.h"
-#include "optim/gradients.h"
-#include "optim/step.h"
-#include "optim/table_code.h"
+#include "optim/engine/gradients.h"
+#include "optim/engine/step.h"
+#include "optim/engine/table_code.h"
 #include "pumice/error.h"
 #include "torch_interop.h"
 

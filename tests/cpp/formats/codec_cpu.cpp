@@ -1,5 +1,5 @@
 #include "codec_kernel.h"
-#include "optim/update.h"
+#include "optim/engine/update.h"
 
 namespace pumice::PUMICE_TARGET {
 

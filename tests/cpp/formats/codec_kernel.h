@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "optim/step_job.h"
+#include "optim/engine/step_job.h"
 
 namespace pumice {
 

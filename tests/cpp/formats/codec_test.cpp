@@ -6,7 +6,7 @@
 
 #include "codec_kernel.h"
 #include "levels.h"
-#include "optim/table_code.h"
+#include "optim/engine/table_code.h"
 #include "support/backends.h"
 
 namespace pumice {

@@ -7,7 +7,7 @@
 #include <cstdlib>
 #include <vector>
 
-#include "optim/step_job.h"
+#include "optim/engine/step_job.h"
 
 namespace pumice::test {
 

@@ -1,8 +1,8 @@
 // Edits a good checkpoint as the input says. The optimizer must either refuse the file and stay as
 // it was, or take all of it and then be able to step.
 #include "fuzz/fuzzing.h"
-#include "optimizer/model.h"
-#include "optimizer/resealed.h"
+#include "optim/api/model.h"
+#include "optim/api/resealed.h"
 #include "pumice/error.h"
 
 namespace pumice::test {

@@ -9,7 +9,7 @@
 #include <functional>
 #include <string>
 
-#include "optimizer/storage.h"
+#include "optim/api/storage.h"
 #include "probes.h"
 #include "pumice/error.h"
 #include "pumice/optimizer.h"

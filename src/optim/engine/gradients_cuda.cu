@@ -1,0 +1,88 @@
+#include "optim/engine/gradients.h"
+#include "optim/engine/tile_cuda.h"
+
+namespace pumice::PUMICE_TARGET {
+namespace {
+
+using optim::GradientJob;
+
+// Calls `visit(gradient, span, values)` for this warp's tiles.
+template <class Visit>
+PUMICE_DEVICE_INLINE void for_each_loaded_tile(const GradientJob& job, Visit&& visit) {
+  const optim::GradientEntry entry = job.list.entries[job.list.owner_of(blockIdx.x)];
+  for_each_tile(entry, [&](TileSpan span) {
+    float values[lane_elements];
+    gradient_to_floats(load_operand(entry.gradient, job.list.layouts, span), entry.gradient,
+                       values);
+    visit(entry.gradient, span, values);
+  });
+}
+
+PUMICE_DEVICE_INLINE float sum_in_floats(const GradientJob& job, float gain) {
+  float sum = 0;
+  for_each_loaded_tile(job, [&](const optim::Operand&, TileSpan, const float* values) {
+    PUMICE_UNROLL
+    for (int e = 0; e < lane_elements; ++e) sum = fma(values[e] * gain, values[e] * gain, sum);
+  });
+  return sum;
+}
+
+__global__ void __launch_bounds__(block_threads, 4) sum_chunks(GradientJob job) {
+  const float own = sum_in_floats(job, 1);
+  double sum = own;
+  if (magnitude_bits(own) == infinity_bits) {
+    constexpr double gain = optim::overflow_gain;
+    sum = sum_in_floats(job, gain) / (gain * gain);
+  }
+  sum = block_sum(sum, shared_memory<double>());
+  if (threadIdx.x == 0) job.chunk_sums[blockIdx.x] = sum;
+}
+
+// One block a tensor.
+__global__ void sum_tensors(GradientJob job, double* sums) {
+  const int index = static_cast<int>(blockIdx.x);
+  const std::int64_t end = job.list.end_chunk_of(index);
+  double sum = 0;
+  for (std::int64_t chunk = job.list.entries[index].first_chunk + threadIdx.x; chunk < end;
+       chunk += block_threads) {
+    sum += job.chunk_sums[chunk];
+  }
+  sum = block_sum(sum, shared_memory<double>());
+  if (threadIdx.x == 0) sums[index] = job.list.entries[index].with_scale(sum);
+}
+
+// Without the second bound, ptxas spills registers to fit one more block.
+__global__ void __launch_bounds__(block_threads, 4)
+    scale_chunks(GradientJob job, const float* factor) {
+  const float gain = *factor;
+  if (gain == 1) return;
+  for_each_loaded_tile(job, [&](const optim::Operand& gradient, TileSpan span,
+                                const float* values) {
+    store_operand(gradient, job.list.layouts, span, [&](auto, int e) { return values[e] * gain; });
+  });
+}
+
+GradientJob uploaded(GradientJob job, Stream stream) {
+  job.list = upload(job.list, job.list_copy, stream);
+  return job;
+}
+
+}  // namespace
+
+void sum_squares(const GradientJob& job, double* sums, Stream stream) {
+  const GradientJob on_device = uploaded(job, stream);
+  LaunchShape shape{.blocks = job.list.chunk_count,
+                    .threads = block_threads,
+                    .shared_bytes = block_warps * sizeof(double)};
+  launch("gradient norm", sum_chunks, shape, stream, on_device);
+  shape.blocks = job.list.entry_count;
+  launch("gradient norm totals", sum_tensors, shape, stream, on_device, sums);
+}
+
+void scale_gradients(const GradientJob& job, const float* factor, Stream stream) {
+  launch("gradient scaling", scale_chunks,
+         {.blocks = job.list.chunk_count, .threads = block_threads}, stream, uploaded(job, stream),
+         factor);
+}
+
+}  // namespace pumice::PUMICE_TARGET

@@ -1,0 +1,259 @@
+// The optimizer engine on the CPU.
+//
+// A tile goes through short loops that meet in the L1 cache: decode, rule, encode. So memory is
+// passed over once, while rules, codecs and dtypes combine freely and their instantiations add up
+// instead of multiplying.
+#include "core/parallel.h"
+#include "optim/engine/codec_tile_cpu.h"
+#include "optim/engine/fused_adam_cpu.h"
+#include "optim/engine/scaled_weight_cpu.h"
+#include "optim/engine/tile_cpu.h"
+#include "optim/engine/update.h"
+
+namespace pumice::PUMICE_TARGET {
+namespace {
+
+using optim::Codec;
+using optim::max_moments;
+using optim::MomentEntry;
+using optim::tile_size;
+
+constexpr int line_floats = 16;
+
+// One tile's operands as floats, and what the rule's loop measures.
+struct Tile {
+  float* weight;
+  const float* gradient;
+  const float* old_moments[max_moments];
+  float* new_moments[max_moments];
+  std::int32_t largest[max_moments];
+  optim::TrustSums<Floats> sums;
+};
+
+template <class Rule, Pass pass>
+void apply_rule(const optim::Options& options, const optim::Factors& factors, Tile& result) {
+  constexpr int moment_count = Rule::moment_count;
+  const ElementStep<Rule> step(options, factors);
+  // A copy stays in registers, although stores of floats could alias the original.
+  Tile tile = result;
+  Ints largest[max_moments]{};
+  for (int i = 0; i < tile_size; i += lanes) {
+    // No decoder has prefetched the operands that are used in place.
+    if (i % line_floats == 0) {
+      prefetch<line_floats>(tile.weight + i);
+      prefetch<line_floats>(tile.gradient + i);
+      for (int m = 0; m < moment_count; ++m) prefetch<line_floats>(tile.old_moments[m] + i);
+    }
+    Floats moments[max_moments]{};
+    for (int m = 0; m < moment_count; ++m) moments[m] = load(tile.old_moments[m] + i);
+    if constexpr (pass == Pass::update) {
+      store(tile.weight + i, step.update(load(tile.weight + i), load(tile.gradient + i), moments));
+    } else {
+      step.probe(load(tile.weight + i), load(tile.gradient + i), moments, tile.sums);
+    }
+    for (int m = 0; m < moment_count; ++m) {
+      store(tile.new_moments[m] + i, moments[m]);
+      largest[m] = max(largest[m], magnitude_bits(moments[m]));
+    }
+  }
+  for (int m = 0; m < moment_count; ++m) result.largest[m] = reduce_max(largest[m]);
+  if constexpr (pass == Pass::probe) result.sums = tile.sums;
+}
+
+void reset_non_finite_elements(Tile& tile, int moment_count) {
+  for (int m = 0; m < moment_count; ++m) tile.largest[m] = 0;
+  for (int i = 0; i < tile_size; i += lanes) {
+    Floats moments[max_moments]{};
+    for (int m = 0; m < moment_count; ++m) moments[m] = load(tile.new_moments[m] + i);
+    reset_if_not_finite(moments, moment_count);
+    for (int m = 0; m < moment_count; ++m) {
+      store(tile.new_moments[m] + i, moments[m]);
+      tile.largest[m] = max(tile.largest[m], reduce_max(magnitude_bits(moments[m])));
+    }
+  }
+}
+
+template <Pass pass>
+class ChunkStep {
+ public:
+  ChunkStep(const optim::StepJob& job, int index)
+      : job_(job), entry_(job.list.entries[index]), factors_(job.factors[index]) {}
+
+  void run(std::int64_t chunk) {
+    if (factors_.skipped) return;
+    const auto rule =
+        with_rule(job_.options, []<class Rule>(Rule) { return &apply_rule<Rule, pass>; });
+    ElementRange range = range_of(entry_, chunk);
+    if constexpr (pass == Pass::update) {
+      range.begin = try_fused_adam(job_.options, entry_, factors_, range.begin, range.end);
+    }
+    for_each_tile(range, [&](TileSpan span) {
+      read(span);
+      rule(job_.options, factors_, tile_);
+      if (has_uncodable_moment()) reset_non_finite_elements(tile_, job_.moment_count);
+      if constexpr (pass == Pass::update) {
+        write(span);
+      } else {
+        record_wide_scales(span);
+      }
+    });
+    if constexpr (pass == Pass::probe) {
+      job_.chunk_sums[chunk] = {.weight = reduce_sum(tile_.sums.weight),
+                                .divisor = reduce_sum(tile_.sums.divisor)};
+    } else if (entry_.weight_scale != nullptr) {
+      raise_to(ScaledWeight(job_, entry_, factors_).peak(), weight_peak_);
+    }
+  }
+
+ private:
+  TileAccess<float> floats_of(int m, TileSpan span) {
+    return {entry_.moments[m].values, nullptr, span, moments_[m]};
+  }
+  template <class Format>
+  TileAccess<typename Format::Code> codes_of(int m, TileSpan span) {
+    return {entry_.moments[m].values, nullptr, span, reinterpret_cast<Format::Code*>(codes_)};
+  }
+
+  void read(TileSpan span) {
+    tile_.weight =
+        entry_.weight_scale == nullptr
+            ? weight_.read(entry_.weight, job_.list.layouts, span)
+            : weight_.read_scaled(entry_.weight, job_.list.layouts, span, factors_.weight_scale);
+    tile_.gradient = gradient_.read(entry_.gradient, job_.list.layouts, span);
+    for (int m = 0; m < job_.moment_count; ++m) {
+      const MomentEntry& moment = entry_.moments[m];
+      float* values = moments_[m];
+      if (moment.codec == Codec::float32) {
+        values = floats_of(m, span).read();
+      } else {
+        with_codec(moment, [&]<class Format>(Format codec) {
+          decode_tile(codec, codes_of<Format>(m, span).read(),
+                      old_scale<pass>(job_, moment, span.index()), values);
+        });
+        // Code 0, the padding, is not zero in every table.
+        for (int i = span.count; i < tile_size; ++i) values[i] = 0;
+      }
+      tile_.old_moments[m] = values;
+      tile_.new_moments[m] = pass == Pass::update ? values : moments_[m];
+    }
+  }
+
+  [[nodiscard]] bool has_uncodable_moment() const {
+    bool found = false;
+    for (int m = 0; m < job_.moment_count; ++m) {
+      found |= tile_.largest[m] >= infinity_bits && entry_.moments[m].codec != Codec::float32;
+    }
+    return found;
+  }
+
+  void record_wide_scales(TileSpan span) {
+    for (int m = 0; m < job_.moment_count; ++m) {
+      const MomentEntry& moment = entry_.moments[m];
+      if (!moment.has_wide_scales()) continue;
+      raise_to(spare_scale(job_, moment, span.index()), tile_.largest[m]);
+    }
+  }
+
+  void write(TileSpan span) {
+    if (entry_.weight_scale == nullptr) {
+      write_weight(span);
+    } else {
+      write_scaled_weight(span);
+    }
+    for (int m = 0; m < job_.moment_count; ++m) {
+      const MomentEntry& moment = entry_.moments[m];
+      if (moment.codec == Codec::float32) {
+        floats_of(m, span).write_back();
+        continue;
+      }
+      with_codec(moment, [&]<class Format>(Format codec) {
+        float& scale = moment.scales[span.index() >> moment.scale_shift];
+        if (!moment.has_wide_scales()) {
+          scale = codec.scale_for(from_bits(as_unsigned(tile_.largest[m])));
+        }
+        const auto codes = codes_of<Format>(m, span);
+        encode_tile(codec, moments_[m], scale, noise_for(factors_, span.index()), codes.elements());
+        codes.write_back();
+      });
+    }
+  }
+
+  void write_weight(TileSpan span) {
+    with_format(entry_.weight.dtype, [&]<class Format>(Format) {
+      const auto stored = weight_.access<Format>(entry_.weight, job_.list.layouts, span);
+      if constexpr (sizeof(typename Format::Storage) < sizeof(float)) {
+        NoiseStream noise(noise_for(factors_, span.index()));
+#pragma GCC unroll 4
+        for (int i = 0; i < tile_size; i += lanes) {
+          Format::store_exact(stored.elements() + i,
+                              Format::stochastic(load(weight_.floats + i), noise.next()));
+        }
+      }
+      stored.write_back();
+    });
+  }
+
+  void write_scaled_weight(TileSpan span) {
+    const auto stored = weight_.access<Float16>(entry_.weight, job_.list.layouts, span);
+    const float peak =
+        encode_weight_tile(ScaledWeight(job_, entry_, factors_), span, weight_.floats,
+                           noise_for(factors_, span.index()), stored.elements());
+    weight_peak_ = max(weight_peak_, magnitude_bits(peak));
+    stored.write_back();
+  }
+
+  TileBuffer weight_;
+  TileBuffer gradient_;
+  alignas(64) float moments_[max_moments][tile_size];
+  std::uint16_t codes_[tile_size];
+  Tile tile_{};
+  std::int32_t weight_peak_ = 0;
+  const optim::StepJob& job_;
+  const optim::ParameterEntry& entry_;
+  const optim::Factors& factors_;
+};
+
+template <Pass pass>
+void run_pass(const optim::StepJob& job) {
+  parallel_tasks(job.list.chunk_count, [&](std::int64_t chunk) {
+    ChunkStep<pass>(job, job.list.owner_of(chunk)).run(chunk);
+  });
+}
+
+void finish_probe(const optim::StepJob& job, int index) {
+  if (job.factors[index].skipped) return;
+  const optim::ParameterEntry& entry = job.list.entries[index];
+  optim::TrustSums<double> sums{};
+  for (std::int64_t chunk = entry.first_chunk; chunk < job.list.end_chunk_of(index); ++chunk) {
+    sums.weight += job.chunk_sums[chunk].weight;
+    sums.divisor += job.chunk_sums[chunk].divisor;
+  }
+  take_probed_sums(job, index, sums);
+  if (job.only_measures) return;
+  for (const MomentEntry& moment : entry.moments) {
+    if (!moment.has_wide_scales()) continue;
+    for (std::int64_t i = 0; i < moment.scale_count; ++i) trade_wide_scale(job, moment, i);
+  }
+}
+
+}  // namespace
+
+void optimizer_step(const optim::StepJob& job, Stream /*stream*/) {
+  for (int index = 0; index < job.list.entry_count; ++index) begin_step(job, index);
+  if (job.probes) {
+    memset(job.spare_scales, 0, job.spare_count * sizeof(float));
+    run_pass<Pass::probe>(job);
+    for (int index = 0; index < job.list.entry_count; ++index) finish_probe(job, index);
+  }
+  if (job.only_measures) return;
+  run_pass<Pass::update>(job);
+  for (int index = 0; index < job.list.entry_count; ++index) settle_weight(job, index);
+}
+
+#ifdef PUMICE_TARGET_SCALAR
+int moment_count(const optim::Options& options) {
+  return with_rule(options, []<class Rule>(Rule) { return Rule::moment_count; });
+}
+#endif
+
+}  // namespace pumice::PUMICE_TARGET

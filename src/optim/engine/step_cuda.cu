@@ -1,0 +1,328 @@
+// The optimizer engine on CUDA. One launch updates every tensor of a step: a block takes a chunk,
+// and a warp a tile, which stays in registers from its loads to its stores.
+//
+// Kernels are instantiated by the number of moments alone. Rules, codecs and dtypes are chosen by
+// branches that are uniform across the warp and cost little beside the memory traffic.
+#include "optim/engine/tile_cuda.h"
+#include "optim/engine/update.h"
+
+namespace pumice::PUMICE_TARGET {
+namespace {
+
+using optim::Codec;
+using optim::max_moments;
+using optim::MomentEntry;
+using optim::StepJob;
+
+// What a block reads for every tile, kept in shared memory: stores cannot invalidate it there.
+struct BlockState {
+  optim::ParameterEntry entry;
+  optim::Factors factors;
+  float partial_sums[block_warps];
+};
+
+template <int moment_count, Pass pass>
+class TileStep {
+ public:
+  PUMICE_DEVICE_INLINE TileStep(const StepJob& job, const BlockState& block, TileSpan span)
+      : job_(job), entry_(block.entry), factors_(block.factors), span_(span) {}
+
+  PUMICE_DEVICE_INLINE void run(optim::TrustSums<float>& sums) {
+    read();
+    apply_rule(sums);
+    if constexpr (pass == Pass::update) write_weight();
+    measure_moments();
+    if (has_uncodable_moment()) {
+      PUMICE_UNROLL
+      for (float* moments : moments_) reset_if_not_finite(moments, moment_count);
+      measure_moments();
+    }
+    PUMICE_UNROLL
+    for (int m = 0; m < moment_count; ++m) {
+      if constexpr (pass == Pass::update) {
+        write_moment(m);
+      } else if (entry_.moments[m].has_wide_scales() && lane_index() == 0) {
+        raise_to(spare_scale(job_, entry_.moments[m], span_.index()), largest_[m]);
+      }
+    }
+  }
+
+ private:
+  PUMICE_DEVICE_INLINE void read() {
+    const RawElements weight = load_operand(entry_.weight, job_.list.layouts, span_);
+    const RawElements gradient = load_operand(entry_.gradient, job_.list.layouts, span_);
+    RawElements stored[max_moments];
+    float scales[max_moments]{};
+    PUMICE_UNROLL
+    for (int m = 0; m < moment_count; ++m) {
+      const MomentEntry& moment = entry_.moments[m];
+      const bool coded = moment.codec != Codec::float32;
+      stored[m].load(moment.values, optim::stored_size(moment.codec), nullptr, span_);
+      if (coded) scales[m] = old_scale<pass>(job_, moment, span_.index());
+    }
+    to_floats(weight, entry_.weight.dtype, weight_);
+    if (entry_.weight_scale != nullptr) scale_weight(factors_.weight_scale);
+    gradient_to_floats(gradient, entry_.gradient, gradient_);
+    PUMICE_UNROLL
+    for (int m = 0; m < moment_count; ++m) decode_moment(m, stored[m], scales[m]);
+  }
+
+  PUMICE_DEVICE_INLINE void decode_moment(int m, const RawElements& stored, float scale) {
+    if (entry_.moments[m].codec == Codec::float32) {
+      PUMICE_UNROLL
+      for (int e = 0; e < lane_elements; ++e) moments_[e][m] = stored.get<float>(e);
+      return;
+    }
+    with_codec(entry_.moments[m], [&](auto codec) {
+      PUMICE_UNROLL
+      for (int e = 0; e < lane_elements; ++e) {
+        const auto code = stored.get<typename decltype(codec)::Code>(e);
+        moments_[e][m] = codec.template decode<float>(code, scale);
+      }
+    });
+    if (span_.count == optim::tile_size) return;
+    // Code 0, the padding, is not zero in every table.
+    PUMICE_UNROLL
+    for (int e = 0; e < lane_elements; ++e) {
+      if (TileSpan::place_of(e) >= span_.count) moments_[e][m] = 0;
+    }
+  }
+
+  PUMICE_DEVICE_INLINE void apply_rule(optim::TrustSums<float>& sums) {
+    with_rule(job_.options, [&](auto kind) {
+      using Rule = decltype(kind);
+      if constexpr (Rule::moment_count == moment_count) {
+        const ElementStep<Rule> step(job_.options, factors_);
+        PUMICE_UNROLL
+        for (int e = 0; e < lane_elements; ++e) {
+          if constexpr (pass == Pass::update) {
+            weight_[e] = step.update(weight_[e], gradient_[e], moments_[e]);
+          } else {
+            step.probe(weight_[e], gradient_[e], moments_[e], sums);
+          }
+        }
+      }
+    });
+  }
+
+  PUMICE_DEVICE_INLINE void measure_moments() {
+    PUMICE_UNROLL
+    for (int m = 0; m < moment_count; ++m) {
+      if (entry_.moments[m].codec == Codec::float32) continue;
+      std::int32_t largest = 0;
+      PUMICE_UNROLL
+      for (const float* moments : moments_) largest = max(largest, magnitude_bits(moments[m]));
+      largest_[m] = warp_max(largest);
+    }
+  }
+
+  [[nodiscard]] PUMICE_DEVICE_INLINE bool has_uncodable_moment() const {
+    return max(max(largest_[0], largest_[1]), largest_[2]) >= infinity_bits;
+  }
+
+  static PUMICE_DEVICE_INLINE std::uint32_t noise_of(TileNoise noise, int e) {
+    return noise.at(static_cast<std::uint32_t>(TileSpan::place_of(e)));
+  }
+
+  PUMICE_DEVICE_INLINE void scale_weight(float factor) {
+    PUMICE_UNROLL
+    for (float& weight : weight_) weight *= factor;
+  }
+
+  [[nodiscard]] PUMICE_DEVICE_INLINE float largest_finite_weight() const {
+    std::int32_t bits = 0;
+    PUMICE_UNROLL
+    for (const float weight : weight_) bits = max(bits, finite_magnitude_bits(weight));
+    return from_bits(as_unsigned(warp_max(bits)));
+  }
+
+  PUMICE_DEVICE_INLINE void write_scaled_weight() {
+    const ScaledWeight scaled(job_, entry_, factors_);
+    const float scale = scaled.scale_for(largest_finite_weight());
+    scale_weight(inverse_of_power(scale));
+    const TileNoise noise = noise_for(factors_, span_.index());
+    RawElements stored;
+    PUMICE_UNROLL
+    for (int e = 0; e < lane_elements; ++e) {
+      weight_[e] = Float16::stochastic(weight_[e], noise_of(noise, e));
+      stored.set(e, Float16::encode(weight_[e]));
+    }
+    stored.store<2>(entry_.weight.data, entry_.weight.strides(job_.list.layouts), span_);
+    const float peak = largest_finite_weight() * scale;
+    if (lane_index() != 0) return;
+    scaled.tile_scale(span_.index()) = scale;
+    raise_to(scaled.peak(), magnitude_bits(peak));
+  }
+
+  PUMICE_DEVICE_INLINE void write_weight() {
+    if (entry_.weight_scale != nullptr) {
+      write_scaled_weight();
+      return;
+    }
+    const TileNoise noise = noise_for(factors_, span_.index());
+    store_operand(entry_.weight, job_.list.layouts, span_, [&](auto format, int e) {
+      return format.stochastic(weight_[e], noise_of(noise, e));
+    });
+  }
+
+  PUMICE_DEVICE_INLINE void write_moment(int m) {
+    const MomentEntry& moment = entry_.moments[m];
+    RawElements stored;
+    if (moment.codec == Codec::float32) {
+      PUMICE_UNROLL
+      for (int e = 0; e < lane_elements; ++e) stored.set(e, moments_[e][m]);
+      stored.store<4>(moment.values, nullptr, span_);
+      return;
+    }
+    const TileNoise noise = noise_for(factors_, span_.index());
+    with_codec(moment, [&](auto codec) {
+      using Code = decltype(codec)::Code;
+      // Every lane has used the old scale by now, since largest_ depends on all of them.
+      float& kept = moment.scales[span_.index() >> moment.scale_shift];
+      const bool wide = moment.has_wide_scales();
+      const float scale = wide ? kept : codec.scale_for(from_bits(as_unsigned(largest_[m])));
+      if (!wide && lane_index() == 0) kept = scale;
+      const float inverse = codec.inverse_of(scale);
+      PUMICE_UNROLL
+      for (int e = 0; e < lane_elements; ++e) {
+        stored.set(e, static_cast<Code>(codec.encode(moments_[e][m], inverse, noise_of(noise, e))));
+      }
+    });
+    if (optim::stored_size(moment.codec) == 1) {
+      stored.store<1>(moment.values, nullptr, span_);
+    } else {
+      stored.store<2>(moment.values, nullptr, span_);
+    }
+  }
+
+  const StepJob& job_;
+  const optim::ParameterEntry& entry_;
+  const optim::Factors& factors_;
+  TileSpan span_;
+  float weight_[lane_elements]{};
+  float gradient_[lane_elements]{};
+  float moments_[lane_elements][max_moments]{};
+  std::int32_t largest_[max_moments]{};
+};
+
+template <class T>
+PUMICE_DEVICE_INLINE void copy_by_block(T& to, const T& from) {
+  static_assert(sizeof(T) % 4 == 0 && sizeof(T) / 4 <= block_threads);
+  if (threadIdx.x < sizeof(T) / 4) {
+    reinterpret_cast<std::uint32_t*>(&to)[threadIdx.x] =
+        reinterpret_cast<const std::uint32_t*>(&from)[threadIdx.x];
+  }
+}
+
+template <int moment_count, Pass pass>
+__global__ void __launch_bounds__(block_threads, moment_count < max_moments ? 3 : 2)
+    step_chunks(__grid_constant__ GridConstant<StepJob> job) {
+  const int index = job.list.owner_of(blockIdx.x);
+  BlockState& block = *shared_memory<BlockState>();
+  copy_by_block(block.entry, job.list.entries[index]);
+  copy_by_block(block.factors, job.factors[index]);
+  block_barrier();
+  if (block.factors.skipped) return;
+
+  optim::TrustSums<float> sums{};
+  for_each_tile(block.entry,
+                [&](TileSpan span) { TileStep<moment_count, pass>(job, block, span).run(sums); });
+  if constexpr (pass == Pass::probe) {
+    sums.weight = block_sum(sums.weight, block.partial_sums);
+    sums.divisor = block_sum(sums.divisor, block.partial_sums);
+    if (threadIdx.x == 0) job.chunk_sums[blockIdx.x] = sums;
+  }
+}
+
+__global__ void begin_steps(__grid_constant__ GridConstant<StepJob> job) {
+  const int index = static_cast<int>((blockIdx.x * blockDim.x) + threadIdx.x);
+  if (index < job.list.entry_count) begin_step(job, index);
+}
+
+// One block a tensor.
+__global__ void finish_probes(__grid_constant__ GridConstant<StepJob> job) {
+  const int index = static_cast<int>(blockIdx.x);
+  if (job.factors[index].skipped) return;
+  const optim::ParameterEntry& entry = job.list.entries[index];
+  optim::TrustSums<double> sums{};
+  const std::int64_t end = job.list.end_chunk_of(index);
+  for (std::int64_t chunk = entry.first_chunk + threadIdx.x; chunk < end; chunk += block_threads) {
+    sums.weight += job.chunk_sums[chunk].weight;
+    sums.divisor += job.chunk_sums[chunk].divisor;
+  }
+  sums.weight = block_sum(sums.weight, shared_memory<double>());
+  sums.divisor = block_sum(sums.divisor, shared_memory<double>());
+  if (threadIdx.x == 0) take_probed_sums(job, index, sums);
+  if (job.only_measures) return;
+  for (const MomentEntry& moment : entry.moments) {
+    if (!moment.has_wide_scales()) continue;
+    for (std::int64_t i = threadIdx.x; i < moment.scale_count; i += block_threads) {
+      trade_wide_scale(job, moment, i);
+    }
+  }
+}
+
+__global__ void __launch_bounds__(block_threads, 4)
+    settle_chunks(__grid_constant__ GridConstant<StepJob> job) {
+  const int index = job.list.owner_of(blockIdx.x);
+  const optim::ParameterEntry& entry = job.list.entries[index];
+  if (entry.weight_scale == nullptr || job.factors[index].skipped) return;
+  const ScaledWeight scaled(job, entry, job.factors[index]);
+  if (blockIdx.x == entry.first_chunk && threadIdx.x == 0) scaled.publish(entry);
+  if (scaled.is_settled()) return;
+
+  const float final_scale = scaled.final_scale();
+  const Strides* strides = entry.weight.strides(job.list.layouts);
+  for_each_tile(entry, [&](TileSpan span) {
+    const float scale = scaled.tile_scale(span.index());
+    if (scale == final_scale) return;
+    RawElements before;
+    before.load(entry.weight.data, 2, strides, span);
+    RawElements after;
+    PUMICE_UNROLL
+    for (int e = 0; e < lane_elements; ++e) {
+      const float stored = Float16::decode(before.get<std::uint16_t>(e));
+      after.set(e, Float16::encode(ScaledWeight::settled(stored, scale, final_scale)));
+    }
+    after.store<2>(entry.weight.data, strides, span);
+  });
+}
+
+template <Pass pass>
+void run_pass(const char* name, const StepJob& job, Stream stream) {
+  void (*const kernels[])(GridConstant<StepJob>) = {step_chunks<0, pass>, step_chunks<1, pass>,
+                                                    step_chunks<2, pass>, step_chunks<3, pass>};
+  launch(name, kernels[job.moment_count],
+         {.blocks = job.list.chunk_count,
+          .threads = block_threads,
+          .shared_bytes = sizeof(BlockState)},
+         stream, job);
+}
+
+}  // namespace
+
+void optimizer_step(const StepJob& job, Stream stream) {
+  StepJob on_device = job;
+  on_device.list = upload(job.list, job.list_copy, stream);
+  const int tensors = job.list.entry_count;
+  launch("optimizer begin", begin_steps,
+         {.blocks = ceil_div(tensors, warp_size), .threads = warp_size}, stream, on_device);
+  if (job.probes) {
+    if (job.spare_count > 0) {
+      fill_zero_async(job.spare_scales, job.spare_count * std::int64_t{sizeof(float)}, stream);
+    }
+    run_pass<Pass::probe>("optimizer probe", on_device, stream);
+    launch(
+        "optimizer trust", finish_probes,
+        {.blocks = tensors, .threads = block_threads, .shared_bytes = block_warps * sizeof(double)},
+        stream, on_device);
+  }
+  if (job.only_measures) return;
+  run_pass<Pass::update>("optimizer update", on_device, stream);
+  if (job.tile_scale_count > 0) {
+    launch("optimizer settle", settle_chunks,
+           {.blocks = job.list.chunk_count, .threads = block_threads}, stream, on_device);
+  }
+}
+
+}  // namespace pumice::PUMICE_TARGET

@@ -1,0 +1,126 @@
+// A checked optimizer step, as the plain data that kernels take. A kernel runs these phases:
+//
+//   begin    each tensor: count the step and work out its factors
+//   probe    each chunk, only for a trust ratio or a scale wider than a tile: measure the update
+//            without writing it; then each tensor: fold the measurements in
+//   update   each chunk: one pass over weight, gradient and moments
+//   settle   each chunk, only of a scaled weight: see scaled_weight.h
+//
+// A job that only measures stops after the probe, and writes nothing but its sums.
+#pragma once
+
+#include "core/dispatch.h"
+#include "optim/rules/table.h"
+#include "optim/engine/tensor_list.h"
+
+namespace pumice::optim {
+
+constexpr int max_moments = 3;
+
+// Shifts any position to zero, for a scale that covers a whole tensor.
+constexpr int whole_tensor_shift = 62;
+
+// How a moment is stored. Codes are defined in formats/: tapered.h, dynamic.h and scaled_code.h.
+enum class Codec : std::uint8_t {
+  float32,
+  tapered_signed,
+  tapered_unsigned,
+  dynamic_signed,
+  dynamic_unsigned,
+  dynamic_positive,  // a divisor, in the upper half of the signed table
+  e4m3_signed,
+  e4m3_positive,  // these are for divisors too: the same code, but a positive value stays so
+  e5m2_signed,
+  e5m2_positive,
+  float16_signed,
+  float16_positive,
+};
+
+PUMICE_INLINE int stored_size(Codec codec) {
+  if (codec == Codec::float32) return 4;
+  return codec >= Codec::float16_signed ? 2 : 1;
+}
+
+struct MomentEntry {
+  void* values;
+  float* scales;
+  const float* table;
+  // A scale that spans several tiles must be known before any of them is written. The probe finds
+  // it in the job's spare scales from this index on, and then trades it for the old one.
+  std::int64_t first_spare;
+  std::int64_t scale_count;
+  int scale_shift;  // tile >> scale_shift indexes the scales
+  Codec codec;
+
+  [[nodiscard]] PUMICE_INLINE bool has_wide_scales() const { return scale_shift > 0; }
+};
+
+struct ParameterEntry {
+  Operand weight;
+  Operand gradient;
+  MomentEntry moments[max_moments];
+  std::int64_t count;
+  std::int64_t first_chunk;
+  std::int64_t* step_counter;  // if null, `step` is the number of this step
+  std::int64_t step;
+  std::uint64_t identity;
+  const float* clip_factor;
+  float* squared_update_norm;
+  const float* gradient_scale;
+  // For a scaled weight, else null. It has the job's tile scales from this index on.
+  float* weight_scale;
+  float* weight_amax;
+  std::int64_t first_tile_scale;
+};
+
+// What `begin` works out for one tensor.
+struct Factors {
+  std::uint64_t noise_key;
+  float gradient_gain;
+  float coupled_decay;
+  float step_size;
+  float shrink;
+  float weight_scale;
+  float expected_weight_scale;
+  float rule[9];  // the bytes of the rule's own coefficients
+  bool skipped;
+};
+
+// Sums of squares over finite elements: of the weights, and of what the trust ratio divides by.
+template <class T>
+struct TrustSums {
+  T weight;
+  T divisor;
+};
+
+struct StepJob {
+  Options options;
+  TensorList<ParameterEntry> list;
+  int moment_count;
+  bool probes;
+  bool only_measures;
+  // One for each entry: what a job that only measures writes, and any other takes its ratios from.
+  TrustSums<double>* trust_sums;
+  // Single values in the device's memory, each optional.
+  const float* lr;
+  const float* loss_scale;
+  const float* skip;
+  // Workspace.
+  Factors* factors;
+  TrustSums<float>* chunk_sums;
+  float* spare_scales;
+  std::int64_t spare_count;
+  float* tile_scales;  // for each scaled weight: its new amax, then the scale of each tile
+  std::int64_t tile_scale_count;
+  void* list_copy;
+};
+
+}  // namespace pumice::optim
+
+namespace pumice {
+PUMICE_DECLARE_KERNEL(void optimizer_step(const optim::StepJob& job, Stream stream))
+
+namespace scalar {
+int moment_count(const optim::Options& options);
+}
+}  // namespace pumice

@@ -1,0 +1,238 @@
+// The parts of a step that the CPU and CUDA kernels share: all of its arithmetic.
+#pragma once
+
+#include "formats/dynamic.h"
+#include "formats/noise.h"
+#include "formats/scaled_code.h"
+#include "formats/tapered.h"
+#include "optim/rules/formulas.h"
+#include "optim/engine/scaled_weight.h"
+#include "optim/engine/step_job.h"
+
+namespace pumice::PUMICE_TARGET {
+
+enum class Pass : std::uint8_t { probe, update };
+
+// Calls `visit` with a tapered or a dynamic codec.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class Visit>
+PUMICE_INLINE auto with_level_codec(const optim::MomentEntry& moment, Visit&& visit) {
+  using optim::Codec;
+  if (moment.codec == Codec::tapered_signed) return visit(Tapered<std::int8_t>{});
+  if (moment.codec == Codec::tapered_unsigned) return visit(Tapered<std::uint8_t>{});
+  return visit(Dynamic{.table = moment.table,
+                       .is_signed = moment.codec != Codec::dynamic_unsigned,
+                       .keeps_positive = moment.codec != Codec::dynamic_signed});
+}
+
+// Calls `visit` with the codec of any moment that is not float32.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class Visit>
+PUMICE_INLINE auto with_codec(const optim::MomentEntry& moment, Visit&& visit) {
+  using optim::Codec;
+  if (moment.codec < Codec::e4m3_signed) return with_level_codec(moment, visit);
+  if (moment.codec < Codec::e5m2_signed) {
+    return visit(E4M3Code{.keeps_positive = moment.codec == Codec::e4m3_positive});
+  }
+  if (moment.codec < Codec::float16_signed) {
+    return visit(E5M2Code{.keeps_positive = moment.codec == Codec::e5m2_positive});
+  }
+  return visit(Float16Code{.keeps_positive = moment.codec == Codec::float16_positive});
+}
+
+// An element's weight takes the high bits of its noise, and its moments share the low ones. They
+// then tend to round the same way, which if anything steadies their ratio.
+PUMICE_INLINE TileNoise noise_for(const optim::Factors& factors, std::int64_t tile) {
+  return {factors.noise_key, static_cast<std::uint64_t>(tile)};
+}
+
+PUMICE_INLINE float learning_rate(const optim::StepJob& job) {
+  return job.lr != nullptr ? *job.lr : static_cast<float>(job.options.lr);
+}
+
+PUMICE_INLINE void apply_trust(const optim::StepJob& job, int index,
+                               optim::TrustSums<double> sums) {
+  const optim::Options& options = job.options;
+  optim::Factors& factors = job.factors[index];
+  if (float* report = job.list.entries[index].squared_update_norm; report != nullptr) {
+    *report = static_cast<float>(sums.divisor);
+  }
+  const double weight = ::sqrt(sums.weight);
+  const double divisor = ::sqrt(sums.divisor);
+  const bool defined = weight > 0 && divisor > 0;
+  if (options.trust == optim::Trust::lars) {
+    const double ratio =
+        defined ? options.trust_coefficient * weight / (divisor + (factors.coupled_decay * weight))
+                : 1;
+    const auto gain = static_cast<float>(factors.step_size * ratio);
+    factors.gradient_gain *= gain;
+    factors.coupled_decay *= gain;
+    factors.step_size = 1;
+  } else if (defined && options.trust == optim::Trust::lamb) {
+    const double capped = ::fmin(weight, options.max_weight_norm);
+    const auto ratio = static_cast<float>(capped > 0 ? capped / divisor : 1);
+    factors.step_size *= ratio;
+    factors.shrink *= ratio;
+  } else if (defined && options.trust == optim::Trust::clip) {
+    factors.step_size *=
+        static_cast<float>(::fmin(1.0, options.trust_coefficient * weight / divisor));
+  }
+}
+
+PUMICE_INLINE void begin_step(const optim::StepJob& job, int index) {
+  const optim::ParameterEntry& entry = job.list.entries[index];
+  const optim::Options& options = job.options;
+  optim::Factors& factors = job.factors[index];
+  factors.skipped = job.skip != nullptr && *job.skip != 0;
+  if (job.only_measures) job.trust_sums[index] = {};
+  if (factors.skipped) return;
+
+  const std::int64_t step = entry.step_counter != nullptr ? *entry.step_counter + 1 : entry.step;
+  if (entry.step_counter != nullptr && !job.only_measures) *entry.step_counter = step;
+  factors.noise_key = derive_key(derive_key(0, entry.identity), step);
+
+  double gain = options.maximize ? -1 : 1;
+  if (job.loss_scale != nullptr) gain /= *job.loss_scale;
+  if (entry.clip_factor != nullptr) gain *= *entry.clip_factor;
+  if (entry.gradient_scale != nullptr) gain *= *entry.gradient_scale;
+  factors.gradient_gain = static_cast<float>(gain);
+  if (entry.weight_scale != nullptr) ScaledWeight::begin(job, entry, factors);
+
+  const auto decay = static_cast<float>(options.weight_decay);
+  factors.step_size = learning_rate(job);
+  factors.coupled_decay = options.decoupled_weight_decay ? 0 : decay;
+  factors.shrink = options.decoupled_weight_decay ? factors.step_size * decay : 0;
+  with_rule(options, [&](auto kind) {
+    const auto rule = decltype(kind)::at_step(options, step);
+    static_assert(sizeof rule <= sizeof factors.rule);
+    memcpy(factors.rule, &rule, sizeof rule);
+  });
+  if (job.trust_sums != nullptr && !job.only_measures) {
+    apply_trust(job, index, job.trust_sums[index]);
+  }
+}
+
+PUMICE_INLINE void take_probed_sums(const optim::StepJob& job, int index,
+                                    optim::TrustSums<double> sums) {
+  if (job.only_measures) job.trust_sums[index] = sums;
+  if (job.trust_sums == nullptr) apply_trust(job, index, sums);
+}
+
+// Afterwards the state holds the new scale, and the spare one the old.
+PUMICE_INLINE void trade_wide_scale(const optim::StepJob& job, const optim::MomentEntry& moment,
+                                    std::int64_t index) {
+  float& spare = job.spare_scales[moment.first_spare + index];
+  const float largest = spare;
+  spare = moment.scales[index];
+  moment.scales[index] = Dynamic::scale_for(largest);
+}
+
+PUMICE_INLINE float& spare_scale(const optim::StepJob& job, const optim::MomentEntry& moment,
+                                 std::int64_t tile) {
+  return job.spare_scales[moment.first_spare + (tile >> moment.scale_shift)];
+}
+
+template <Pass pass>
+PUMICE_INLINE float old_scale(const optim::StepJob& job, const optim::MomentEntry& moment,
+                              std::int64_t tile) {
+  const bool traded = pass == Pass::update && moment.has_wide_scales();
+  return traded ? spare_scale(job, moment, tile) : moment.scales[tile >> moment.scale_shift];
+}
+
+// A code cannot hold infinity or NaN, and as a block's scale either would ruin the neighbours. So
+// such an element starts afresh, in all its moments: a mean without its divisor would explode.
+template <class F>
+PUMICE_INLINE void reset_if_not_finite(F* moments, int count) {
+  Int<F> largest{};
+  for (int m = 0; m < count; ++m) largest = max(largest, magnitude_bits(moments[m]));
+  for (int m = 0; m < count; ++m) moments[m] = select(largest < infinity_bits, moments[m], F{});
+}
+
+// One tensor's step, for one lane or a vector of elements.
+template <class Rule>
+class ElementStep {
+ public:
+  PUMICE_INLINE ElementStep(const optim::Options& options, const optim::Factors& factors)
+      : gradient_gain_(factors.gradient_gain),
+        coupled_decay_(factors.coupled_decay),
+        step_size_(factors.step_size),
+        weight_kept_(1 - factors.shrink),
+        decay_in_norm_(options.trust == optim::Trust::lamb && options.decoupled_weight_decay
+                           ? static_cast<float>(options.weight_decay)
+                           : 0.0F),
+        couples_decay_(to_bits(factors.coupled_decay) << 1 != 0),
+        measures_gradient_(options.trust == optim::Trust::lars),
+        skips_zeros_(options.skip_zeros) {
+    memcpy(&rule_, factors.rule, sizeof rule_);
+  }
+
+  [[nodiscard]] PUMICE_INLINE const Rule& rule() const { return rule_; }
+
+  [[nodiscard]] PUMICE_INLINE bool couples_decay() const { return couples_decay_; }
+
+  // What the rule takes for the gradient. Without the test, an infinite weight, as in a mask, would
+  // turn into NaN; it is an argument so that a loop can have it settled beforehand.
+  template <class F>
+  [[nodiscard]] PUMICE_INLINE F input(F weight, F gradient, bool couples_decay) const {
+    const F scaled = gradient * gradient_gain_;
+    return couples_decay ? fma(broadcast<F>(coupled_decay_), weight, scaled) : scaled;
+  }
+
+  template <class F>
+  [[nodiscard]] PUMICE_INLINE F moved(F weight, F direction) const {
+    return fma(broadcast<F>(-step_size_), direction, weight * weight_kept_);
+  }
+
+  // Advances the moments and returns the new weight.
+  template <class F>
+  PUMICE_INLINE F update(F weight, F gradient, F* moments) const {
+    const F result = moved(weight, direction(weight, gradient, moments));
+    return skips_zeros_ ? select(gradient == 0.0F, weight, result) : result;
+  }
+
+  // Advances the moments and adds to the sums.
+  template <class F>
+  PUMICE_INLINE void probe(F weight, F gradient, F* moments, optim::TrustSums<F>& sums) const {
+    const F update =
+        fma(broadcast<F>(decay_in_norm_), weight, direction(weight, gradient, moments));
+    add_square(sums.weight, weight);
+    add_square(sums.divisor, measures_gradient_ ? gradient * gradient_gain_ : update);
+  }
+
+ private:
+  template <class F>
+  static PUMICE_INLINE void add_square(F& sum, F x) {
+    sum = select(magnitude_bits(x) < infinity_bits, fma(x, x, sum), sum);
+  }
+
+  template <class F>
+  PUMICE_INLINE F direction(F weight, F gradient, F* moments) const {
+    const F taken = input(weight, gradient, couples_decay_);
+    if (!skips_zeros_) return rule_.direction(taken, moments);
+
+    F advanced[optim::max_moments]{};
+    for (int m = 0; m < Rule::moment_count; ++m) advanced[m] = moments[m];
+    const F result = rule_.direction(taken, advanced);
+    for (int m = 0; m < Rule::moment_count; ++m) {
+      moments[m] = select(gradient == 0.0F, moments[m], advanced[m]);
+    }
+    return select(gradient == 0.0F, F{}, result);
+  }
+
+  Rule rule_{};
+  float gradient_gain_;
+  float coupled_decay_;
+  float step_size_;
+  float weight_kept_;
+  float decay_in_norm_;
+  // Tested as an integer: a float comparison would be repeated in the loop, on the vector units.
+  bool couples_decay_;
+  bool measures_gradient_;
+  bool skips_zeros_;
+};
+
+}  // namespace pumice::PUMICE_TARGET
