@@ -1,6 +1,10 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <cctype>
 
 #include "families.h"
 #include "optim/engine/gradients.h"
@@ -18,6 +22,8 @@ using optim::Codec;
 using optim::Encoding;
 using optim::Options;
 using optim::Rule;
+using optim::RuleRow;
+using optim::StateFormat;
 using optim::TableTask;
 using optim::Trust;
 
@@ -36,7 +42,7 @@ struct Prepared {
   }
 };
 
-// The tuples are laid out as pumice/optim/_engine.py describes.
+// The tuples are laid out as pumice/_C/_optim.pyi describes.
 optim::Moment moment_from(nb::handle item, const char* op) {
   if (!nb::isinstance<nb::tuple>(item) || nb::len(item) < 3) {
     return {.codec = Codec::float32, .values = buffer_of(item, op, "a parameter's state")};
@@ -148,21 +154,70 @@ void run_table_task(const char* op, TableTask task, nb::handle values, nb::handl
          [&](Stream stream) { optim::run_table_task(op, task, tensor, stream.handle); });
 }
 
-void bind_options(nb::module_& module) {
-  nb::enum_<Rule>(module, "Rule")
-      .value("sgd", Rule::sgd)
-      .value("adam", Rule::adam)
-      .value("rmsprop", Rule::rmsprop)
-      .value("adagrad", Rule::adagrad)
-      .value("lion", Rule::lion)
-      .value("ademamix", Rule::ademamix)
-      .value("assign", Rule::assign)
-      .value("adamax", Rule::adamax);
+void encode_moment(const char* op, nb::handle values, nb::handle moment) {
+  const Buffer from = buffer_of(values, op, "the values");
+  const optim::Moment to = moment_from(moment, op);
+  run_on(from.device, [&](Stream stream) { optim::encode_moment(op, from, to, stream.handle); });
+}
+
+void decode_moment(const char* op, nb::handle moment, nb::handle values) {
+  const optim::Moment from = moment_from(moment, op);
+  const Buffer to = buffer_of(values, op, "the values");
+  run_on(to.device, [&](Stream stream) { optim::decode_moment(op, from, to, stream.handle); });
+}
+
+nb::dict defaults_of(const RuleRow& row) {
+  nb::dict defaults;
+  for (const optim::OptionField& field : optim::option_fields()) {
+    const auto lists = [&](const auto& names) { return std::ranges::count(names, field.name) > 0; };
+    if (!lists(optim::common_settings) && !lists(row.settings)) continue;
+    std::visit([&](auto member) { defaults[field.name] = row.defaults.*member; }, field.member);
+  }
+  return defaults;
+}
+
+// The rows live as long as the library.
+template <class Table>
+nb::dict rows_by_name(const Table& table) {
+  nb::dict rows;
+  for (const auto& row : table) rows[nb::cast(row.name)] = nb::cast(&row, nb::rv_policy::reference);
+  return rows;
+}
+
+void bind_rules(nb::module_& module) {
+  nb::enum_<Rule> formulas(module, "Rule");
+  formulas.value("assign", Rule::assign);
+  for (const RuleRow& row : optim::rule_table()) {
+    if (&row != &optim::first_row_of(row.defaults.rule)) continue;
+    std::string name = row.name;
+    for (char& letter : name) letter = static_cast<char>(std::tolower(letter));
+    formulas.value(name.c_str(), row.defaults.rule);
+  }
   nb::enum_<Trust>(module, "Trust")
       .value("none", Trust::none)
       .value("lamb", Trust::lamb)
       .value("lars", Trust::lars)
       .value("clip", Trust::clip);
+  nb::class_<Options> options(module, "StepOptions");
+  options.def(nb::init<>()).def_rw("rule", &Options::rule).def_rw("trust", &Options::trust);
+  for (const optim::OptionField& field : optim::option_fields()) {
+    std::visit([&](auto member) { options.def_rw(field.name, member); }, field.member);
+  }
+  nb::class_<optim::MomentKind>(module, "MomentKind")
+      .def_ro("name", &optim::MomentKind::name)
+      .def_ro("signed", &optim::MomentKind::is_signed);
+  nb::class_<RuleRow>(module, "UpdateRule")
+      .def_ro("name", &RuleRow::name)
+      .def_prop_ro("defaults", &defaults_of)
+      .def_ro("moments", &RuleRow::moments, nb::rv_policy::copy)
+      .def_ro("needs_step", &RuleRow::needs_step)
+      .def("options", [](const RuleRow& row) { return row.defaults; });
+  module.def("update_rules", [] { return rows_by_name(optim::rule_table()); });
+  module.def("active_moments", &optim::active_moments);
+  module.def("check_step_options", &optim::check_options);
+}
+
+void bind_formats(nb::module_& module) {
   nb::enum_<Codec>(module, "Codec", nb::is_arithmetic())
       .value("float32", Codec::float32)
       .value("tapered_signed", Codec::tapered_signed)
@@ -180,41 +235,29 @@ void bind_options(nb::module_& module) {
       .value("plain", Encoding::plain)
       .value("e4m3", Encoding::e4m3)
       .value("e5m2", Encoding::e5m2);
-  nb::class_<Options>(module, "StepOptions")
-      .def(nb::init<>())
-      .def_rw("rule", &Options::rule)
-      .def_rw("trust", &Options::trust)
-      .def_rw("lr", &Options::lr)
-      .def_rw("weight_decay", &Options::weight_decay)
-      .def_rw("eps", &Options::eps)
-      .def_rw("beta1", &Options::beta1)
-      .def_rw("beta2", &Options::beta2)
-      .def_rw("beta3", &Options::beta3)
-      .def_rw("momentum", &Options::momentum)
-      .def_rw("dampening", &Options::dampening)
-      .def_rw("alpha", &Options::alpha)
-      .def_rw("lr_decay", &Options::lr_decay)
-      .def_rw("t_alpha", &Options::t_alpha)
-      .def_rw("t_beta3", &Options::t_beta3)
-      .def_rw("trust_coefficient", &Options::trust_coefficient)
-      .def_rw("max_weight_norm", &Options::max_weight_norm)
-      .def_rw("decoupled_weight_decay", &Options::decoupled_weight_decay)
-      .def_rw("bias_correction", &Options::bias_correction)
-      .def_rw("grad_averaging", &Options::grad_averaging)
-      .def_rw("nesterov", &Options::nesterov)
-      .def_rw("always_dampens", &Options::always_dampens)
-      .def_rw("keeps_momentum", &Options::keeps_momentum)
-      .def_rw("amsgrad", &Options::amsgrad)
-      .def_rw("centered", &Options::centered)
-      .def_rw("maximize", &Options::maximize)
-      .def_rw("skip_zeros", &Options::skip_zeros);
-  module.def("check_step_options", &optim::check_options);
+  nb::class_<StateFormat>(module, "StateFormat")
+      .def_ro("name", &StateFormat::name)
+      .def_ro("state_bits", &StateFormat::state_bits)
+      .def_ro("smallest_count", &StateFormat::smallest_count)
+      .def_ro("block_size", &StateFormat::block_size)
+      .def_ro("has_table", &StateFormat::has_table)
+      .def("codec", [](const StateFormat& format,
+                       bool is_signed) { return static_cast<int>(format.coding(is_signed).codec); })
+      .def("dtype", [](const StateFormat& format,
+                       bool is_signed) { return to_string(format.coding(is_signed).dtype); })
+      .def("value_count", &StateFormat::value_count)
+      .def("scale_count", &StateFormat::scale_count);
+  module.def("state_formats", [] { return rows_by_name(optim::state_formats); });
+  module.def("state_format_for", &optim::format_for, nb::rv_policy::reference);
+  module.def("encode_moment", &encode_moment);
+  module.def("decode_moment", &decode_moment);
 }
 
 }  // namespace
 
 void bind_optim(nb::module_& module) {
-  bind_options(module);
+  bind_rules(module);
+  bind_formats(module);
 
   using Step = Prepared<optim::Step>;
   nb::class_<Step>(module, "PreparedStep")

@@ -43,9 +43,61 @@ class TableTask(enum.Enum):
     encode = 1
     measure_and_encode = 2
 
-# Its fields are those of src/optim/options.h.
+# Its fields are those of `Options` in src/optim/rules/table.h.
 class StepOptions:
+    rule: Rule
     trust: Trust
+
+class MomentKind:
+    """One running statistic of a rule. An unsigned one is a divisor, and is never negative."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def signed(self) -> bool: ...
+
+class UpdateRule:
+    """A row of the rule table in src/optim/rules/table.h."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def defaults(self) -> dict[str, float | bool]:
+        """The fields of `StepOptions` that are this rule's to set. Betas are beta1, beta2, ..."""
+    @property
+    def moments(self) -> list[MomentKind]:
+        """Every moment that the rule can have, whatever its settings."""
+    @property
+    def needs_step(self) -> bool:
+        """False if a checkpoint may lack the step count, as that of torch's SGD does."""
+    def options(self) -> StepOptions:
+        """A new object with the rule's formula, trust ratio, kind of decay and defaults."""
+
+class StateFormat:
+    """A row of the format table in src/optim/engine/state_formats.h."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def state_bits(self) -> int:
+        """The `state_bits` that chooses this format, or 0 if only its name does."""
+    @property
+    def smallest_count(self) -> int:
+        """A tensor of fewer elements keeps float32 state."""
+    @property
+    def block_size(self) -> int:
+        """The number of elements that share a scale, or 0 if the format has no scales."""
+    @property
+    def has_table(self) -> bool:
+        """Whether a moment brings its own 256 levels, and may have wider blocks."""
+    def codec(self, signed: bool, /) -> int:
+        """The first item of a moment's tuple."""
+    def dtype(self, signed: bool, /) -> str:
+        """The name that torch has for the dtype of the stored values."""
+    def value_count(self, count: int, /) -> int:
+        """The number of stored values for a tensor of `count` elements."""
+    def scale_count(self, count: int, /) -> int:
+        """The number of float32 scales for it, at the format's own block size."""
 
 class PreparedStep:
     def workspace_bytes(self) -> int: ...
@@ -57,7 +109,31 @@ class PreparedGradients:
     def sum_squares(self, sums: Tensor, workspace: Tensor, /) -> None: ...
     def scale(self, factor: Tensor, workspace: Tensor, /) -> None: ...
 
+def update_rules() -> dict[str, UpdateRule]:
+    """Adam, AdamW, SGD, RMSprop, Adagrad, Lion, LAMB, LARS, AdEMAMix and Adamax, by name."""
+
+def active_moments(options: StepOptions, /) -> list[MomentKind]:
+    """The moments that a step with these options takes, in the order in which it takes them."""
+
+def state_formats() -> dict[str, StateFormat]:
+    """float32, tapered, dynamic, dynamic_one_table, e4m3, e5m2 and float16, by name."""
+
+def state_format_for(op: str, state_bits: int, count: int, /) -> StateFormat:
+    """The format of a tensor of `count` elements. Raises if no format has those `state_bits`."""
+
+# A moment is given as to `prepare_step`: float32 values alone, (codec, values, scales or None), or
+# (codec, values, scales or None, table or None, block_size, paged). `values` is contiguous, and is
+# float32, bfloat16 or float16.
+def encode_moment(op: str, values: Tensor, moment: Tensor | tuple[Any, ...], /) -> None:
+    """Writes the moment, rounding stochastically. A format with scales stores inf and NaN as 0."""
+
+def decode_moment(op: str, moment: Tensor | tuple[Any, ...], values: Tensor, /) -> None:
+    """Writes `values`."""
+
 def check_step_options(op: str, options: StepOptions, /) -> None: ...
+
+# An entry is (weight, gradient, identity, step, [moment, ...], squared_update_norm or None), and
+# goes on with the scale and amax of a scaled weight. A gradient may be (payload, encoding, scale).
 def prepare_step(
     op: str,
     options: StepOptions,

@@ -7,12 +7,12 @@
 
 #include "core/buffers.h"
 #include "core/checks.h"
+#include "optim/api/checkpoint.h"
+#include "optim/api/storage.h"
+#include "optim/api/update_rules.h"
 #include "optim/engine/clipping.h"
 #include "optim/engine/gradients.h"
 #include "optim/engine/step.h"
-#include "optim/api/checkpoint.h"
-#include "optim/api/update_rules.h"
-#include "optim/api/storage.h"
 #include "pumice/error.h"
 #include "simt/device.h"
 
@@ -21,17 +21,11 @@ namespace {
 
 using namespace optim;
 
-// Smaller tensors are biases and norm weights: sensitive, and too few to cost memory.
-constexpr std::int64_t smallest_coded = 4096;
-
 TensorView view_of(const Buffer& buffer) {
   return TensorView::contiguous(buffer.data, buffer.dtype, {buffer.count}, buffer.device);
 }
 
 void check_settings(std::string_view op, const OptimizerSettings& settings) {
-  if (settings.state_bits != 8 && settings.state_bits != 32) {
-    throw ArgumentError(op, "state_bits", "8 or 32", std::to_string(settings.state_bits));
-  }
   if (settings.max_grad_norm && !(*settings.max_grad_norm > 0)) {
     throw ArgumentError(op, "max_grad_norm", "positive", number_text(*settings.max_grad_norm));
   }
@@ -78,17 +72,22 @@ class Optimizer::Implementation {
  public:
   Implementation(const UpdateRule& rule, std::span<const Trainable> trainables,
                  const OptimizerSettings& settings)
-      : recipe_(recipe_for(rule)), max_grad_norm_(settings.max_grad_norm) {
-    check_settings(recipe_.name, settings);
-    check_trainables(recipe_.name, trainables);
+      : name_(row_of(rule).name),
+        options_(options_of(rule)),
+        max_grad_norm_(settings.max_grad_norm) {
+    check_settings(name_, settings);
+    check_trainables(name_, trainables);
     const auto count = static_cast<std::int64_t>(trainables.size());
     saved_.stream = {.device = trainables.front().weight.device, .handle = settings.stream};
-    saved_.rule = recipe_.name;
-    for (const MomentKind& moment : recipe_.moments) (saved_.rule += ' ') += moment.name;
+    saved_.rule = name_;
+    const std::vector<MomentKind> moments = active_moments(options_);
+    for (const MomentKind& moment : moments) (saved_.rule += ' ') += moment.name;
     saved_.steps = allocate_state(count, DType::int64);
     sums_ = Storage(count, DType::float64, saved_.stream);
-    verdict_ = Storage(verdict_size, DType::float32, saved_.stream);
-    for (const Trainable& each : trainables) add(each, settings.state_bits);
+    controls_ = Storage(control_count, DType::float32, saved_.stream);
+    for (const Trainable& each : trainables) {
+      add(each, moments, format_for(name_, settings.state_bits, each.weight.count));
+    }
   }
 
   void step(std::optional<double> loss_scale) {
@@ -96,21 +95,21 @@ class Optimizer::Implementation {
     const bool usable =
         scale >= std::numeric_limits<float>::min() && scale <= std::numeric_limits<float>::max();
     if (!usable) {
-      throw ArgumentError(recipe_.name, "loss_scale", "a positive float", number_text(scale));
+      throw ArgumentError(name_, "loss_scale", "a positive float", number_text(scale));
     }
-    const bool judges = max_grad_norm_ || loss_scale;
-    const Step steps[] = {prepare(true, judges), prepare(false, judges)};
+    const bool measures = max_grad_norm_ || loss_scale;
+    const Step steps[] = {prepare(true, measures), prepare(false, measures)};
     reserve(std::max(steps[0].workspace_bytes(), steps[1].workspace_bytes()));
-    if (judges) judge(scale);
-    judged_ = judges;
+    if (measures) measure(scale);
+    measured_ = measures;
     for (const Step& each : steps) each.run(workspace_.buffer(), saved_.stream.handle);
   }
 
-  [[nodiscard]] double lr() const { return recipe_.options.lr; }
+  [[nodiscard]] double lr() const { return options_.lr; }
 
   void set_lr(double lr) {
-    check_options(recipe_.name, {.lr = lr});
-    recipe_.options.lr = lr;
+    check_options(name_, {.lr = lr});
+    options_.lr = lr;
   }
 
   [[nodiscard]] std::int64_t state_bytes() const {
@@ -123,16 +122,16 @@ class Optimizer::Implementation {
     return read<std::int64_t>(part_of(saved_.steps, 0, 1));
   }
 
-  [[nodiscard]] std::optional<double> last_verdict(int index) const {
-    if (!judged_) return std::nullopt;
-    return read<float>(verdict(index));
+  [[nodiscard]] std::optional<double> last_control(int index) const {
+    if (!measured_) return std::nullopt;
+    return read<float>(control(index));
   }
 
   void save(const std::filesystem::path& file) const { write_checkpoint(file, saved_); }
 
   void load(const std::filesystem::path& file) {
     read_checkpoint(file, saved_);
-    judged_ = false;
+    measured_ = false;
   }
 
  private:
@@ -145,11 +144,13 @@ class Optimizer::Implementation {
     return state_.emplace_back(count, dtype, saved_.stream).buffer();
   }
 
-  void add(const Trainable& trainable, int state_bits) {
+  void add(const Trainable& trainable, const std::vector<MomentKind>& moments,
+           const StateFormat& format) {
     const auto index = static_cast<std::int64_t>(members_.size());
     const std::int64_t count = trainable.weight.count;
-    const bool coded = state_bits == 8 && count >= smallest_coded && !recipe_.moments.empty();
-    SavedWeight saved{.weight = trainable.weight, .state_bits = coded ? 8 : 32};
+    // A file records 32 bits for a rule without moments.
+    SavedWeight saved{.weight = trainable.weight,
+                      .state_bits = moments.empty() ? 32 : format.state_bits};
     Parameter parameter{.weight = view_of(trainable.weight),
                         .gradient = view_of(trainable.gradient),
                         .step_counter = part_of(saved_.steps, index, 1),
@@ -158,42 +159,41 @@ class Optimizer::Implementation {
       saved.state.push_back({.buffer = allocate_state(size, dtype), .holds = holds});
       return saved.state.back().buffer;
     };
-    for (const MomentKind& kind : recipe_.moments) {
+    for (const MomentKind& kind : moments) {
+      const auto [codec, dtype] = format.coding(kind.is_signed);
+      const bool has_scales = format.block_size > 0;
+      const Holds holds = has_scales || kind.is_signed ? Holds::anything : Holds::divisors;
       Moment& moment = parameter.moments.at(parameter.moment_count++);
-      if (coded) {
-        moment.codec = kind.is_signed ? Codec::tapered_signed : Codec::tapered_unsigned;
-        moment.values =
-            allocate(count, kind.is_signed ? DType::int8 : DType::uint8, Holds::anything);
-        moment.scales = allocate(ceil_div(count, tile_size), DType::float32, Holds::scales);
-      } else {
-        moment.values =
-            allocate(count, DType::float32, kind.is_signed ? Holds::anything : Holds::divisors);
+      moment.codec = codec;
+      moment.values = allocate(format.value_count(count), dtype, holds);
+      if (has_scales) {
+        moment.scales = allocate(format.scale_count(count), DType::float32, Holds::scales);
       }
     }
     saved_.weights.push_back(std::move(saved));
     members_.push_back({.parameter = parameter, .decays = trainable.decays});
   }
 
-  [[nodiscard]] Buffer verdict(int index) const { return part_of(verdict_.buffer(), index, 1); }
+  [[nodiscard]] Buffer control(int index) const { return part_of(controls_.buffer(), index, 1); }
 
-  [[nodiscard]] Step prepare(bool decays, bool judges) const {
-    Options options = recipe_.options;
+  [[nodiscard]] Step prepare(bool decays, bool measures) const {
+    Options options = options_;
     if (!decays) options.weight_decay = 0;
-    const Controls controls{.loss_scale = verdict(verdict_loss_scale),
-                            .skip = verdict(verdict_skip)};
-    Step step(recipe_.name, options, judges ? controls : Controls{}, saved_.stream.device);
+    const Controls controls{.loss_scale = control(control_loss_scale),
+                            .skip = control(control_skip)};
+    Step step(name_, options, measures ? controls : Controls{}, saved_.stream.device);
     for (const Member& member : members_) {
       if (member.decays != decays) continue;
       Parameter parameter = member.parameter;
-      if (judges) parameter.clip_factor = verdict(verdict_factor);
+      if (measures) parameter.clip_factor = control(control_clip_factor);
       step.add(parameter);
     }
     return step;
   }
 
-  void judge(double loss_scale) {
+  void measure(double loss_scale) {
     const Stream stream = saved_.stream;
-    Gradients gradients(recipe_.name, stream.device, false);
+    Gradients gradients(name_, stream.device, false);
     for (const Member& member : members_) gradients.add(member.parameter.gradient);
     reserve(gradients.workspace_bytes());
     gradients.sum_squares(sums_.buffer(), workspace_.buffer(), stream.handle);
@@ -204,11 +204,11 @@ class Optimizer::Implementation {
                       .loss_scale = loss_scale,
                       .max_norm = limited ? static_cast<float>(*max_grad_norm_)
                                           : std::numeric_limits<float>::infinity(),
-                      .verdict = static_cast<float*>(verdict_.buffer().data)};
+                      .controls = static_cast<float*>(controls_.buffer().data)};
     if (const Backend backend = backend_for(stream.device); runs_cuda_kernels(backend)) {
-      PUMICE_DEVICE_KERNEL(backend, judge_gradients)(job, stream);
+      PUMICE_DEVICE_KERNEL(backend, find_controls)(job, stream);
     } else {
-      give_verdict(job, std::accumulate(job.sums, job.sums + job.count, 0.0));
+      write_controls(job, std::accumulate(job.sums, job.sums + job.count, 0.0));
     }
   }
 
@@ -223,15 +223,16 @@ class Optimizer::Implementation {
     return value;
   }
 
-  Recipe recipe_;
+  std::string name_;
+  Options options_;
   std::optional<double> max_grad_norm_;
   std::vector<Member> members_;
   std::vector<Storage> state_;
   CheckpointContents saved_;
   Storage sums_;
-  Storage verdict_;
+  Storage controls_;
   Storage workspace_;
-  bool judged_ = false;
+  bool measured_ = false;
 };
 
 Optimizer::Optimizer(const UpdateRule& rule, std::span<const Trainable> trainables,
@@ -248,11 +249,11 @@ std::int64_t Optimizer::state_bytes() const { return implementation_->state_byte
 std::int64_t Optimizer::steps_taken() const { return implementation_->steps_taken(); }
 
 bool Optimizer::step_skipped() const {
-  return implementation_->last_verdict(verdict_skip).value_or(0) != 0;
+  return implementation_->last_control(control_skip).value_or(0) != 0;
 }
 
 std::optional<double> Optimizer::grad_norm() const {
-  return implementation_->last_verdict(verdict_norm);
+  return implementation_->last_control(control_norm);
 }
 
 void Optimizer::save(const std::filesystem::path& file) const { implementation_->save(file); }

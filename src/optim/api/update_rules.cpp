@@ -6,103 +6,42 @@
 namespace pumice::optim {
 namespace {
 
-constexpr MomentKind mean{"exp_avg", true};
-constexpr MomentKind square{"exp_avg_sq", false};
-constexpr MomentKind momentum{"momentum_buffer", true};
+const char* name_of(const Adam& /*rule*/) { return "Adam"; }
+const char* name_of(const AdamW& /*rule*/) { return "AdamW"; }
+const char* name_of(const SGD& /*rule*/) { return "SGD"; }
+const char* name_of(const RMSprop& /*rule*/) { return "RMSprop"; }
+const char* name_of(const Adagrad& /*rule*/) { return "Adagrad"; }
+const char* name_of(const Lion& /*rule*/) { return "Lion"; }
+const char* name_of(const LAMB& /*rule*/) { return "LAMB"; }
+const char* name_of(const LARS& /*rule*/) { return "LARS"; }
+const char* name_of(const AdEMAMix& /*rule*/) { return "AdEMAMix"; }
 
 template <class Settings>
-Recipe basic(const char* name, Rule rule, const Settings& settings) {
-  Recipe recipe{
-      .name = name,
-      .options = {.rule = rule, .lr = settings.lr, .weight_decay = settings.weight_decay}};
-  if constexpr (requires { settings.eps; }) recipe.options.eps = settings.eps;
-  if constexpr (requires { settings.beta1; }) {
-    recipe.options.beta1 = settings.beta1;
-    recipe.options.beta2 = settings.beta2;
-  }
-  return recipe;
-}
-
-template <class Settings>
-Recipe adam(const char* name, const Settings& settings, bool decoupled, bool amsgrad) {
-  Recipe recipe = basic(name, Rule::adam, settings);
-  recipe.options.decoupled_weight_decay = decoupled;
-  recipe.options.amsgrad = amsgrad;
-  recipe.moments = {mean, square};
-  if (amsgrad) recipe.moments.push_back({"max_exp_avg_sq", false});
-  return recipe;
-}
-
-template <class Settings>
-Recipe sgd(const char* name, const Settings& settings) {
-  Recipe recipe = basic(name, Rule::sgd, settings);
-  recipe.options.momentum = settings.momentum;
-  recipe.options.dampening = settings.dampening;
-  recipe.options.nesterov = settings.nesterov;
-  if (settings.momentum != 0) recipe.moments.push_back(momentum);
-  return recipe;
-}
-
-Recipe translate(const Adam& rule) { return adam("Adam", rule, false, rule.amsgrad); }
-Recipe translate(const AdamW& rule) { return adam("AdamW", rule, true, rule.amsgrad); }
-Recipe translate(const SGD& rule) { return sgd("SGD", rule); }
-
-Recipe translate(const RMSprop& rule) {
-  Recipe recipe = basic("RMSprop", Rule::rmsprop, rule);
-  recipe.options.alpha = rule.alpha;
-  recipe.options.momentum = rule.momentum;
-  recipe.options.centered = rule.centered;
-  recipe.moments.push_back({rule.centered ? "variance" : "square_avg", false});
-  if (rule.centered) recipe.moments.push_back({"grad_avg", true});
-  if (rule.momentum != 0) recipe.moments.push_back(momentum);
-  return recipe;
-}
-
-Recipe translate(const Adagrad& rule) {
-  Recipe recipe = basic("Adagrad", Rule::adagrad, rule);
-  recipe.options.lr_decay = rule.lr_decay;
-  recipe.moments.push_back({"sum", false});
-  return recipe;
-}
-
-Recipe translate(const Lion& rule) {
-  Recipe recipe = basic("Lion", Rule::lion, rule);
-  recipe.options.decoupled_weight_decay = true;
-  recipe.moments.push_back(mean);
-  return recipe;
-}
-
-Recipe translate(const LAMB& rule) {
-  Recipe recipe = adam("LAMB", rule, true, false);
-  recipe.options.trust = Trust::lamb;
-  recipe.options.bias_correction = rule.bias_correction;
-  return recipe;
-}
-
-Recipe translate(const LARS& rule) {
-  Recipe recipe = sgd("LARS", rule);
-  recipe.options.trust = Trust::lars;
-  recipe.options.trust_coefficient = rule.trust_coefficient;
-  return recipe;
-}
-
-Recipe translate(const AdEMAMix& rule) {
-  Recipe recipe = basic("AdEMAMix", Rule::ademamix, rule);
-  recipe.options.beta3 = rule.beta3;
-  recipe.options.alpha = rule.alpha;
-  recipe.options.t_alpha = rule.t_alpha;
-  recipe.options.t_beta3 = rule.t_beta3;
-  recipe.options.decoupled_weight_decay = true;
-  recipe.moments = {mean, {"exp_avg_slow", true}, square};
-  return recipe;
+void copy_fields(const Settings& from, Options& to) {
+  to.lr = from.lr;
+  to.weight_decay = from.weight_decay;
+  if constexpr (requires { from.eps; }) to.eps = from.eps;
+  if constexpr (requires { from.beta1; }) to.beta1 = from.beta1;
+  if constexpr (requires { from.beta2; }) to.beta2 = from.beta2;
+  if constexpr (requires { from.beta3; }) to.beta3 = from.beta3;
+  if constexpr (requires { from.momentum; }) to.momentum = from.momentum;
+  if constexpr (requires { from.dampening; }) to.dampening = from.dampening;
+  if constexpr (requires { from.alpha; }) to.alpha = from.alpha;
+  if constexpr (requires { from.lr_decay; }) to.lr_decay = from.lr_decay;
+  if constexpr (requires { from.t_alpha; }) to.t_alpha = from.t_alpha;
+  if constexpr (requires { from.t_beta3; }) to.t_beta3 = from.t_beta3;
+  if constexpr (requires { from.trust_coefficient; }) to.trust_coefficient = from.trust_coefficient;
+  if constexpr (requires { from.bias_correction; }) to.bias_correction = from.bias_correction;
+  if constexpr (requires { from.nesterov; }) to.nesterov = from.nesterov;
+  if constexpr (requires { from.amsgrad; }) to.amsgrad = from.amsgrad;
+  if constexpr (requires { from.centered; }) to.centered = from.centered;
 }
 
 // The engine would name them as Python does, where beta2 is betas[1].
-void check_betas(const Recipe& recipe) {
-  const Options& options = recipe.options;
+void check_betas(std::string_view op, const Options& options) {
   const auto check = [&](const char* name, double beta, bool is_warmed_up) {
     if (beta < 1 && (is_warmed_up ? beta > 0 : beta >= 0)) return;
-    throw ArgumentError(recipe.name, name, is_warmed_up ? "in (0, 1) with t_beta3" : "in [0, 1)",
+    throw ArgumentError(op, name, is_warmed_up ? "in (0, 1) with t_beta3" : "in [0, 1)",
                         number_text(beta));
   };
   check("beta1", options.beta1, options.t_beta3 > 0);
@@ -112,11 +51,17 @@ void check_betas(const Recipe& recipe) {
 
 }  // namespace
 
-Recipe recipe_for(const UpdateRule& rule) {
-  Recipe recipe = std::visit([](const auto& each) { return translate(each); }, rule);
-  check_betas(recipe);
-  check_options(recipe.name, recipe.options);
-  return recipe;
+const RuleRow& row_of(const UpdateRule& rule) {
+  return rule_named(std::visit([](const auto& each) { return name_of(each); }, rule));
+}
+
+Options options_of(const UpdateRule& rule) {
+  const RuleRow& row = row_of(rule);
+  Options options = row.defaults;
+  std::visit([&](const auto& each) { copy_fields(each, options); }, rule);
+  check_betas(row.name, options);
+  check_options(row.name, options);
+  return options;
 }
 
 }  // namespace pumice::optim

@@ -8,34 +8,34 @@
 
 namespace pumice::optim {
 
-// The float32 values of a job's `verdict`.
-constexpr int verdict_norm = 0;
-constexpr int verdict_factor = 1;
-constexpr int verdict_skip = 2;
-constexpr int verdict_loss_scale = 3;
-constexpr int verdict_size = 4;
+// The float32 values of a job's `controls`.
+constexpr int control_norm = 0;
+constexpr int control_clip_factor = 1;
+constexpr int control_skip = 2;
+constexpr int control_loss_scale = 3;
+constexpr int control_count = 4;
 
 struct ClipJob {
   const double* sums;
   std::int64_t count;
   double loss_scale;
   float max_norm;  // infinite for no limit
-  float* verdict;
+  float* controls;
 };
 
 // torch's factor, its 1e-6 included.
-PUMICE_INLINE void give_verdict(const ClipJob& job, double total) {
+PUMICE_INLINE void write_controls(const ClipJob& job, double total) {
   const auto norm = static_cast<float>(::sqrt(total) / job.loss_scale);
   const bool finite = norm <= 0x1.FFFFFEp127F;
   const float factor = job.max_norm / (norm + 1e-6F);
-  job.verdict[verdict_norm] = norm;
-  job.verdict[verdict_factor] = factor < 1 ? factor : 1;
-  job.verdict[verdict_skip] = finite ? 0 : 1;
-  job.verdict[verdict_loss_scale] = static_cast<float>(job.loss_scale);
+  job.controls[control_norm] = norm;
+  job.controls[control_clip_factor] = factor < 1 ? factor : 1;
+  job.controls[control_skip] = finite ? 0 : 1;
+  job.controls[control_loss_scale] = static_cast<float>(job.loss_scale);
 }
 
 }  // namespace pumice::optim
 
 namespace pumice {
-PUMICE_DECLARE_KERNEL(void judge_gradients(const optim::ClipJob& job, Stream stream))
+PUMICE_DECLARE_KERNEL(void find_controls(const optim::ClipJob& job, Stream stream))
 }  // namespace pumice

@@ -1,27 +1,14 @@
 #include "optim/engine/step.h"
 
 #include <algorithm>
-#include <bit>
 #include <utility>
 
 #include "core/checks.h"
 #include "core/scratch.h"
 #include "pumice/error.h"
-#include "simt/device.h"
 
 namespace pumice::optim {
 namespace {
-
-bool is_dynamic(Codec codec) {
-  return codec == Codec::dynamic_signed || codec == Codec::dynamic_unsigned ||
-         codec == Codec::dynamic_positive;
-}
-
-DType storage_dtype(Codec codec) {
-  if (codec == Codec::float32) return DType::float32;
-  if (stored_size(codec) == 2) return DType::float16;
-  return codec == Codec::tapered_signed ? DType::int8 : DType::uint8;
-}
 
 void check_operands(std::string_view op, const Parameter& parameter, Device device) {
   const TensorView& weight = parameter.weight;
@@ -70,35 +57,9 @@ T* Step::single_value(const char* argument, const Buffer& buffer, DType dtype) c
 }
 
 MomentEntry Step::add_moment(const Moment& moment, std::int64_t count) {
-  const bool paged = moment.paged && device_.kind == Device::Kind::cuda;
-  check_buffer(op_, "a parameter's state", moment.values, storage_dtype(moment.codec), count,
-               paged ? Device{} : device_);
-  MomentEntry entry{.values = moment.values.data, .codec = moment.codec};
-#ifdef PUMICE_WITH_CUDA
-  if (paged && count > 0) entry.values = cuda::device_pointer_for(entry.values);
-#endif
-  if (moment.codec == Codec::float32) return entry;
-
-  const std::int64_t block = moment.block_size;
-  const bool wide_allowed = is_dynamic(moment.codec) && job_.options.trust != Trust::lars;
-  const bool wide =
-      block == 0 || (block > tile_size && std::has_single_bit(static_cast<std::uint64_t>(block)));
-  if (block != tile_size && !(wide && wide_allowed)) {
-    throw ArgumentError(op_, "the block size",
-                        wide_allowed ? "0 or a power of two from 256 up" : "256",
-                        std::to_string(block));
-  }
-  entry.scale_count = block == 0 ? 1 : ceil_div(count, block);
-  entry.scale_shift = block == 0 ? whole_tensor_shift
-                                 : std::countr_zero(static_cast<std::uint64_t>(block / tile_size));
-  check_buffer(op_, "the scales of a parameter's state", moment.scales, DType::float32,
-               entry.scale_count, device_);
-  entry.scales = static_cast<float*>(moment.scales.data);
-  if (is_dynamic(moment.codec)) {
-    check_buffer(op_, "the code table", moment.table, DType::float32, 256, device_);
-    entry.table = static_cast<const float*>(moment.table.data);
-  }
-  if (wide) {
+  MomentEntry entry =
+      checked_moment(op_, moment, count, device_, job_.options.trust != Trust::lars);
+  if (entry.has_wide_scales()) {
     entry.first_spare = std::exchange(job_.spare_count, job_.spare_count + entry.scale_count);
     job_.probes = true;
   }

@@ -14,19 +14,6 @@
 
 namespace pumice::optim {
 
-// Values are in the weight's row-major order, whatever its strides.
-struct Moment {
-  Codec codec = Codec::float32;
-  Buffer values;
-  Buffer scales;
-  // For the dynamic codecs: their 256 levels, and the elements that share a scale, which is a power
-  // of two from `tile_size` up, or 0 for the whole tensor.
-  Buffer table;
-  std::int64_t block_size = tile_size;
-  // The values are in pinned host memory, although the weight is on a GPU.
-  bool paged = false;
-};
-
 struct Parameter {
   TensorView weight;
   TensorView gradient;

@@ -13,7 +13,6 @@
 namespace pumice::PUMICE_TARGET {
 namespace {
 
-using optim::Codec;
 using optim::max_moments;
 using optim::MomentEntry;
 using optim::tile_size;
@@ -109,10 +108,6 @@ class ChunkStep {
   TileAccess<float> floats_of(int m, TileSpan span) {
     return {entry_.moments[m].values, nullptr, span, moments_[m]};
   }
-  template <class Format>
-  TileAccess<typename Format::Code> codes_of(int m, TileSpan span) {
-    return {entry_.moments[m].values, nullptr, span, reinterpret_cast<Format::Code*>(codes_)};
-  }
 
   void read(TileSpan span) {
     tile_.weight =
@@ -123,15 +118,10 @@ class ChunkStep {
     for (int m = 0; m < job_.moment_count; ++m) {
       const MomentEntry& moment = entry_.moments[m];
       float* values = moments_[m];
-      if (moment.codec == Codec::float32) {
-        values = floats_of(m, span).read();
+      if (moment.is_coded()) {
+        read_coded_tile(moment, span, old_scale<pass>(job_, moment, span.index()), values);
       } else {
-        with_codec(moment, [&]<class Format>(Format codec) {
-          decode_tile(codec, codes_of<Format>(m, span).read(),
-                      old_scale<pass>(job_, moment, span.index()), values);
-        });
-        // Code 0, the padding, is not zero in every table.
-        for (int i = span.count; i < tile_size; ++i) values[i] = 0;
+        values = floats_of(m, span).read();
       }
       tile_.old_moments[m] = values;
       tile_.new_moments[m] = pass == Pass::update ? values : moments_[m];
@@ -141,7 +131,7 @@ class ChunkStep {
   [[nodiscard]] bool has_uncodable_moment() const {
     bool found = false;
     for (int m = 0; m < job_.moment_count; ++m) {
-      found |= tile_.largest[m] >= infinity_bits && entry_.moments[m].codec != Codec::float32;
+      found |= tile_.largest[m] >= infinity_bits && entry_.moments[m].is_coded();
     }
     return found;
   }
@@ -162,19 +152,12 @@ class ChunkStep {
     }
     for (int m = 0; m < job_.moment_count; ++m) {
       const MomentEntry& moment = entry_.moments[m];
-      if (moment.codec == Codec::float32) {
+      if (moment.is_coded()) {
+        write_coded_tile(moment, span, moments_[m], tile_.largest[m],
+                         noise_for(factors_, span.index()));
+      } else {
         floats_of(m, span).write_back();
-        continue;
       }
-      with_codec(moment, [&]<class Format>(Format codec) {
-        float& scale = moment.scales[span.index() >> moment.scale_shift];
-        if (!moment.has_wide_scales()) {
-          scale = codec.scale_for(from_bits(as_unsigned(tile_.largest[m])));
-        }
-        const auto codes = codes_of<Format>(m, span);
-        encode_tile(codec, moments_[m], scale, noise_for(factors_, span.index()), codes.elements());
-        codes.write_back();
-      });
     }
   }
 
@@ -205,7 +188,6 @@ class ChunkStep {
   TileBuffer weight_;
   TileBuffer gradient_;
   alignas(64) float moments_[max_moments][tile_size];
-  std::uint16_t codes_[tile_size];
   Tile tile_{};
   std::int32_t weight_peak_ = 0;
   const optim::StepJob& job_;

@@ -3,13 +3,12 @@
 //
 // Kernels are instantiated by the number of moments alone. Rules, codecs and dtypes are chosen by
 // branches that are uniform across the warp and cost little beside the memory traffic.
-#include "optim/engine/tile_cuda.h"
+#include "optim/engine/codec_tile_cuda.h"
 #include "optim/engine/update.h"
 
 namespace pumice::PUMICE_TARGET {
 namespace {
 
-using optim::Codec;
 using optim::max_moments;
 using optim::MomentEntry;
 using optim::StepJob;
@@ -40,7 +39,8 @@ class TileStep {
     PUMICE_UNROLL
     for (int m = 0; m < moment_count; ++m) {
       if constexpr (pass == Pass::update) {
-        write_moment(m);
+        store_moment(entry_.moments[m], span_, largest_[m], factors_.noise_key,
+                     [&](int e) { return moments_[e][m]; });
       } else if (entry_.moments[m].has_wide_scales() && lane_index() == 0) {
         raise_to(spare_scale(job_, entry_.moments[m], span_.index()), largest_[m]);
       }
@@ -56,35 +56,16 @@ class TileStep {
     PUMICE_UNROLL
     for (int m = 0; m < moment_count; ++m) {
       const MomentEntry& moment = entry_.moments[m];
-      const bool coded = moment.codec != Codec::float32;
-      stored[m].load(moment.values, optim::stored_size(moment.codec), nullptr, span_);
-      if (coded) scales[m] = old_scale<pass>(job_, moment, span_.index());
+      stored[m] = load_moment(moment, span_);
+      if (moment.is_coded()) scales[m] = old_scale<pass>(job_, moment, span_.index());
     }
     to_floats(weight, entry_.weight.dtype, weight_);
     if (entry_.weight_scale != nullptr) scale_weight(factors_.weight_scale);
     gradient_to_floats(gradient, entry_.gradient, gradient_);
     PUMICE_UNROLL
-    for (int m = 0; m < moment_count; ++m) decode_moment(m, stored[m], scales[m]);
-  }
-
-  PUMICE_DEVICE_INLINE void decode_moment(int m, const RawElements& stored, float scale) {
-    if (entry_.moments[m].codec == Codec::float32) {
-      PUMICE_UNROLL
-      for (int e = 0; e < lane_elements; ++e) moments_[e][m] = stored.get<float>(e);
-      return;
-    }
-    with_codec(entry_.moments[m], [&](auto codec) {
-      PUMICE_UNROLL
-      for (int e = 0; e < lane_elements; ++e) {
-        const auto code = stored.get<typename decltype(codec)::Code>(e);
-        moments_[e][m] = codec.template decode<float>(code, scale);
-      }
-    });
-    if (span_.count == optim::tile_size) return;
-    // Code 0, the padding, is not zero in every table.
-    PUMICE_UNROLL
-    for (int e = 0; e < lane_elements; ++e) {
-      if (TileSpan::place_of(e) >= span_.count) moments_[e][m] = 0;
+    for (int m = 0; m < moment_count; ++m) {
+      decode_tile(entry_.moments[m], span_, stored[m], scales[m],
+                  [&](int e) -> float& { return moments_[e][m]; });
     }
   }
 
@@ -108,7 +89,7 @@ class TileStep {
   PUMICE_DEVICE_INLINE void measure_moments() {
     PUMICE_UNROLL
     for (int m = 0; m < moment_count; ++m) {
-      if (entry_.moments[m].codec == Codec::float32) continue;
+      if (!entry_.moments[m].is_coded()) continue;
       std::int32_t largest = 0;
       PUMICE_UNROLL
       for (const float* moments : moments_) largest = max(largest, magnitude_bits(moments[m]));
@@ -118,10 +99,6 @@ class TileStep {
 
   [[nodiscard]] PUMICE_DEVICE_INLINE bool has_uncodable_moment() const {
     return max(max(largest_[0], largest_[1]), largest_[2]) >= infinity_bits;
-  }
-
-  static PUMICE_DEVICE_INLINE std::uint32_t noise_of(TileNoise noise, int e) {
-    return noise.at(static_cast<std::uint32_t>(TileSpan::place_of(e)));
   }
 
   PUMICE_DEVICE_INLINE void scale_weight(float factor) {
@@ -163,36 +140,6 @@ class TileStep {
     store_operand(entry_.weight, job_.list.layouts, span_, [&](auto format, int e) {
       return format.stochastic(weight_[e], noise_of(noise, e));
     });
-  }
-
-  PUMICE_DEVICE_INLINE void write_moment(int m) {
-    const MomentEntry& moment = entry_.moments[m];
-    RawElements stored;
-    if (moment.codec == Codec::float32) {
-      PUMICE_UNROLL
-      for (int e = 0; e < lane_elements; ++e) stored.set(e, moments_[e][m]);
-      stored.store<4>(moment.values, nullptr, span_);
-      return;
-    }
-    const TileNoise noise = noise_for(factors_, span_.index());
-    with_codec(moment, [&](auto codec) {
-      using Code = decltype(codec)::Code;
-      // Every lane has used the old scale by now, since largest_ depends on all of them.
-      float& kept = moment.scales[span_.index() >> moment.scale_shift];
-      const bool wide = moment.has_wide_scales();
-      const float scale = wide ? kept : codec.scale_for(from_bits(as_unsigned(largest_[m])));
-      if (!wide && lane_index() == 0) kept = scale;
-      const float inverse = codec.inverse_of(scale);
-      PUMICE_UNROLL
-      for (int e = 0; e < lane_elements; ++e) {
-        stored.set(e, static_cast<Code>(codec.encode(moments_[e][m], inverse, noise_of(noise, e))));
-      }
-    });
-    if (optim::stored_size(moment.codec) == 1) {
-      stored.store<1>(moment.values, nullptr, span_);
-    } else {
-      stored.store<2>(moment.values, nullptr, span_);
-    }
   }
 
   const StepJob& job_;

@@ -10,50 +10,13 @@
 #pragma once
 
 #include "core/dispatch.h"
-#include "optim/rules/table.h"
+#include "optim/engine/moment.h"
 #include "optim/engine/tensor_list.h"
+#include "optim/rules/table.h"
 
 namespace pumice::optim {
 
 constexpr int max_moments = 3;
-
-// Shifts any position to zero, for a scale that covers a whole tensor.
-constexpr int whole_tensor_shift = 62;
-
-// How a moment is stored. Codes are defined in formats/: tapered.h, dynamic.h and scaled_code.h.
-enum class Codec : std::uint8_t {
-  float32,
-  tapered_signed,
-  tapered_unsigned,
-  dynamic_signed,
-  dynamic_unsigned,
-  dynamic_positive,  // a divisor, in the upper half of the signed table
-  e4m3_signed,
-  e4m3_positive,  // these are for divisors too: the same code, but a positive value stays so
-  e5m2_signed,
-  e5m2_positive,
-  float16_signed,
-  float16_positive,
-};
-
-PUMICE_INLINE int stored_size(Codec codec) {
-  if (codec == Codec::float32) return 4;
-  return codec >= Codec::float16_signed ? 2 : 1;
-}
-
-struct MomentEntry {
-  void* values;
-  float* scales;
-  const float* table;
-  // A scale that spans several tiles must be known before any of them is written. The probe finds
-  // it in the job's spare scales from this index on, and then trades it for the old one.
-  std::int64_t first_spare;
-  std::int64_t scale_count;
-  int scale_shift;  // tile >> scale_shift indexes the scales
-  Codec codec;
-
-  [[nodiscard]] PUMICE_INLINE bool has_wide_scales() const { return scale_shift > 0; }
-};
 
 struct ParameterEntry {
   Operand weight;

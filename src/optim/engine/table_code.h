@@ -1,11 +1,11 @@
 // Quantization by any table of 256 levels: value = table[code] * scale of its block.
-// It reads optimizer state of every 8-bit codec, and serves bitsandbytes' stand-alone functions.
+// It serves bitsandbytes' stand-alone functions.
 #pragma once
 
 #include <array>
 #include <string_view>
 
-#include "optim/engine/step_job.h"
+#include "optim/engine/moment.h"
 #include "pumice/tensor.h"
 
 namespace pumice::optim {

@@ -1,4 +1,3 @@
-#include "core/parallel.h"
 #include "formats/table.h"
 #include "formats/tapered.h"
 #include "optim/engine/table_code.h"
@@ -58,20 +57,14 @@ void encode(const TableJob& job, TileSpan span) {
   out.write_back();
 }
 
-void run_pass(const TableJob& job, void (*work)(const TableJob&, TileSpan)) {
-  parallel_tasks(ceil_div(job.count, optim::cpu_chunk_size), [&](std::int64_t chunk) {
-    for_each_tile(range_of(job, chunk), [&](TileSpan span) { work(job, span); });
-  });
-}
-
 }  // namespace
 
 void table_task(const TableJob& job, Stream /*stream*/) {
   if (job.task == optim::TableTask::measure_and_encode) {
     memset(job.scales, 0, job.scale_count * sizeof(float));
-    run_pass(job, measure);
+    for_each_tile_in_parallel(job, measure);
   }
-  run_pass(job, job.task == optim::TableTask::decode ? decode : encode);
+  for_each_tile_in_parallel(job, job.task == optim::TableTask::decode ? decode : encode);
 }
 
 #ifdef PUMICE_TARGET_SCALAR

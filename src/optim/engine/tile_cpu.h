@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "core/parallel.h"
 #include "formats/fp8.h"
 #include "formats/noise.h"
 #include "optim/engine/tensor_list.h"
@@ -36,6 +37,14 @@ PUMICE_INLINE void for_each_tile(ElementRange range, Visit&& visit) {
     visit(TileSpan{.first = first,
                    .count = static_cast<int>(smaller(optim::tile_size, end - first))});
   }
+}
+
+// For a job on one tensor.
+template <class Job>
+void for_each_tile_in_parallel(const Job& job, void (*work)(const Job&, TileSpan)) {
+  parallel_tasks(ceil_div(job.count, optim::cpu_chunk_size), [&](std::int64_t chunk) {
+    for_each_tile(range_of(job, chunk), [&](TileSpan span) { work(job, span); });
+  });
 }
 
 template <int count, class T>

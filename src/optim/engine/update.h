@@ -1,48 +1,15 @@
 // The parts of a step that the CPU and CUDA kernels share: all of its arithmetic.
 #pragma once
 
-#include "formats/dynamic.h"
 #include "formats/noise.h"
-#include "formats/scaled_code.h"
-#include "formats/tapered.h"
-#include "optim/rules/formulas.h"
+#include "optim/engine/codecs.h"
 #include "optim/engine/scaled_weight.h"
 #include "optim/engine/step_job.h"
+#include "optim/rules/formulas.h"
 
 namespace pumice::PUMICE_TARGET {
 
 enum class Pass : std::uint8_t { probe, update };
-
-// Calls `visit` with a tapered or a dynamic codec.
-#ifdef __CUDACC__
-#pragma nv_exec_check_disable
-#endif
-template <class Visit>
-PUMICE_INLINE auto with_level_codec(const optim::MomentEntry& moment, Visit&& visit) {
-  using optim::Codec;
-  if (moment.codec == Codec::tapered_signed) return visit(Tapered<std::int8_t>{});
-  if (moment.codec == Codec::tapered_unsigned) return visit(Tapered<std::uint8_t>{});
-  return visit(Dynamic{.table = moment.table,
-                       .is_signed = moment.codec != Codec::dynamic_unsigned,
-                       .keeps_positive = moment.codec != Codec::dynamic_signed});
-}
-
-// Calls `visit` with the codec of any moment that is not float32.
-#ifdef __CUDACC__
-#pragma nv_exec_check_disable
-#endif
-template <class Visit>
-PUMICE_INLINE auto with_codec(const optim::MomentEntry& moment, Visit&& visit) {
-  using optim::Codec;
-  if (moment.codec < Codec::e4m3_signed) return with_level_codec(moment, visit);
-  if (moment.codec < Codec::e5m2_signed) {
-    return visit(E4M3Code{.keeps_positive = moment.codec == Codec::e4m3_positive});
-  }
-  if (moment.codec < Codec::float16_signed) {
-    return visit(E5M2Code{.keeps_positive = moment.codec == Codec::e5m2_positive});
-  }
-  return visit(Float16Code{.keeps_positive = moment.codec == Codec::float16_positive});
-}
 
 // An element's weight takes the high bits of its noise, and its moments share the low ones. They
 // then tend to round the same way, which if anything steadies their ratio.
@@ -128,7 +95,7 @@ PUMICE_INLINE void trade_wide_scale(const optim::StepJob& job, const optim::Mome
   float& spare = job.spare_scales[moment.first_spare + index];
   const float largest = spare;
   spare = moment.scales[index];
-  moment.scales[index] = Dynamic::scale_for(largest);
+  moment.scales[index] = wide_scale_for(largest);
 }
 
 PUMICE_INLINE float& spare_scale(const optim::StepJob& job, const optim::MomentEntry& moment,
@@ -140,16 +107,7 @@ template <Pass pass>
 PUMICE_INLINE float old_scale(const optim::StepJob& job, const optim::MomentEntry& moment,
                               std::int64_t tile) {
   const bool traded = pass == Pass::update && moment.has_wide_scales();
-  return traded ? spare_scale(job, moment, tile) : moment.scales[tile >> moment.scale_shift];
-}
-
-// A code cannot hold infinity or NaN, and as a block's scale either would ruin the neighbours. So
-// such an element starts afresh, in all its moments: a mean without its divisor would explode.
-template <class F>
-PUMICE_INLINE void reset_if_not_finite(F* moments, int count) {
-  Int<F> largest{};
-  for (int m = 0; m < count; ++m) largest = max(largest, magnitude_bits(moments[m]));
-  for (int m = 0; m < count; ++m) moments[m] = select(largest < infinity_bits, moments[m], F{});
+  return traded ? spare_scale(job, moment, tile) : moment.scale_of(tile);
 }
 
 // One tensor's step, for one lane or a vector of elements.

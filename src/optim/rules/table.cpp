@@ -1,35 +1,66 @@
 #include "optim/rules/table.h"
 
 #include <cmath>
+#include <string>
 
 #include "core/checks.h"
 #include "pumice/error.h"
 
 namespace pumice::optim {
+namespace {
+
+// What a value outside the range should have been, or null.
+const char* expected_of(double value, Range range) {
+  switch (range) {
+    case Range::finite:
+      return std::isfinite(value) ? nullptr : "finite";
+    case Range::not_negative:
+      return value >= 0 ? nullptr : "not negative";
+    case Range::finite_not_negative:
+      return value >= 0 && std::isfinite(value) ? nullptr : "finite and not negative";
+    case Range::below_one:
+      return value >= 0 && value < 1 ? nullptr : "in [0, 1)";
+    case Range::any:
+      break;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+const RuleRow& rule_named(std::string_view name) {
+  for (const RuleRow& row : rule_table()) {
+    if (row.name == name) return row;
+  }
+  throw ArgumentError("optimizer", "the rule", "one of the rule table", std::string(name));
+}
+
+const RuleRow& first_row_of(Rule formula) {
+  for (const RuleRow& row : rule_table()) {
+    if (row.defaults.rule == formula) return row;
+  }
+  throw ArgumentError("optimizer", "the formula", "one of the rule table",
+                      std::to_string(static_cast<int>(formula)));
+}
+
+std::vector<MomentKind> active_moments(const Options& options) {
+  std::vector<MomentKind> moments = first_row_of(options.rule).moments;
+  std::erase_if(moments, [&](const MomentKind& moment) {
+    return moment.is_kept != nullptr && !moment.is_kept(options);
+  });
+  return moments;
+}
 
 void check_options(std::string_view op, const Options& options) {
   const auto require = [op](bool holds, const char* name, const char* expected, double value) {
     if (!holds) throw ArgumentError(op, name, expected, number_text(value));
   };
-  const auto not_negative = [&](const char* name, double value) {
-    require(value >= 0 && std::isfinite(value), name, "finite and not negative", value);
-  };
-  const auto below_one = [&](const char* name, double value) {
-    require(value >= 0 && value < 1, name, "in [0, 1)", value);
-  };
-  not_negative("lr", options.lr);
-  not_negative("weight_decay", options.weight_decay);
-  not_negative("eps", options.eps);
-  not_negative("momentum", options.momentum);
-  not_negative("alpha", options.alpha);
-  not_negative("lr_decay", options.lr_decay);
-  not_negative("t_alpha", options.t_alpha);
-  not_negative("t_beta3", options.t_beta3);
-  below_one("betas[0]", options.beta1);
-  below_one("betas[1]", options.beta2);
-  below_one("betas[2]", options.beta3);
-  require(std::isfinite(options.dampening), "dampening", "finite", options.dampening);
-  require(options.max_weight_norm >= 0, "max_weight_norm", "not negative", options.max_weight_norm);
+  for (const OptionField& field : option_fields()) {
+    if (field.range == Range::any) continue;
+    const double value = options.*std::get<double Options::*>(field.member);
+    const char* expected = expected_of(value, field.range);
+    require(expected == nullptr, field.name_in_errors, expected, value);
+  }
   if (options.rule == Rule::rmsprop) {
     require(options.alpha <= 1, "alpha", "in [0, 1]", options.alpha);
   }

@@ -1,4 +1,6 @@
-// What an optimizer step computes. For each weight w with gradient g, in this order:
+// The table of update rules and of their options, which Python and the C++ Optimizer both read.
+//
+// For each weight w with gradient g, a step computes in this order:
 //
 //   g = g / loss_scale * clip_factor, negated to maximize
 //   g += weight_decay * w                          if the decay is coupled
@@ -9,9 +11,12 @@
 #include <cstdint>
 #include <limits>
 #include <string_view>
+#include <variant>
+#include <vector>
 
 namespace pumice::optim {
 
+// The formulas of formulas.h.
 // `assign` stores the gradient as the one moment and leaves the weight: it encodes state.
 enum class Rule : std::uint8_t { sgd, adam, rmsprop, adagrad, lion, ademamix, assign, adamax };
 
@@ -52,6 +57,141 @@ struct Options {
   bool maximize = false;
   bool skip_zeros = false;  // elements whose gradient is zero keep their weight and moments
 };
+
+enum class Range : std::uint8_t { any, finite, not_negative, finite_not_negative, below_one };
+
+struct OptionField {
+  const char* name;
+  std::variant<double Options::*, bool Options::*> member;
+  Range range = Range::any;
+  const char* name_in_errors = name;
+};
+
+// Every number and flag of `Options`.
+inline const std::vector<OptionField>& option_fields() {
+  static const std::vector<OptionField> fields{
+      {"lr", &Options::lr, Range::finite_not_negative},
+      {"weight_decay", &Options::weight_decay, Range::finite_not_negative},
+      {"eps", &Options::eps, Range::finite_not_negative},
+      {"momentum", &Options::momentum, Range::finite_not_negative},
+      {"alpha", &Options::alpha, Range::finite_not_negative},
+      {"lr_decay", &Options::lr_decay, Range::finite_not_negative},
+      {"t_alpha", &Options::t_alpha, Range::finite_not_negative},
+      {"t_beta3", &Options::t_beta3, Range::finite_not_negative},
+      {"beta1", &Options::beta1, Range::below_one, "betas[0]"},
+      {"beta2", &Options::beta2, Range::below_one, "betas[1]"},
+      {"beta3", &Options::beta3, Range::below_one, "betas[2]"},
+      {"dampening", &Options::dampening, Range::finite},
+      {"max_weight_norm", &Options::max_weight_norm, Range::not_negative},
+      {"trust_coefficient", &Options::trust_coefficient},
+      {"decoupled_weight_decay", &Options::decoupled_weight_decay},
+      {"bias_correction", &Options::bias_correction},
+      {"grad_averaging", &Options::grad_averaging},
+      {"nesterov", &Options::nesterov},
+      {"always_dampens", &Options::always_dampens},
+      {"keeps_momentum", &Options::keeps_momentum},
+      {"amsgrad", &Options::amsgrad},
+      {"centered", &Options::centered},
+      {"maximize", &Options::maximize},
+      {"skip_zeros", &Options::skip_zeros},
+  };
+  return fields;
+}
+
+struct MomentKind {
+  const char* name;                           // its key in checkpoints
+  bool is_signed;                             // if not, it is a divisor, and is never negative
+  bool (*is_kept)(const Options&) = nullptr;  // null if every setting keeps it
+};
+
+struct RuleRow {
+  const char* name;
+  Options defaults;
+  // The fields that a user may set, beside the `common_settings`.
+  std::vector<std::string_view> settings;
+  // In the formula's order.
+  std::vector<MomentKind> moments;
+  // False if a checkpoint may lack the step count, as that of torch's SGD does.
+  bool needs_step = true;
+};
+
+constexpr std::string_view common_settings[] = {"lr", "weight_decay", "maximize"};
+
+// The first row of each formula gives the formula its name, and lists all the moments it can have.
+inline const std::vector<RuleRow>& rule_table() {
+  constexpr MomentKind mean{"exp_avg", true};
+  constexpr MomentKind square{"exp_avg_sq", false};
+  constexpr MomentKind largest_square{"max_exp_avg_sq", false,
+                                      [](const Options& o) { return o.amsgrad; }};
+  constexpr MomentKind momentum{"momentum_buffer", true, [](const Options& o) {
+                                  return o.momentum != 0 ||
+                                         (o.rule == Rule::sgd && o.keeps_momentum);
+                                }};
+  // clang-format off
+  static const std::vector<RuleRow> rows{
+      {.name = "Adam",
+       .defaults = {.rule = Rule::adam, .lr = 1e-3, .eps = 1e-8, .beta1 = 0.9, .beta2 = 0.999},
+       .settings = {"beta1", "beta2", "eps", "amsgrad", "decoupled_weight_decay"},
+       .moments = {mean, square, largest_square}},
+      {.name = "AdamW",
+       .defaults = {.rule = Rule::adam, .lr = 1e-3, .weight_decay = 1e-2, .eps = 1e-8,
+                    .beta1 = 0.9, .beta2 = 0.999, .decoupled_weight_decay = true},
+       .settings = {"beta1", "beta2", "eps", "amsgrad"},
+       .moments = {mean, square, largest_square}},
+      {.name = "SGD",
+       .defaults = {.rule = Rule::sgd, .lr = 1e-3},
+       .settings = {"momentum", "dampening", "nesterov"},
+       .moments = {momentum},
+       .needs_step = false},
+      {.name = "RMSprop",
+       .defaults = {.rule = Rule::rmsprop, .lr = 1e-2, .eps = 1e-8, .alpha = 0.99},
+       .settings = {"alpha", "eps", "momentum", "centered"},
+       .moments = {{"square_avg", false, [](const Options& o) { return !o.centered; }},
+                   {"variance", false, [](const Options& o) { return o.centered; }},
+                   {"grad_avg", true, [](const Options& o) { return o.centered; }},
+                   momentum}},
+      {.name = "Adagrad",
+       .defaults = {.rule = Rule::adagrad, .lr = 1e-2, .eps = 1e-10},
+       .settings = {"lr_decay", "eps"},
+       .moments = {{"sum", false}}},
+      {.name = "Lion",
+       .defaults = {.rule = Rule::lion, .lr = 1e-4, .beta1 = 0.9, .beta2 = 0.99,
+                    .decoupled_weight_decay = true},
+       .settings = {"beta1", "beta2"},
+       .moments = {mean},
+       .needs_step = false},
+      {.name = "LAMB",
+       .defaults = {.rule = Rule::adam, .trust = Trust::lamb, .lr = 1e-3, .weight_decay = 1e-2,
+                    .eps = 1e-6, .beta1 = 0.9, .beta2 = 0.999, .decoupled_weight_decay = true},
+       .settings = {"beta1", "beta2", "eps", "bias_correction"},
+       .moments = {mean, square}},
+      {.name = "LARS",
+       .defaults = {.rule = Rule::sgd, .trust = Trust::lars, .lr = 1, .momentum = 0.9,
+                    .trust_coefficient = 1e-3},
+       .settings = {"momentum", "dampening", "nesterov", "trust_coefficient"},
+       .moments = {momentum},
+       .needs_step = false},
+      {.name = "AdEMAMix",
+       .defaults = {.rule = Rule::ademamix, .lr = 1e-3, .weight_decay = 1e-2, .eps = 1e-8,
+                    .beta1 = 0.9, .beta2 = 0.999, .beta3 = 0.9999, .alpha = 5,
+                    .decoupled_weight_decay = true},
+       .settings = {"beta1", "beta2", "beta3", "alpha", "t_alpha", "t_beta3", "eps"},
+       .moments = {mean, {"exp_avg_slow", true}, square}},
+      {.name = "Adamax",
+       .defaults = {.rule = Rule::adamax, .lr = 2e-3, .eps = 1e-8, .beta1 = 0.9, .beta2 = 0.999},
+       .settings = {"beta1", "beta2", "eps", "bias_correction"},
+       .moments = {mean, {"exp_inf", false}}},
+  };
+  // clang-format on
+  return rows;
+}
+
+// These throw an ArgumentError if the table has no such row.
+const RuleRow& rule_named(std::string_view name);
+const RuleRow& first_row_of(Rule formula);
+
+// The moments that a step with these options takes, in order.
+std::vector<MomentKind> active_moments(const Options& options);
 
 // Throws an ArgumentError that names `op`.
 void check_options(std::string_view op, const Options& options);

@@ -2,8 +2,8 @@
 
 #include <limits>
 
-#include "optim/rules/reference.h"
 #include "optim/api/model.h"
+#include "optim/rules/reference.h"
 #include "support/backends.h"
 #include "support/errors.h"
 

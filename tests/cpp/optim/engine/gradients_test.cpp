@@ -5,9 +5,9 @@
 #include <limits>
 #include <vector>
 
+#include "optim/tensors.h"
 #include "pumice/error.h"
 #include "support/backends.h"
-#include "optim/tensors.h"
 
 namespace pumice::optim {
 namespace {

@@ -8,8 +8,8 @@
 
 #include "optim/engine/step.h"
 #include "optim/rules/reference.h"
-#include "support/floats.h"
 #include "optim/tensors.h"
+#include "support/floats.h"
 
 namespace pumice::test {
 

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "optim/engine/step.h"
-#include "support/backends.h"
 #include "optim/tensors.h"
+#include "support/backends.h"
 
 namespace pumice::optim {
 

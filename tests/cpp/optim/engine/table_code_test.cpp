@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "formats/levels.h"
+#include "optim/tensors.h"
 #include "support/backends.h"
 #include "support/errors.h"
-#include "optim/tensors.h"
 
 namespace pumice::optim {
 namespace {

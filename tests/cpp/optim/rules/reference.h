@@ -1,4 +1,4 @@
-// One step of one tensor in float64, as options.h and the rules' papers state it.
+// One step of one tensor in float64, as table.h and the rules' papers state it.
 #pragma once
 
 #include <algorithm>

@@ -1,0 +1,57 @@
+// The arithmetic behind each codec of state_formats.h. A codec's type has the interface of
+// formats/tapered.h: `Code`, `scale_for`, `decode`, `inverse_of` and `encode`.
+#pragma once
+
+#include "formats/dynamic.h"
+#include "formats/scaled_code.h"
+#include "formats/tapered.h"
+#include "optim/engine/moment.h"
+
+namespace pumice::PUMICE_TARGET {
+
+// Calls `visit` with the codec of a coded moment. Each call below is one more copy of every loop.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class Visit>
+PUMICE_INLINE void with_codec(const optim::MomentEntry& moment, Visit&& visit) {
+  using optim::Codec;
+  const Codec codec = moment.codec;
+  switch (codec) {
+    case Codec::tapered_signed:
+      return visit(Tapered<std::int8_t>{});
+    case Codec::tapered_unsigned:
+      return visit(Tapered<std::uint8_t>{});
+    case Codec::dynamic_signed:
+    case Codec::dynamic_unsigned:
+    case Codec::dynamic_positive:
+      return visit(Dynamic{.table = moment.table,
+                           .is_signed = codec != Codec::dynamic_unsigned,
+                           .keeps_positive = codec != Codec::dynamic_signed});
+    case Codec::e4m3_signed:
+    case Codec::e4m3_positive:
+      return visit(E4M3Code{.keeps_positive = codec == Codec::e4m3_positive});
+    case Codec::e5m2_signed:
+    case Codec::e5m2_positive:
+      return visit(E5M2Code{.keeps_positive = codec == Codec::e5m2_positive});
+    case Codec::float16_signed:
+    case Codec::float16_positive:
+      return visit(Float16Code{.keeps_positive = codec == Codec::float16_positive});
+    case Codec::float32:
+      return;
+  }
+}
+
+// The scale of a block that spans several tiles. Only formats with a table have such blocks.
+PUMICE_INLINE float wide_scale_for(float largest) { return Dynamic::scale_for(largest); }
+
+// A code cannot hold infinity or NaN, and as a block's scale either would ruin the neighbours. So
+// such an element starts afresh, in all its moments: a mean without its divisor would explode.
+template <class F>
+PUMICE_INLINE void reset_if_not_finite(F* moments, int count) {
+  Int<F> largest{};
+  for (int m = 0; m < count; ++m) largest = max(largest, magnitude_bits(moments[m]));
+  for (int m = 0; m < count; ++m) moments[m] = select(largest < infinity_bits, moments[m], F{});
+}
+
+}  // namespace pumice::PUMICE_TARGET

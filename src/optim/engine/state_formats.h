@@ -1,0 +1,100 @@
+// The table of the formats in which moments are stored, which Python and the C++ Optimizer both
+// read. A format has a codec for signed moments and one for divisors; codecs.h has their
+// arithmetic.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "optim/engine/tensor_list.h"
+#include "pumice/tensor.h"
+
+namespace pumice::optim {
+
+enum class Codec : std::uint8_t {
+  float32,
+  tapered_signed,
+  tapered_unsigned,
+  dynamic_signed,
+  dynamic_unsigned,
+  dynamic_positive,  // a divisor, in the upper half of the signed table
+  e4m3_signed,
+  e4m3_positive,  // these are for divisors too: the same code, but a positive value stays so
+  e5m2_signed,
+  e5m2_positive,
+  float16_signed,
+  float16_positive,
+};
+
+struct Coding {
+  Codec codec;
+  DType dtype;  // of the stored values
+};
+
+// Smaller tensors are biases and norm weights: sensitive, and too few to cost memory.
+constexpr std::int64_t smallest_coded = 4096;
+
+struct StateFormat {
+  std::string_view name;
+  Coding signed_moment;
+  Coding divisor;
+  int value_bits = 8;
+  int state_bits = 0;  // the setting that chooses this format, or 0 if only its name does
+  std::int64_t smallest_count = smallest_coded;  // a smaller tensor keeps float32 state
+  std::int64_t block_size = tile_size;           // the elements that share a scale; 0 for no scales
+  // A moment brings its own 256 levels, and may have wider blocks.
+  bool has_table = false;
+
+  [[nodiscard]] const Coding& coding(bool is_signed) const {
+    return is_signed ? signed_moment : divisor;
+  }
+  // For a tensor of `count` elements. Values narrower than a byte are packed.
+  [[nodiscard]] std::int64_t value_count(std::int64_t count) const {
+    return value_bits < 8 ? ceil_div(count * value_bits, 8) : count;
+  }
+  [[nodiscard]] std::int64_t scale_count(std::int64_t count) const {
+    return block_size == 0 ? 0 : ceil_div(count, block_size);
+  }
+};
+
+constexpr StateFormat state_formats[] = {
+    {.name = "tapered",
+     .signed_moment = {Codec::tapered_signed, DType::int8},
+     .divisor = {Codec::tapered_unsigned, DType::uint8},
+     .state_bits = 8},
+    {.name = "float32",
+     .signed_moment = {Codec::float32, DType::float32},
+     .divisor = {Codec::float32, DType::float32},
+     .value_bits = 32,
+     .state_bits = 32,
+     .smallest_count = 0,
+     .block_size = 0},
+    {.name = "dynamic",
+     .signed_moment = {Codec::dynamic_signed, DType::uint8},
+     .divisor = {Codec::dynamic_unsigned, DType::uint8},
+     .has_table = true},
+    {.name = "dynamic_one_table",
+     .signed_moment = {Codec::dynamic_signed, DType::uint8},
+     .divisor = {Codec::dynamic_positive, DType::uint8},
+     .has_table = true},
+    {.name = "e4m3",
+     .signed_moment = {Codec::e4m3_signed, DType::uint8},
+     .divisor = {Codec::e4m3_positive, DType::uint8}},
+    {.name = "e5m2",
+     .signed_moment = {Codec::e5m2_signed, DType::uint8},
+     .divisor = {Codec::e5m2_positive, DType::uint8}},
+    {.name = "float16",
+     .signed_moment = {Codec::float16_signed, DType::float16},
+     .divisor = {Codec::float16_positive, DType::float16},
+     .value_bits = 16},
+};
+
+// Each of these throws an ArgumentError that names `op` if the table has no such row.
+
+// The first format that uses the codec.
+const StateFormat& format_of(std::string_view op, Codec codec);
+
+// The format of a tensor of `count` elements.
+const StateFormat& format_for(std::string_view op, int state_bits, std::int64_t count);
+
+}  // namespace pumice::optim
