@@ -213,7 +213,7 @@ def all_parts() -> dict[str, Callable[[Part], None]]:
     for tool in ("memcheck", "racecheck"):
         for family in ("primitives", *TESTS):
             parts[f"{tool}-{family}"] = partial(sanitize, tool=tool, family=family)
-    for file in sorted(ROOT.glob("python/pumice/_bench/[!_]*.py")):
+    for file in sorted(ROOT.glob("python/pumice/_cli/_bench/[!_]*.py")):
         parts[f"bench-{file.stem}"] = partial(bench, family=file.stem)
     return parts
 

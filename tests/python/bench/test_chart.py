@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from pumice._bench._case import Settings
-from pumice._bench._command import _select
+from pumice._cli._bench._case import Settings
+from pumice._cli._bench._command import _select
 
 TOOL = Path(__file__).parents[3] / "tools/bench_chart.py"
 

@@ -1,9 +1,9 @@
 import pytest
 
 from pumice import fp8
-from pumice._bench import fp8 as family
-from pumice._bench._case import Settings
-from pumice._bench._measure import measure
+from pumice._cli._bench import fp8 as family
+from pumice._cli._bench._case import Settings
+from pumice._cli._bench._measure import measure
 
 SMALL = Settings(small=True, skip_slow=True, repeats=2)
 CASES = {case.name: case for case in family.cases(SMALL)}

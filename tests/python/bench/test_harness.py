@@ -5,13 +5,12 @@ import time
 import pytest
 import torch
 
-from pumice import _bench
-from pumice._bench import _measure, _report
-from pumice._bench._case import Case, Contender, Settings, Trial, require_close
-from pumice._cli import main
+from pumice._cli import _bench, main
+from pumice._cli._bench import _measure, _report
+from pumice._cli._bench._case import Case, Contender, Settings, Trial, require_close
 
 FAMILY = """
-from pumice._bench._case import Case, Contender, Trial
+from pumice._cli._bench._case import Case, Contender, Trial
 
 def cases(settings):
     def contenders(check):
@@ -42,7 +41,7 @@ def _toy_family(tmp_path, monkeypatch):
     (tmp_path / "toy.py").write_text(FAMILY)
     monkeypatch.setattr(_bench, "__path__", [*_bench.__path__, str(tmp_path)])
     yield
-    sys.modules.pop("pumice._bench.toy", None)
+    sys.modules.pop("pumice._cli._bench.toy", None)
 
 
 def test_ratios_come_from_medians(clock):

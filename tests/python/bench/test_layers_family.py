@@ -1,8 +1,8 @@
 import pytest
 
-from pumice._bench import layers
-from pumice._bench._case import Settings
-from pumice._bench._measure import measure
+from pumice._cli._bench import layers
+from pumice._cli._bench._case import Settings
+from pumice._cli._bench._measure import measure
 from pumice.nn import functional
 
 SMALL = Settings(small=True, skip_slow=True, repeats=1, device="cpu")
@@ -12,7 +12,7 @@ CASES = {case.name: case for case in layers.cases(SMALL)}
 @pytest.fixture(autouse=True)
 def _no_memory_measure(monkeypatch):
     """It collects garbage, which takes far longer than these layers."""
-    monkeypatch.setattr("pumice._bench._measure.peak_bytes", lambda *_: None)
+    monkeypatch.setattr("pumice._cli._bench._measure.peak_bytes", lambda *_: None)
 
 
 def case(start):

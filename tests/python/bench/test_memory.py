@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from pumice import _memory
-from pumice._bench._case import Trial
-from pumice._bench._memory import peak_bytes
+from pumice._cli._bench._case import Trial
+from pumice._cli._bench._memory import peak_bytes
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -1,8 +1,8 @@
 import pytest
 
-from pumice._bench import norm
-from pumice._bench._case import Settings
-from pumice._bench._measure import measure
+from pumice._cli._bench import norm
+from pumice._cli._bench._case import Settings
+from pumice._cli._bench._measure import measure
 from pumice.nn import functional
 
 SMALL = Settings(small=True, skip_slow=True, repeats=2)

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import pumice.optim
-from pumice._bench import optim
-from pumice._bench._case import Settings
-from pumice._bench._measure import measure
+from pumice._cli._bench import optim
+from pumice._cli._bench._case import Settings
+from pumice._cli._bench._measure import measure
 
 SMALL = Settings(small=True, skip_slow=True, repeats=2)
 CASES = {case.name: case for case in optim.cases(SMALL)}

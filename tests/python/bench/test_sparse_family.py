@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from pumice import _C
-from pumice._bench import _scan, _sparse_counts, _sparse_network, sparse
-from pumice._bench._case import Settings, Trial
-from pumice._bench._measure import measure
-from pumice._bench._memory import peak_bytes
 from pumice._cli import main
+from pumice._cli._bench import _scan, _sparse_counts, _sparse_network, sparse
+from pumice._cli._bench._case import Settings, Trial
+from pumice._cli._bench._measure import measure
+from pumice._cli._bench._memory import peak_bytes
 from pumice.sparse import _maps, functional
 from pumice.sparse._convolve import convolve
 from pumice.sparse._window import Window

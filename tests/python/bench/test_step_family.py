@@ -5,11 +5,11 @@ import sys
 import pytest
 
 import pumice
-from pumice._bench import _memory, _step_process, _step_training, step
-from pumice._bench._case import Settings, SideResult
-from pumice._bench._command import _select
-from pumice._bench._step_training import Task
 from pumice._cli import main
+from pumice._cli._bench import _memory, _step_process, _step_training, step
+from pumice._cli._bench._case import Settings, SideResult
+from pumice._cli._bench._command import _select
+from pumice._cli._bench._step_training import Task
 
 BASELINE = [5.0, 4.0, 3.0]
 TASK = Task("pumice-bf16", "full", "model", [[1, 2]], 2, 1e-3, "cpu", 1)

@@ -6,7 +6,7 @@ import onnxruntime
 import torch
 from onnx import numpy_helper
 
-from pumice._bench._case import require_close
+from pumice._cli._bench._case import require_close
 from pumice.graph._lower import lower
 
 

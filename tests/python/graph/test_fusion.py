@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from graph.onnx_support import executed, make, require_same_as_onnxruntime
 from pumice import graph
-from pumice._bench._case import require_close
+from pumice._cli._bench._case import require_close
 
 CONSTANTS = {"half": 0.5, "one": 1.0, "two": 2.0, "three": 3.0, "eps": 1e-3, "root2": 2**0.5}
 CONSTANTS |= {"k": 0.7978845608, "c": 0.044715, "zero": 0.0}

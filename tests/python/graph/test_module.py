@@ -10,7 +10,7 @@ from torch import nn
 
 from graph.onnx_support import dense, executed, make
 from pumice import graph
-from pumice._bench._case import require_close
+from pumice._cli._bench._case import require_close
 from pumice.graph import TensorInfo
 from pumice.graph._lower import lower
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from graph.onnx_support import in_onnxruntime, make, require_same_as_onnxruntime
 from pumice import graph
-from pumice._bench._case import require_close
+from pumice._cli._bench._case import require_close
 
 SPEC = """Add And BatchNormalization Cast Concat Constant ConstantOfShape Conv Div Dropout Equal Erf
 Expand Flatten Gather GatherElements GatherND Gelu Gemm GlobalAveragePool GreaterOrEqual Identity

@@ -5,10 +5,10 @@ import pytest
 
 from graph.onnx_support import executed, require_same_as_onnxruntime
 from pumice import graph
-from pumice._bench import _onnx_models
-from pumice._bench import graph as family
-from pumice._bench._case import Settings
-from pumice._bench._measure import measure
+from pumice._cli._bench import _onnx_models
+from pumice._cli._bench import graph as family
+from pumice._cli._bench._case import Settings
+from pumice._cli._bench._measure import measure
 from pumice.optim import AdamW
 
 pytestmark = pytest.mark.slow

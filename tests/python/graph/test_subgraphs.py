@@ -7,7 +7,7 @@ from onnx import TensorProto, numpy_helper
 
 from graph.onnx_support import make, require_same_as_onnxruntime
 from pumice import graph
-from pumice._bench._case import require_close
+from pumice._cli._bench._case import require_close
 
 OWN = ', "own": 1'
 FUNCTION = '<domain: "own", opset_import: ["": 18, "own": 1]>'

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from pumice._bench._case import Case, Contender, Settings, Trial, require_close
+from pumice._cli._bench._case import Case, Contender, Settings, Trial, require_close
 from pumice.nn import functional
 
 _SHAPES = [

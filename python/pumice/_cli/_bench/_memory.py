@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from pumice import _memory
-from pumice._bench._case import Trial
+from pumice._cli._bench._case import Trial
 
 # A container's limit, in the second and the first version of control groups.
 _LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from pumice._bench._case import Case, SideResult
-from pumice._bench._measure import Outcome
+from pumice._cli._bench._case import Case, SideResult
+from pumice._cli._bench._measure import Outcome
 
 Record = dict[str, Any]
 

@@ -11,10 +11,10 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from pumice._bench import _sparse_network as networks
-from pumice._bench._case import Case, Contender, Count, Settings, Trial, require_close
-from pumice._bench._scan import Scan, load_scan, street_scan
-from pumice._bench._sparse_counts import network_counts
+from pumice._cli._bench import _sparse_network as networks
+from pumice._cli._bench._case import Case, Contender, Count, Settings, Trial, require_close
+from pumice._cli._bench._scan import Scan, load_scan, street_scan
+from pumice._cli._bench._sparse_counts import network_counts
 from pumice.sparse._convolve import convolve
 from pumice.sparse._maps import Algorithm, NeighbourMap
 

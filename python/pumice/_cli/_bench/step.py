@@ -15,9 +15,9 @@ from pydoc_data.topics import topics
 
 import torch
 
-from pumice._bench._case import Job, Settings, SideResult, UsageError
-from pumice._bench._step_process import run_side
-from pumice._bench._step_training import Loop, Task
+from pumice._cli._bench._case import Job, Settings, SideResult, UsageError
+from pumice._cli._bench._step_process import run_side
+from pumice._cli._bench._step_training import Loop, Task
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BASELINE = "torch-fp32"

@@ -14,8 +14,8 @@ from typing import Literal
 
 import torch
 
-from pumice._bench._case import Case, Contender, Settings, Trial
-from pumice._bench._memory import peak_bytes
+from pumice._cli._bench._case import Case, Contender, Settings, Trial
+from pumice._cli._bench._memory import peak_bytes
 
 # A shorter call is timed in a batch that lasts this long, to drown the clock's own cost.
 _BATCH_SECONDS = 2e-3

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from pumice import graph
-from pumice._train import _setup
-from pumice._train._setup import Job
+from pumice._cli._train import _setup
+from pumice._cli._train._setup import Job
 from pumice.graph import _losses
 
 _REPORT_SECONDS = 5

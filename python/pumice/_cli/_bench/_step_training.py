@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 
 import pumice
-from pumice._bench._memory import start_peak
+from pumice._cli._bench._memory import start_peak
 from pumice.optim import AdamW
 
 Loop = Literal["full", "lora", "trl"]

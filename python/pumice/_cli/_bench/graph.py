@@ -17,9 +17,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from pumice._bench import _onnx_models
-from pumice._bench._case import Case, Contender, Settings, Trial, require_close
-from pumice._bench._onnx_models import Task
+from pumice._cli._bench import _onnx_models
+from pumice._cli._bench._case import Case, Contender, Settings, Trial, require_close
+from pumice._cli._bench._onnx_models import Task
 from pumice.optim import AdamW
 
 # Both passes read a weight, one writes its gradient, and AdamW reads four floats and writes three.

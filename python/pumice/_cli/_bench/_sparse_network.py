@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from pumice._bench._scan import Scan
+from pumice._cli._bench._scan import Scan
 from pumice.sparse import SparseTensor, _maps, functional
 from pumice.sparse._maps import Algorithm, NeighbourMap
 from pumice.sparse._window import Window

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from pumice import fp8
-from pumice._bench._case import Case, Contender, Settings, Trial, require_close
-from pumice._bench._report import Record
+from pumice._cli._bench._case import Case, Contender, Settings, Trial, require_close
+from pumice._cli._bench._report import Record
 
 _DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16"}
 _VARIANTS = ("per tensor", "per row", "with transpose")

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from pumice._bench import _sparse_network as networks
-from pumice._bench._scan import Scan
+from pumice._cli._bench import _sparse_network as networks
+from pumice._cli._bench._scan import Scan
 from pumice.sparse._maps import NeighbourMap
 
 _PIECE_BYTES = 16

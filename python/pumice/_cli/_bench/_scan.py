@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pumice._bench._case import UsageError
+from pumice._cli._bench._case import UsageError
 from pumice.sparse import SparseTensor
 
 # The network halves each axis five times.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pumice._bench._case import Case, Contender, Settings, Trial, require_close
+from pumice._cli._bench._case import Case, Contender, Settings, Trial, require_close
 
 Shape = tuple[int, ...]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pumice import graph
-from pumice._train import _data
+from pumice._cli._train import _data
 from pumice.graph import _losses
 from pumice.graph._ir import needed_for
 from pumice.graph._optimizers import Optimizer

@@ -14,11 +14,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 
-from pumice._bench import _memory
-from pumice._bench._case import SideResult
-from pumice._bench._step_training import Task, train
+from pumice._cli._bench import _memory
+from pumice._cli._bench._case import SideResult
+from pumice._cli._bench._step_training import Task, train
 
-_COMMAND = [sys.executable, "-m", "pumice._bench._step_process"]
+_COMMAND = [sys.executable, "-m", "pumice._cli._bench._step_process"]
 # The rest leaves room for what a process can touch between two looks at it.
 _USABLE_SHARE = 0.9
 _SECONDS_BETWEEN_LOOKS = 0.1

@@ -1,4 +1,4 @@
-"""The `pumice` command. Each subcommand imports what it needs, so `run` loads little."""
+"""Parses the command line. Each subcommand imports what it needs, so `run` loads little."""
 
 import argparse
 import os
@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import pumice
+from pumice._cli._train import arguments as train_arguments
+from pumice._cli._train.arguments import positive_integer as _positive
 from pumice._extras import MissingExtraError
-from pumice._train import _arguments as train_arguments
-from pumice._train._arguments import positive_integer as _positive
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -70,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _info(options: argparse.Namespace) -> int:
-    from pumice._info import describe
+    from pumice._cli._info import describe
 
     for key, value in describe().items():
         print(f"{key:<10} {value}")
@@ -78,8 +78,8 @@ def _info(options: argparse.Namespace) -> int:
 
 
 def _bench(options: argparse.Namespace) -> int:
-    from pumice._bench._case import Settings, UsageError
-    from pumice._bench._command import run_benchmarks
+    from pumice._cli._bench._case import Settings, UsageError
+    from pumice._cli._bench._command import run_benchmarks
 
     settings = Settings(
         options.device,
@@ -106,7 +106,7 @@ def _bench(options: argparse.Namespace) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
-    from pumice._run import run_script
+    from pumice._cli._run import run_script
 
     if not os.path.exists(options.script):
         return _refuse("run", f"cannot open {options.script!r}: no such file")
@@ -115,7 +115,7 @@ def _run(options: argparse.Namespace) -> int:
 
 def _train(options: argparse.Namespace) -> int:
     try:
-        from pumice._train._command import train
+        from pumice._cli._train.command import train
 
         return train(options)
     except OSError as error:

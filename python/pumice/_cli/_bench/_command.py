@@ -12,10 +12,10 @@ from types import ModuleType
 
 import torch
 
-from pumice import _bench, _info
-from pumice._bench import _report
-from pumice._bench._case import Case, Count, Job, Settings, UsageError
-from pumice._bench._measure import bandwidth, matmul_rate, measure
+from pumice._cli import _bench, _info
+from pumice._cli._bench import _report
+from pumice._cli._bench._case import Case, Count, Job, Settings, UsageError
+from pumice._cli._bench._measure import bandwidth, matmul_rate, measure
 from pumice._files import replacing
 
 

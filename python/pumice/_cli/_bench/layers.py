@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional as theirs
 from torch.utils.checkpoint import checkpoint
 
-from pumice._bench._case import Case, Contender, Settings, Trial, require_close
+from pumice._cli._bench._case import Case, Contender, Settings, Trial, require_close
 from pumice.nn import functional as ours
 
 _NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}

@@ -1,0 +1,1 @@
+"""`pumice train`. Only `arguments` may be imported without the onnx package."""

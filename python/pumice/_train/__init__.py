@@ -1,1 +1,0 @@
-"""`pumice train`. Only `_arguments` may be imported without the onnx package."""
