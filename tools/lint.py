@@ -1,9 +1,10 @@
 """Checks the style of the whole tree, or of the files and folders given.
 
-It takes ruff, mypy, clang-format and clang-tidy from PATH, as `make lint` arranges.
+It takes ruff, mypy, import-linter, clang-format and clang-tidy from PATH, as `make lint` arranges.
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import time
@@ -33,6 +34,18 @@ def files_under(paths: list[Path], suffixes: set[str]) -> list[Path]:
 
 def succeeds(command: str, files: list[Path]) -> bool:
     return not files or subprocess.run([*command.split(), *files], cwd=tidy.ROOT).returncode == 0
+
+
+def imports_are_in_order() -> bool:
+    """Checks the whole package, since a circle belongs to no one file."""
+    environment = os.environ | {"PYTHONPATH": str(tidy.ROOT / "python")}
+    command = ["lint-imports", "--no-cache"]
+    result = subprocess.run(
+        command, cwd=tidy.ROOT, env=environment, stdout=subprocess.PIPE, text=True
+    )
+    if result.returncode != 0:
+        print(result.stdout)
+    return result.returncode == 0
 
 
 def main() -> int:
@@ -66,6 +79,7 @@ def main() -> int:
             "ruff format": lambda: succeeds("ruff format --quiet --diff", python),
             "clang-format": lambda: succeeds("clang-format --dry-run --Werror", cpp),
             "mypy": lambda: succeeds("mypy --no-error-summary", typed),
+            "import-linter": lambda: not typed or imports_are_in_order(),
             "clang-tidy": lambda: not cpp or tidy.check(cpp, arguments.build),
         }
     all_passed = True

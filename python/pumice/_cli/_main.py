@@ -78,8 +78,7 @@ def _info(options: argparse.Namespace) -> int:
 
 
 def _bench(options: argparse.Namespace) -> int:
-    from pumice._cli._bench._case import Settings, UsageError
-    from pumice._cli._bench._command import run_benchmarks
+    from pumice._cli._bench._internal import Settings, UsageError, run_benchmarks
 
     settings = Settings(
         options.device,

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import GradBucket
 from torch.futures import Future
 
-from pumice.fp8 import _kernels
+from pumice.fp8._internal import cast, decode, decode_sum
 
 # Elements that share a scale. No block spans two tensors, whose gradients may differ by any factor.
 _BLOCK = 128
@@ -88,27 +88,27 @@ class Blocks:
         # Both collectives start from the caller's thread. From a callback, ranks could start those
         # of two buckets in different orders.
         dist.all_to_all_single(received, sent, group=self._group)
-        mean = _kernels.decode_sum(*self._unpack(received), "e4m3", 1 / self._ranks)
+        mean = decode_sum(*self._unpack(received), "e4m3", 1 / self._ranks)
         work = dist.all_gather_into_tensor(sent, self._pack(mean, 1), self._group, async_op=True)
         assert work is not None
 
-        def decode(gathered: Future[list[Tensor]]) -> Tensor:
+        def unpack(gathered: Future[list[Tensor]]) -> Tensor:
             gathered.value()
             if self._values.is_cuda:
                 self._values.record_stream(torch.cuda.current_stream(self._values.device))
             payloads, scales = self._unpack(sent)
             payload = payloads.reshape(self._values.shape)
-            _kernels.decode(payload, scales.view(-1, 1), "e4m3", out=self._values)
+            decode(payload, scales.view(-1, 1), "e4m3", out=self._values)
             return self._values
 
-        future: Future[Tensor] = work.get_future().then(decode)
+        future: Future[Tensor] = work.get_future().then(unpack)
         return future
 
     def _pack(self, values: Tensor, messages: int) -> Tensor:
         """A row for each message: its codes, then its scales."""
-        cast = _kernels.cast(values, "e4m3", per_row=True)
-        codes = cast.payload.view(messages, self._count * _BLOCK)
-        return torch.cat([codes, cast.scale.view(messages, self._count).view(torch.uint8)], dim=1)
+        coded = cast(values, "e4m3", per_row=True)
+        codes = coded.payload.view(messages, self._count * _BLOCK)
+        return torch.cat([codes, coded.scale.view(messages, self._count).view(torch.uint8)], dim=1)
 
     def _unpack(self, messages: Tensor) -> tuple[Tensor, Tensor]:
         codes, scales = messages.tensor_split([self._count * _BLOCK], dim=1)

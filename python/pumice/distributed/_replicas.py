@@ -9,7 +9,8 @@ from torch._C._distributed_c10d import _broadcast_coalesced
 from torch.distributed.distributed_c10d import _get_default_group
 
 from pumice.distributed._fp8_hook import Blocks
-from pumice.fp8 import ScaledTensor, _kernels, quantize
+from pumice.fp8 import ScaledTensor, quantize
+from pumice.fp8._internal import decode
 
 Group = dist.ProcessGroup | None
 
@@ -65,7 +66,7 @@ def _fill(flat_slots: Sequence[Tensor], parameters: list[Tensor]) -> list[Tensor
         if gradient is None:
             slot.zero_()
         elif isinstance(gradient, ScaledTensor):
-            _kernels.decode(gradient.payload, gradient.scale, gradient.format, out=slot)
+            decode(gradient.payload, gradient.scale, gradient.format, out=slot)
         else:
             slot.copy_(gradient.to_dense())
     return slots

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -10,10 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from pumice.fp8 import _kernels
 from pumice.fp8._kernels import DTYPES, Encoded
-from pumice.fp8._store import Store
-
-if TYPE_CHECKING:
-    from pumice.fp8._tensor import ScaledTensor
+from pumice.fp8._store import Store, StoreView
 
 aten = torch.ops.aten
 Handler = Callable[..., Any]
@@ -23,11 +20,11 @@ def run(func: Any, args: Any, kwargs: Any) -> Any:
     return _handler(func)(func, *args, **kwargs)
 
 
-def is_scaled(value: object) -> TypeGuard["ScaledTensor"]:
+def is_scaled(value: object) -> TypeGuard[StoreView]:
     return isinstance(getattr(value, "_store", None), Store)
 
 
-def copied_store(tensor: "ScaledTensor", copy: Callable[[Tensor], Tensor]) -> Store:
+def copied_store(tensor: StoreView, copy: Callable[[Tensor], Tensor]) -> Store:
     """Holds just the tensor's own elements. With scales by row they must be all."""
     store = tensor._store
     own = _kernels.Cast(store.payload_of(tensor).contiguous(), store.scale, store.amax)
@@ -84,7 +81,7 @@ def _view(func: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
     return wrap(result) if isinstance(result, Tensor) else [wrap(view) for view in result]
 
 
-def _alias(tensor: "ScaledTensor", layout: Any) -> "ScaledTensor":
+def _alias(tensor: StoreView, layout: Any) -> StoreView:
     if torch.is_inference_mode_enabled() and not tensor.is_inference():
         # A view shares its base's version counter, which an inference tensor cannot have.
         with torch.inference_mode(False):
@@ -93,17 +90,17 @@ def _alias(tensor: "ScaledTensor", layout: Any) -> "ScaledTensor":
 
 
 def _as_strided(
-    func: Any, tensor: "ScaledTensor", size: Any, stride: Any, storage_offset: int | None = None
-) -> "ScaledTensor":
+    func: Any, tensor: StoreView, size: Any, stride: Any, storage_offset: int | None = None
+) -> StoreView:
     offset = tensor.storage_offset() if storage_offset is None else storage_offset
     return _alias(tensor, (size, stride, offset))
 
 
-def _detach(func: Any, tensor: "ScaledTensor") -> "ScaledTensor":
+def _detach(func: Any, tensor: StoreView) -> StoreView:
     return _alias(tensor, (tensor.shape, tensor.stride(), tensor.storage_offset()))
 
 
-def _copy_out(func: Any, tensor: "ScaledTensor", /, *args: Any, **options: Any) -> Any:
+def _copy_out(func: Any, tensor: StoreView, /, *args: Any, **options: Any) -> Any:
     """clone, a move, a change of dtype, or pinning."""
     dtype = options.get("dtype") or tensor.dtype
     plain_order = (None, torch.preserve_format, torch.contiguous_format)
@@ -114,7 +111,7 @@ def _copy_out(func: Any, tensor: "ScaledTensor", /, *args: Any, **options: Any) 
     return tensor._wrap(copied_store(tensor, lambda part: func(part, *args, **options)), dtype)
 
 
-def _on_parts(func: Any, tensor: "ScaledTensor", /, *args: Any, **kwargs: Any) -> Any:
+def _on_parts(func: Any, tensor: StoreView, /, *args: Any, **kwargs: Any) -> Any:
     of_payload, _, _ = (func(part, *args, **kwargs) for part in tensor._store.parts())
     return of_payload
 
@@ -136,7 +133,7 @@ def _copy(func: Any, target: Any, source: Any, non_blocking: bool = False) -> An
     return target
 
 
-def _zero(func: Any, tensor: "ScaledTensor") -> Any:
+def _zero(func: Any, tensor: StoreView) -> Any:
     if not tensor._store.is_covered_by(tensor):
         return _in_place(func, tensor)
     tensor._store.clear()

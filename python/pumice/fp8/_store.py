@@ -1,13 +1,16 @@
 """The memory that a scaled tensor shares with its views."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from pumice.fp8 import _kernels
 from pumice.fp8._kernels import Encoded, Format
+
+_View = TypeVar("_View", bound="StoreView")
 
 
 @dataclass(eq=False)
@@ -121,3 +124,56 @@ class Store:
 def _seen_as(whole: Tensor, view: Tensor) -> Tensor:
     offset = whole.storage_offset() + view.storage_offset()
     return whole.as_strided(view.shape, view.stride(), offset)
+
+
+class StoreView(Tensor):
+    """A tensor whose elements lie in a store. `ScaledTensor` gives it its behaviour."""
+
+    _store: Store
+
+    @classmethod
+    def _wrap(
+        cls: type[_View],
+        store: Store,
+        dtype: torch.dtype,
+        layout: tuple[Sequence[int], Sequence[int], int | torch.SymInt] | None = None,
+    ) -> _View:
+        """`layout` holds a view's shape, strides and offset."""
+        shape, strides, offset = layout or (store.payload.shape, store.payload.stride(), 0)
+        result = Tensor._make_wrapper_subclass(
+            cls, shape, strides, offset, dtype=dtype, device=store.payload.device
+        )
+        result._store = store
+        return result
+
+    @property
+    def payload(self) -> Tensor:
+        return self._store.writable_payload_of(self)
+
+    @property
+    def scale(self) -> Tensor:
+        """A view has the scale of the tensor that it was taken from."""
+        return self._store.scale
+
+    @property
+    def amax(self) -> Any:
+        """Hides the method of that name; `torch.amax` still works."""
+        return self._store.amax
+
+    @property
+    def format(self) -> Format:
+        return self._store.format
+
+    @property
+    def per_row(self) -> bool:
+        return self._store.per_row
+
+    def _encoded(self) -> Encoded:
+        if self.per_row:
+            return Encoded(self._store.read(self, torch.float32))
+        return Encoded(self._store.payload_of(self), self.format, self.scale)
+
+    def _amax_for_recast(self) -> Tensor | None:
+        """Rounding to float16 hardly moves the amax, so that pass is saved."""
+        reusable = self.format == "float16" and self._store.is_covered_by(self)
+        return self._store.amax if reusable else None

@@ -1,21 +1,20 @@
 """A tensor that is stored as a low-precision payload and a scale."""
 
 import copy
-from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from pumice.fp8 import _dispatch, _kernels
-from pumice.fp8._kernels import DTYPES, STORAGE, Encoded, Format
-from pumice.fp8._store import Store
+from pumice.fp8._kernels import DTYPES, STORAGE, Format
+from pumice.fp8._store import Store, StoreView
 
 _FORMAT_VERSION = 1
 _Scaled = TypeVar("_Scaled", bound="ScaledTensor")
 
 
-class ScaledTensor(Tensor):
+class ScaledTensor(StoreView):
     """`payload * scale`, which torch sees as a tensor of `dtype`. `quantize` makes one.
 
     Views, clones and moves stay scaled; other operations give ordinary tensors. An operation in
@@ -29,7 +28,6 @@ class ScaledTensor(Tensor):
             was not.
     """
 
-    _store: Store
     # Names a class in pickles.
     _kinds: ClassVar[dict[str, type["ScaledTensor"]]] = {}
     _kind: ClassVar[str] = "tensor"
@@ -53,43 +51,6 @@ class ScaledTensor(Tensor):
         if kind is not None:
             cls._kind = kind
             cls._kinds[kind] = cls
-
-    @classmethod
-    def _wrap(
-        cls: type[_Scaled],
-        store: Store,
-        dtype: torch.dtype,
-        layout: tuple[Sequence[int], Sequence[int], int | torch.SymInt] | None = None,
-    ) -> _Scaled:
-        """`layout` holds a view's shape, strides and offset."""
-        shape, strides, offset = layout or (store.payload.shape, store.payload.stride(), 0)
-        result = Tensor._make_wrapper_subclass(
-            cls, shape, strides, offset, dtype=dtype, device=store.payload.device
-        )
-        result._store = store
-        return result
-
-    @property
-    def payload(self) -> Tensor:
-        return self._store.writable_payload_of(self)
-
-    @property
-    def scale(self) -> Tensor:
-        """A view has the scale of the tensor that it was taken from."""
-        return self._store.scale
-
-    @property
-    def amax(self) -> Any:
-        """Hides the method of that name; `torch.amax` still works."""
-        return self._store.amax
-
-    @property
-    def format(self) -> Format:
-        return self._store.format
-
-    @property
-    def per_row(self) -> bool:
-        return self._store.per_row
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """An ordinary copy, through which gradients flow."""
@@ -116,16 +77,6 @@ class ScaledTensor(Tensor):
             store.format = format
             torch.autograd.graph.increment_version(self)
         return self
-
-    def _encoded(self) -> Encoded:
-        if self.per_row:
-            return Encoded(self._store.read(self, torch.float32))
-        return Encoded(self._store.payload_of(self), self.format, self.scale)
-
-    def _amax_for_recast(self) -> Tensor | None:
-        """Rounding to float16 hardly moves the amax, so that pass is saved."""
-        reusable = self.format == "float16" and self._store.is_covered_by(self)
-        return self._store.amax if reusable else None
 
     @property
     def data(self) -> Tensor:

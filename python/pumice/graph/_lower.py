@@ -7,22 +7,30 @@ names made here, numbers, and references to kernels; the file's names stay in `m
 import operator
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, fx, nn
 
 from pumice.graph._fuse import fuse
-from pumice.graph._ir import Node, needed_for
+from pumice.graph._ir import Graph, Node, needed_for
 from pumice.graph._ops import Kernel, Target, build, definition
 from pumice.graph._placement import SMALL_ELEMENTS, host_nodes
 
-if TYPE_CHECKING:
-    from pumice.graph._model import Model
+
+class _Source(Protocol):
+    """The parts of a `Model` that its modules are made from."""
+
+    _graph: Graph
+    _constants: dict[str, Tensor]
+    _paths: dict[str, tuple[str, ...]]
+
+    def _target(self, training: bool) -> Target: ...
+    def _tensor(self, name: str) -> Tensor: ...
 
 
 def lower(
-    model: "Model",
+    model: _Source,
     outputs: Sequence[str],
     *,
     training: bool,

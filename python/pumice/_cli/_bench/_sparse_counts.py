@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pumice._cli._bench import _sparse_network as networks
 from pumice._cli._bench._scan import Scan
-from pumice.sparse._maps import NeighbourMap
+from pumice.sparse._internal import NeighbourMap
 
 _PIECE_BYTES = 16
 _STEP_PIECES = 4

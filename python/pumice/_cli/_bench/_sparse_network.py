@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from pumice._cli._bench._scan import Scan
-from pumice.sparse import SparseTensor, _maps, functional
-from pumice.sparse._maps import Algorithm, NeighbourMap
-from pumice.sparse._window import Window
+from pumice.sparse import SparseTensor, functional
+from pumice.sparse._internal import Algorithm, NeighbourMap, Window, strided_map, submanifold_map
 
 
 class Layer(NamedTuple):
@@ -95,11 +94,11 @@ def find_maps(scan: Scan) -> list[NeighbourMap]:
     downwards: list[NeighbourMap] = []
     for kind, _, kernel, padding in LAYERS:
         if kind == "submanifold":
-            found.append(_maps.submanifold_map(sites, Window.of(kind, 3, kernel, 1, 0, 1)))
+            found.append(submanifold_map(sites, Window.of(kind, 3, kernel, 1, 0, 1)))
         elif kind == "up":
             found.append(downwards.pop().inverted())
         else:
-            found.append(_maps.strided_map(sites, Window.of(kind, 3, kernel, 2, padding, 1)))
+            found.append(strided_map(sites, Window.of(kind, 3, kernel, 2, padding, 1)))
             downwards.append(found[-1])
         sites = found[-1].output
     return found

@@ -15,8 +15,7 @@ from pumice._cli._bench import _sparse_network as networks
 from pumice._cli._bench._case import Case, Contender, Count, Settings, Trial, require_close
 from pumice._cli._bench._scan import Scan, load_scan, street_scan
 from pumice._cli._bench._sparse_counts import network_counts
-from pumice.sparse._convolve import convolve
-from pumice.sparse._maps import Algorithm, NeighbourMap
+from pumice.sparse._internal import Algorithm, NeighbourMap, convolve
 
 _TORCH = "torch gather, matmul, scatter"
 _Builder = Callable[[Sequence[Tensor]], tuple[networks.Network, list[Tensor]]]

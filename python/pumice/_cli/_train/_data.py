@@ -11,9 +11,7 @@ import torch
 from torch import Tensor
 
 from pumice import graph
-from pumice.graph._feeds import as_tensor, converted
-from pumice.graph._ir import consumers
-from pumice.graph._losses import IGNORED
+from pumice.graph._internal import IGNORED, as_tensor, consumers, converted
 
 Arrays = dict[str, Tensor]
 

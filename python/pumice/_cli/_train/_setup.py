@@ -10,12 +10,16 @@ from typing import Any
 
 from pumice import graph
 from pumice._cli._train import _data
-from pumice.graph import _losses
-from pumice.graph._ir import needed_for
-from pumice.graph._optimizers import Optimizer
-from pumice.graph._processes import launched_count
-from pumice.graph._session_file import digest
-from pumice.graph._training import resolved_loss
+from pumice.graph._internal import (
+    Optimizer,
+    as_names,
+    check_target,
+    digest,
+    launched_count,
+    needed_for,
+    outputs_of,
+    resolved_loss,
+)
 
 _DEFAULT_BATCH = 32
 # Those of the options that decide the result, and so must not change when a run resumes.
@@ -66,7 +70,7 @@ def prepare(options: argparse.Namespace, say: Callable[[str], None]) -> Job:
 
     arrays = _data.read(options.data)
     loss = _loss(options, model, arrays)
-    scored = [loss] if isinstance(loss, str) else list(_losses.as_names(loss.output or ()))
+    scored = [loss] if isinstance(loss, str) else list(as_names(loss.output or ()))
     read = {name for node in needed_for(model._graph.nodes, scored) for name in node.inputs}
     feeds = [name for name in model.inputs if name in read]
     if not feeds:
@@ -143,7 +147,7 @@ def _loss(
         return loss
     if options.output is None and len(model.outputs) != 1 and "logits" not in model.outputs:
         raise ValueError(f"choose among the outputs {list(model.outputs)} with --output")
-    output = options.output or _losses.outputs_of(loss, list(model.outputs))[0]
+    output = options.output or outputs_of(loss, list(model.outputs))[0]
     model._graph.require([output])
     target = _data.target_name(arrays, model, options.loss, options.target)
     if target in model.tensors and target not in model.inputs:
@@ -205,6 +209,6 @@ def _try_out(
         if not shape or shape[0] != size:
             raise ValueError(f"expected {output!r} to have a row an example, got {list(shape)}")
         targets = examples.arrays[target]
-        _losses.check_target(loss, [len(targets), *shape[1:]], targets)
+        check_target(loss, [len(targets), *shape[1:]], targets)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None

@@ -14,7 +14,7 @@ import torch
 from pumice import graph
 from pumice._cli._train import _setup
 from pumice._cli._train._setup import Job
-from pumice.graph import _losses
+from pumice.graph._internal import BY_CLASS, IGNORED, class_axis, scored_labels
 
 _REPORT_SECONDS = 5
 # The run ends after this many steps in a row whose loss or gradient is not finite.
@@ -160,7 +160,7 @@ def _save(job: Job, step: int) -> None:
 
 def _validate(job: Job, say: Say, received: list[int] | None = None) -> None:
     loss = job.loss
-    by_class = isinstance(loss, graph.Loss) and loss.function in _losses.BY_CLASS
+    by_class = isinstance(loss, graph.Loss) and loss.function in BY_CLASS
     classifies = isinstance(loss, graph.Loss) and loss.function == "cross_entropy"
     size = job.batch_size // job.accumulation
     total = count = correct = 0.0
@@ -172,10 +172,10 @@ def _validate(job: Job, say: Say, received: list[int] | None = None) -> None:
         result = job.session.evaluate(batch, anchors)
         share = min(size, len(job.validation) - start)
         if isinstance(loss, graph.Loss) and by_class:
-            labels = _losses.scored_labels(loss, batch[str(loss.target)])
-            share = int((labels != _losses.IGNORED).sum())
+            labels = scored_labels(loss, batch[str(loss.target)])
+            share = int((labels != IGNORED).sum())
             for (scores,) in result.anchors.values():
-                guesses = scores.argmax(_losses.class_axis(loss, scores.shape, labels.shape)).cpu()
+                guesses = scores.argmax(class_axis(loss, scores.shape, labels.shape)).cpu()
                 correct += int((guesses == labels.reshape(guesses.shape)).sum())
         total, count = total + float(result.loss) * share, count + share
     if count:

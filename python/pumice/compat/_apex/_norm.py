@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pumice._op import belongs_to_torch
-from pumice.nn._norm import normalize
+from pumice.nn._internal import normalize
 
 
 def as_function_class(function: Callable[..., Tensor]) -> Any:

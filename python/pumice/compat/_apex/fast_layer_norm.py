@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from pumice.nn import _norm
+from pumice.nn._internal import norm_backward, norm_forward
 
 
 def ln_fwd(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """Returns z, in gamma's dtype, and each row's mean and reciprocal deviation."""
     _check_matrix("ln_fwd", x)
-    z, _, statistics = _norm.forward(
+    z, _, statistics = norm_forward(
         x, None, gamma, beta, 1, epsilon, True, gamma.dtype, False, True, 0.0
     )
     return z, statistics[0], statistics[1]
@@ -39,7 +39,7 @@ def ln_bwd(
                 f"got {statistic.dtype} of shape {list(statistic.shape)}"
             )
     statistics = torch.stack([mu.detach(), rsigma.detach()])
-    dx, dgamma, dbeta = _norm.backward(
+    dx, dgamma, dbeta = norm_backward(
         dz, None, None, x_or_z, statistics, gamma, beta, 1, True, memory_efficient, 0.0,
         x_or_z.dtype, torch.float32, torch.float32,
     )  # fmt: skip

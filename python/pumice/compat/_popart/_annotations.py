@@ -6,7 +6,7 @@ from pumice import graph
 from pumice.compat._popart import _builder
 from pumice.compat._popart._errors import require
 from pumice.compat._popart._options import DeviceInfo, SessionOptions, VirtualGraphMode
-from pumice.graph._roles import Kind
+from pumice.graph._internal import Kind
 
 _VARIABLE_KINDS = (Kind.WEIGHT, Kind.CONSTANT)
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pumice.compat._popart._errors import require
-from pumice.graph._plan import GRADIENT
+from pumice.graph._internal import GRADIENT
 
 _KINDS = {name.lower(): name for name in ("All", "Final", "Sum", "EveryN")}
 

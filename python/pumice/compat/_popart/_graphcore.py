@@ -5,8 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pumice.graph._losses import log_of_probabilities
-from pumice.graph._ops import Kernel, Op, operator
+from pumice.graph._internal import Kernel, Op, log_of_probabilities, operator
 
 DOMAIN = "ai.graphcore"
 

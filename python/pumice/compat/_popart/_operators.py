@@ -2,18 +2,16 @@
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from pumice.compat._popart._draft import Draft
 from pumice.compat._popart._errors import popart_exception, require
 from pumice.compat._popart._graphcore import DOMAIN
 from pumice.compat._popart._options import ReductionType
-
-if TYPE_CHECKING:
-    from pumice.compat._popart._builder import Builder
 
 _SPELLINGS = {"logical_and": "and", "logical_or": "or", "logical_not": "not", "logical_xor": "xor"}
 _Type = onnx.defs.OpSchema.AttrType
@@ -30,7 +28,7 @@ def _schemas(opset: int) -> dict[str, onnx.defs.OpSchema]:
 
 
 class AiOnnx:
-    def __init__(self, builder: "Builder", version: int) -> None:
+    def __init__(self, builder: Draft, version: int) -> None:
         self._builder, self.version = builder, version
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
@@ -107,7 +105,7 @@ def _reduction_name(reduction: ReductionType) -> str:
 class AiGraphcore:
     """Where it can, it writes standard operators, so that any runtime opens the model."""
 
-    def __init__(self, builder: "Builder") -> None:
+    def __init__(self, builder: Draft) -> None:
         self._builder = builder
 
     def identityloss(

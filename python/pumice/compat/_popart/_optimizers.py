@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from pumice import _C, graph
 from pumice.compat._popart._errors import as_popart_errors, require
-from pumice.graph._optimizers import VELOCITY, Optimizer
+from pumice.graph._internal import VELOCITY, Optimizer
 from pumice.optim._moments import Moment
 
 # A number, and whether it is constant.

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from pumice import graph
 from pumice.compat._popart import _annotations
-from pumice.compat._popart._builder import DEFAULT_GRAPH_NAME
 from pumice.compat._popart._data_flow import DataFlow, PyStepIO, PyWeightsIO
+from pumice.compat._popart._draft import DEFAULT_GRAPH_NAME
 from pumice.compat._popart._errors import as_popart_errors, require
 from pumice.compat._popart._options import (
     DeviceInfo,
@@ -22,9 +22,7 @@ from pumice.compat._popart._options import (
     Patterns,
     SessionOptions,
 )
-from pumice.graph._feeds import as_tensor, converted
-from pumice.graph._plan import GRADIENT
-from pumice.graph._stages import pinned_tensors
+from pumice.graph._internal import GRADIENT, as_tensor, converted, pinned_tensors
 
 
 class Session:

@@ -19,7 +19,7 @@ from pumice.compat._popart._options import (
     SessionOptions,
 )
 from pumice.compat._popart._sessions import Session
-from pumice.graph._plan import GRADIENT
+from pumice.graph._internal import GRADIENT
 
 _STATE_PREFIXES = {
     "step": "Step___",

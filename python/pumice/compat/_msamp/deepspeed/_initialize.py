@@ -16,7 +16,7 @@ from pumice.compat._msamp.deepspeed._config import OP
 from pumice.compat._msamp.deepspeed.runtime.engine import MSAMPDeepSpeedEngine
 from pumice.compat._msamp.deepspeed.runtime.fp8.fused_optimizer import FP8Optimizer
 from pumice.compat._msamp.optim import LBAdamW
-from pumice.distributed import _replicas
+from pumice.distributed._internal import broadcast
 from pumice.fp8 import ScaledTensor
 
 
@@ -80,7 +80,7 @@ def initialize(
         model = replace_linears(model, low_bit)
     if settings.dtype is not None:
         _cast_parameters(model, settings.dtype)
-    _replicas.broadcast(list(model.parameters()), 0, None)
+    broadcast(list(model.parameters()), 0, None)
     low_bit.param_groups[:] = [group for group in low_bit.param_groups if group["params"]]
     share_groups(optimizer, low_bit)
     shard_group = dist.group.WORLD if settings.stage else None

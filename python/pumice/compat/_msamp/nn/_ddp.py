@@ -10,7 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from pumice.distributed import _fp8_hook, _replicas
+from pumice.distributed._internal import average_in_place, broadcast, gradients_of, side_stream
 from pumice.fp8 import ScaledTensor
 
 _SEEN = "_pumice_chose_hook"
@@ -24,7 +24,7 @@ def broadcast_weights(model: nn.Module, source: int, group: dist.ProcessGroup | 
     if weights[0].is_cpu and dist.get_backend(group) == "nccl":
         model.cuda()
         weights = [each for each in model.parameters() if isinstance(each, ScaledTensor)]
-    _replicas.broadcast(weights, source, group)
+    broadcast(weights, source, group)
 
 
 def compress_under_ddp(model: nn.Module) -> None:
@@ -49,12 +49,12 @@ def _mixed_hook(group: dist.ProcessGroup, bucket: GradBucket) -> Future[Tensor]:
     is_scaled = [isinstance(each, ScaledTensor) for each in bucket.parameters()]
     if not any(is_scaled):
         return allreduce_hook(group, bucket)
-    gradients = list(zip(_fp8_hook.gradients_of(bucket), is_scaled, strict=True))
+    gradients = list(zip(gradients_of(bucket), is_scaled, strict=True))
     if exact := [gradient for gradient, scaled in gradients if not scaled]:
         # The FP8 average follows on the same stream, so its future covers this too.
-        with _fp8_hook.side_stream(exact[0].device):
+        with side_stream(exact[0].device):
             flat = torch.cat(exact).div_(dist.get_world_size(group))
             dist.all_reduce(flat, group=group)
             torch._foreach_copy_(exact, flat.split([each.numel() for each in exact]))
     coded = [gradient for gradient, scaled in gradients if scaled]
-    return _fp8_hook.average_in_place(coded, bucket.buffer(), group)
+    return average_in_place(coded, bucket.buffer(), group)

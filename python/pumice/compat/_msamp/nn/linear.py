@@ -6,7 +6,7 @@ from torch.nn.parallel import DistributedDataParallel
 from pumice import fp8
 from pumice.compat._msamp.common.dtype import Dtypes, QType
 from pumice.compat._msamp.nn import _ddp
-from pumice.distributed import _replicas
+from pumice.distributed._internal import rank_count
 
 _RECIPES = {
     Dtypes.kfloat16: fp8.Recipe(weight_format="float16", scaling="delayed"),
@@ -61,7 +61,7 @@ class LinearReplacer:
         for module in model.modules():
             if type(module) is fp8.Linear:
                 module.__class__ = FP8Linear
-        if _replicas.rank_count(group) > 1:
+        if rank_count(group) > 1:
             source = src_rank if group is None else dist.get_group_rank(group, src_rank)
             _ddp.broadcast_weights(model, source, group)
         _ddp.compress_under_ddp(model)

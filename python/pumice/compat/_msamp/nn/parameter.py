@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from pumice.compat._msamp.common.tensor import ScalingTensor
 from pumice.fp8 import ScaledTensor
-from pumice.fp8._weight import scaled_parameter
+from pumice.fp8._internal import scaled_parameter
 
 
 class _AnyScaledParameter(type):

@@ -6,7 +6,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import ParamsT, StateDict
 
 from pumice import fp8
-from pumice.distributed import _replicas
+from pumice.distributed._internal import average_gradients
 
 _MOMENT_FORMATS = {
     torch.uint8: "e4m3",
@@ -62,7 +62,7 @@ class LBAdamW(fp8.AdamW):
         """Averages the scaled weights' gradients over all ranks, unless DDP has done it."""
         if not isinstance(model, DistributedDataParallel):
             weights = [each for each in model.parameters() if isinstance(each, fp8.ScaledTensor)]
-            _replicas.average_gradients(weights, None)
+            average_gradients(weights, None)
 
     def _decouples(self) -> bool:
         return True

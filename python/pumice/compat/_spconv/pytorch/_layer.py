@@ -8,10 +8,15 @@ import torch
 from pumice.compat._spconv.core import ConvAlgo
 from pumice.compat._spconv.pytorch.core import IndiceData, SparseConvTensor
 from pumice.compat._spconv.pytorch.modules import SparseModule
-from pumice.sparse._checkpoints import VOXEL_COUNT
-from pumice.sparse._maps import NeighbourMap, strided_map, submanifold_map
-from pumice.sparse._sites import Sites, Spread
-from pumice.sparse._window import Window
+from pumice.sparse._internal import (
+    VOXEL_COUNT,
+    NeighbourMap,
+    Sites,
+    Spread,
+    Window,
+    strided_map,
+    submanifold_map,
+)
 
 
 class WindowLayer(SparseModule):

@@ -13,12 +13,21 @@ from pumice.compat._spconv.core import ConvAlgo
 from pumice.compat._spconv.pytorch import ops
 from pumice.compat._spconv.pytorch._layer import WindowLayer
 from pumice.compat._spconv.pytorch.core import SparseConvTensor
-from pumice.sparse._checkpoints import check_layout, in_current_layout
-from pumice.sparse._convolve import convolve
-from pumice.sparse._maps import Algorithm, NeighbourMap, transposed_map
-from pumice.sparse._sites import Sites, Spread, outside_graph
-from pumice.sparse._voxel import repeat_rows
-from pumice.sparse._window import PerAxis, Window, per_axis
+from pumice.sparse._internal import (
+    Algorithm,
+    NeighbourMap,
+    PerAxis,
+    Sites,
+    Spread,
+    Window,
+    check_layout,
+    convolve,
+    in_current_layout,
+    outside_graph,
+    per_axis,
+    repeat_rows,
+    transposed_map,
+)
 
 _ALGORITHMS: dict[ConvAlgo | None, Algorithm | None] = {
     None: None,

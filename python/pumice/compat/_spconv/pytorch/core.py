@@ -11,11 +11,17 @@ import torch
 from torch import Tensor
 
 from pumice.compat._spconv.core import ConvAlgo
-from pumice.sparse import _dense
-from pumice.sparse._maps import NeighbourMap
-from pumice.sparse._sites import Sites, Spread, is_on_device, outside_graph
-from pumice.sparse._tensor import merge_duplicates
-from pumice.sparse._window import per_axis
+from pumice.sparse._internal import (
+    NeighbourMap,
+    Sites,
+    Spread,
+    from_dense,
+    is_on_device,
+    merge_duplicates,
+    outside_graph,
+    per_axis,
+    to_dense,
+)
 
 __all__ = ["ConvAlgo", "IndiceData", "SparseConvTensor", "expand_nd", "scatter_nd"]
 
@@ -97,7 +103,7 @@ class SparseConvTensor:
     @outside_graph
     def from_dense(cls, x: Tensor) -> "SparseConvTensor":
         """From [batch, *cells, channels]."""
-        return cls._on(*_dense.from_dense(x, channels_first=False))
+        return cls._on(*from_dense(x, channels_first=False))
 
     @classmethod
     def _on(cls, sites: Sites, features: Tensor) -> "SparseConvTensor":
@@ -143,7 +149,7 @@ class SparseConvTensor:
         features, sites = self._features, self._sites()
         if sites.duplicates:
             features, sites, _ = merge_duplicates(features, sites, "first")
-        return _dense.to_dense(features, sites, channels_first)
+        return to_dense(features, sites, channels_first)
 
     def minus(self) -> "SparseConvTensor":
         return self.replace_feature(-self._features)

@@ -4,7 +4,7 @@ import torch
 
 from pumice.compat._spconv.pytorch.core import SparseConvTensor
 from pumice.sparse import SparseTensor
-from pumice.sparse._sites import outside_graph
+from pumice.sparse._internal import outside_graph
 
 
 @outside_graph

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from pumice.compat._spconv.core import ConvAlgo
-from pumice.sparse._window import Window
+from pumice.sparse._internal import Window
 
 __all__ = ["ConvAlgo", "get_conv_output_size", "get_deconv_output_size"]
 

@@ -9,9 +9,13 @@ from pumice.compat._spconv.core import ConvAlgo
 from pumice.compat._spconv.pytorch._layer import WindowLayer
 from pumice.compat._spconv.pytorch.core import SparseConvTensor
 from pumice.compat._spconv.pytorch.modules import SparseModule
-from pumice.sparse._pool import pool_entries, pool_windows, pooling_window
-from pumice.sparse._sites import outside_graph
-from pumice.sparse._window import PerAxis
+from pumice.sparse._internal import (
+    PerAxis,
+    outside_graph,
+    pool_entries,
+    pool_windows,
+    pooling_window,
+)
 
 
 class _Pool(WindowLayer):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from pumice._C import Reduction
-from pumice.sparse import _rows, devoxelize
-from pumice.sparse._voxel import find_voxels
+from pumice.sparse import devoxelize
+from pumice.sparse._internal import find_voxels, gather_rows, reduce_rows
 
 _OP = "PointToVoxel"
 
@@ -91,10 +91,10 @@ class PointToVoxel:
         counts = voxels.points.spans[:, 1].clamp_(max=slots)
         rows = pc.float()
         if empty_mean:
-            filler = _rows.reduce(_OP, rows, voxels.points, Reduction.mean)
+            filler = reduce_rows(_OP, rows, voxels.points, Reduction.mean)
         else:
             filler = rows.new_zeros(self.num_point_features)
-        padded = _rows.gather(_OP, rows, voxels.points, slots, filler)
+        padded = gather_rows(_OP, rows, voxels.points, slots, filler)
         cells = voxels.indices[:, 1:].flip(1)
         return padded, cells, counts.contiguous(), voxels.voxel_of_point.long()
 

@@ -3,7 +3,7 @@ from typing import ClassVar
 
 import torch
 
-from pumice.fp8._kernels import LARGEST, Format
+from pumice.fp8._internal import LARGEST, Format
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pumice import fp8
 from pumice.compat._msamp.common.dtype.dtypes import FORMATS, Dtypes, Floating, QType
 from pumice.compat._msamp.common.tensor.meta import ScalingMeta
 from pumice.compat._msamp.common.tensor.tensor import ScalingTensor, Unscaled
-from pumice.distributed._replicas import rank_count
+from pumice.distributed._internal import rank_count
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from pumice._files import replacing
-from pumice.distributed._checksums import check_archive, on_each_rank
+from pumice.distributed._internal import check_archive, on_each_rank
 
 _OP = "load_checkpoint"
 _NAME = re.compile(r"fp8_optimizer_\d+_of_(\d+)\.pt")

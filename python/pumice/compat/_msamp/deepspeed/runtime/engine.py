@@ -16,8 +16,8 @@ from torch import Tensor
 from pumice.compat._msamp.deepspeed._config import Settings
 from pumice.compat._msamp.deepspeed.runtime import _shard_files
 from pumice.compat._msamp.deepspeed.runtime.fp8.fused_optimizer import FP8Optimizer
-from pumice.distributed import _checksums, _replicas
-from pumice.fp8._linear import Layer
+from pumice.distributed._internal import average_gradients, check_archive, on_each_rank
+from pumice.fp8._internal import Layer
 
 
 class MSAMPDeepSpeedEngine(DeepSpeedEngine):  # type: ignore[misc]
@@ -55,7 +55,7 @@ class MSAMPDeepSpeedEngine(DeepSpeedEngine):  # type: ignore[misc]
         at_boundary = self.is_gradient_accumulation_boundary()
         if at_boundary or self._divides_gradients:
             weights = [slot.weight for slot in masters.trained]
-            _replicas.average_gradients(weights, self.data_parallel_group)
+            average_gradients(weights, self.data_parallel_group)
         if self._divides_gradients:
             masters.take_gradients()
         if at_boundary and self.dp_world_size > 1:
@@ -97,7 +97,7 @@ class MSAMPDeepSpeedEngine(DeepSpeedEngine):  # type: ignore[misc]
     ) -> tuple[Any, Any]:
         # DeepSpeed fills the model before the optimizer's turn, so all is checked beforehand.
         shards: list[dict[str, Any]] = []
-        _checksums.on_each_rank(
+        on_each_rank(
             lambda: shards.extend(self._checked_shards(Path(load_dir), tag, load_module_only))
         )
         _shard_files.check_one_save(shards)
@@ -126,7 +126,7 @@ class MSAMPDeepSpeedEngine(DeepSpeedEngine):  # type: ignore[misc]
         folder = root / str((root / "latest").read_text().strip() if tag is None else tag)
         model_files = list(folder.glob("*_model_states.pt"))
         for path in model_files:
-            _checksums.check_archive("load_checkpoint", path)
+            check_archive("load_checkpoint", path)
         if module_only or not model_files:
             return []
         masters = self.optimizer._masters

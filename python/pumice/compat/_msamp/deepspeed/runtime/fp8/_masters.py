@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pumice.distributed import _replicas
+from pumice.distributed._internal import assign_owners, broadcast
 from pumice.fp8 import ScaledTensor, quantize
 
 
@@ -44,7 +44,7 @@ class Masters:
         self.slots = [slot for group in self.groups for slot in group]
         self.trained = [slot for slot in self.slots if slot.weight.requires_grad]
         sizes = [slot.weight.numel() for slot in self.trained]
-        owners = _replicas.assign_owners(sizes, self.rank_count)
+        owners = assign_owners(sizes, self.rank_count)
         for slot, owner in zip(self.trained, owners, strict=True):
             slot.owner = owner
             if owner == self.rank:
@@ -99,7 +99,7 @@ class Masters:
                 slot.weight.copy_(slot.master)
         for owner in range(self.rank_count) if self.rank_count > 1 else ():
             weights = [slot.weight for slot in self.trained if slot.owner == owner]
-            _replicas.broadcast(weights, owner, self.shard_group)
+            broadcast(weights, owner, self.shard_group)
         for slot in self.trained:
             slot.version = _version_of(slot.weight)
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from pumice.compat._msamp.deepspeed.runtime.fp8._masters import Masters
 from pumice.compat._msamp.optim import LBAdamW
-from pumice.fp8._clipping import sum_squares
+from pumice.fp8._internal import sum_squares
 
 _FORMAT_VERSION = 1
 # A float32 loss may never overflow, and its scale would grow until float32 could not hold it.

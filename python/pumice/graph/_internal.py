@@ -1,0 +1,22 @@
+"""What the rest of Pumice may use from this package, beyond its public names."""
+
+from pumice.graph._feeds import as_tensor, converted
+from pumice.graph._ir import consumers, needed_for
+from pumice.graph._losses import (
+    BY_CLASS,
+    IGNORED,
+    as_names,
+    check_target,
+    class_axis,
+    log_of_probabilities,
+    outputs_of,
+    scored_labels,
+)
+from pumice.graph._ops import Kernel, Op, operator
+from pumice.graph._optimizers import VELOCITY, Optimizer
+from pumice.graph._plan import GRADIENT
+from pumice.graph._processes import launched_count
+from pumice.graph._roles import Kind
+from pumice.graph._session_file import digest
+from pumice.graph._stages import pinned_tensors
+from pumice.graph._training import resolved_loss
