@@ -1,78 +1,53 @@
-"""What `AdamW`'s checkpoints hold beyond the other optimizers': masters and the loss scale."""
+"""What `AdamW`'s checkpoints hold beyond the other optimizers', in particular masters."""
 
-import copy
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
-from pumice.fp8._optim_state import MASTER
+from pumice._engine import shards
 from pumice.fp8._quantize import quantize
-from pumice.optim import _checkpoint, _sharded_checkpoint, _shards
+from pumice.optim.checkpoint import common, native, sharded
+from pumice.optim.state import StatefulOptimizer
 
-if TYPE_CHECKING:
-    from pumice.fp8._optim import AdamW
-
+MASTER = "master"
 OWN_SETTINGS = ("bias_correction", "exp_avg_format", "exp_avg_sq_format", "loss_scale")
 
 
-def publish(optimizer: "AdamW", state_dict: StateDict) -> None:
-    """Puts plain values in place of our objects. A master then needs no scale for each shard."""
-    scale = optimizer.loss_scale
-    saved_scale = None if scale is None else scale.state_dict()
-    for group in state_dict["param_groups"]:
-        group["loss_scale"] = saved_scale
-    for _, parameter, key, state in _checkpoint.saved_states(optimizer, state_dict):
+def publish_masters(optimizer: Optimizer, state_dict: StateDict) -> None:
+    """Decodes them, so that a master needs no scale for each shard."""
+    for _, parameter, key, state in common.saved_states(optimizer, state_dict):
         if MASTER in state:
             master = {MASTER: optimizer.state[parameter][MASTER].dequantize(torch.float32)}
-            if _shards.is_distributed(parameter):
-                master = _sharded_checkpoint.spread_like(parameter, master)
+            if shards.is_distributed(parameter):
+                master = sharded.spread_like(parameter, master)
             state_dict["state"][key] = state | master
 
 
-@dataclass
-class Extras:
-    """Takes them out of a checkpoint and checks them; once the rest is loaded, puts them in."""
-
-    optimizer: "AdamW"
-    masters: dict[Tensor, Tensor] = field(default_factory=dict)
-    saved_scale: dict[str, Any] | None = None
-
-    def __post_init__(self) -> None:
-        self.scale = self.optimizer.loss_scale
-
-    def take(self, _: object, saved: StateDict) -> StateDict:
-        op = self.optimizer._name
-        _checkpoint.check_outline(op, self.optimizer, saved)
-        self.saved_scale = saved["param_groups"][0].get("loss_scale")
-        if self.scale is not None and self.saved_scale is not None:
-            copy.deepcopy(self.scale).load_state_dict(self.saved_scale)
-
-        states = dict(saved["state"])
-        for _, parameter, key, state in _checkpoint.saved_states(self.optimizer, saved):
-            if MASTER in state:
-                where = f"{op}: parameter {key} of the checkpoint"
-                self.masters[parameter] = _own_master(where, parameter, state.pop(MASTER))
-                states[key] = state
-        groups = [
-            _in_our_terms(op, group) | {"loss_scale": self.scale} for group in saved["param_groups"]
-        ]
-        return {**saved, "state": states, "param_groups": groups}
-
-    def put(self, _: object) -> None:
-        # Whether the loss is scaled is up to the training loop, so that stays as it was.
-        self.optimizer.loss_scale = self.scale
-        if self.scale is not None and self.saved_scale is not None:
-            self.scale.load_state_dict(self.saved_scale)
-        for parameter, master in self.masters.items():
-            self.optimizer.state[parameter][MASTER] = master
+def read(op: str, optimizer: StatefulOptimizer, saved: StateDict) -> common.Converted:
+    """Whether the loss is scaled is up to the training loop, so the groups keep their scale."""
+    common.check_outline(op, optimizer, saved)
+    states, masters = dict(saved["state"]), {}
+    for _, parameter, key, state in common.saved_states(optimizer, saved):
+        if MASTER in state:
+            where = f"{op}: parameter {key} of the checkpoint"
+            masters[parameter], states[key] = (
+                _own_master(where, parameter, state.pop(MASTER)),
+                state,
+            )
+    scale = {"loss_scale": optimizer.defaults["loss_scale"]}
+    groups = [_in_our_terms(op, group) | scale for group in saved["param_groups"]]
+    groups, converted = native.read(optimizer, {"state": states, "param_groups": groups})
+    for parameter, master in masters.items():
+        converted.setdefault(parameter, {})[MASTER] = master
+    return groups, converted
 
 
 def _own_master(where: str, parameter: Tensor, saved: Any) -> Tensor:
-    _checkpoint.check_tensor(where, MASTER, saved, parameter.shape, torch.float32)
-    own = _sharded_checkpoint.localized(where, (), parameter, {MASTER: saved}, None)[MASTER]
+    common.check_tensor(where, MASTER, saved, parameter.shape, torch.float32)
+    own = sharded.localized(where, (), parameter, {MASTER: saved}, None)[MASTER]
     return quantize(own.detach().to(parameter.device), "float16")
 
 

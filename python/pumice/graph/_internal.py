@@ -13,7 +13,7 @@ from pumice.graph._losses import (
     scored_labels,
 )
 from pumice.graph._ops import Kernel, Op, operator
-from pumice.graph._optimizers import VELOCITY, Optimizer
+from pumice.graph._optimizers import Optimizer
 from pumice.graph._plan import GRADIENT
 from pumice.graph._processes import launched_count
 from pumice.graph._roles import Kind

@@ -6,20 +6,18 @@ import math
 import numbers
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from pumice import _C
-from pumice.optim import _engine
-from pumice.optim._moments import Moment
-
-VELOCITY = Moment("momentum_buffer", signed=True)
-_MEAN = Moment("exp_avg", signed=True)
-_SQUARE = Moment("exp_avg_sq", signed=False)
+from pumice._engine import rules
+from pumice._engine.rules import Moment
 
 
 @dataclass(frozen=True)
 class Optimizer:
     """`per_weight` maps names or patterns of weights to settings that replace the others."""
+
+    _RULE: ClassVar[str]
 
     lr: float = 1e-3
     _: KW_ONLY
@@ -34,9 +32,7 @@ class Optimizer:
             object.__setattr__(self, setting.name, _plain(getattr(self, setting.name)))
         if self.state_bits not in (8, 32):
             raise ValueError(f"{name}: expected state_bits to be 8 or 32, got {self.state_bits!r}")
-        with _engine.errors_named(name):
-            options = self._options()
-        _C.check_step_options(name, options)
+        self._options()
         for overrides in self.per_weight.values():
             self._changed({**overrides, "per_weight": {}})
 
@@ -48,75 +44,46 @@ class Optimizer:
             )
         return dataclasses.replace(self, **values)
 
-    def _options(self) -> _C.StepOptions:
-        return _engine.step_options(
-            lr=self.lr,
-            weight_decay=self.weight_decay,
-            decoupled_weight_decay=self.decoupled_weight_decay,
-            **self._rule_options(),
-        )
-
-    def _rule_options(self) -> dict[str, Any]:
-        raise NotImplementedError
+    def _options(self, **more: Any) -> _C.StepOptions:
+        """Each setting that `_C.StepOptions` has a field for is that field."""
+        fields = {name: each for name, each in vars(self).items() if hasattr(_C.StepOptions, name)}
+        return rules.step_options(type(self).__name__, self._RULE, vars(self), **fields, **more)
 
     def _moments(self) -> tuple[Moment, ...]:
-        raise NotImplementedError
+        return rules.active_moments(self._options())
 
 
 @dataclass(frozen=True, kw_only=True)
 class SGD(Optimizer):
     """The rule of `torch.optim.SGD`."""
 
+    _RULE = "SGD"
+
     momentum: float = 0.0
     dampening: float = 0.0
     nesterov: bool = False
-
-    def _rule_options(self) -> dict[str, Any]:
-        return {
-            "rule": _C.Rule.sgd,
-            "momentum": self.momentum,
-            "dampening": self.dampening,
-            "nesterov": self.nesterov,
-        }
-
-    def _moments(self) -> tuple[Moment, ...]:
-        return (VELOCITY,) if self.momentum else ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Adam(Optimizer):
     """The rule of `torch.optim.Adam`, or with `decoupled_weight_decay` of `AdamW`."""
 
+    _RULE = "Adam"
+
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     bias_correction: bool = True
-
-    def _rule_options(self) -> dict[str, Any]:
-        if not isinstance(self.betas, tuple) or len(self.betas) != 2:
-            raise ValueError(f"expected betas to be 2 numbers, got {self.betas!r}")
-        return {
-            "rule": _C.Rule.adam,
-            "beta1": self.betas[0],
-            "beta2": self.betas[1],
-            "eps": self.eps,
-            "bias_correction": self.bias_correction,
-        }
-
-    def _moments(self) -> tuple[Moment, ...]:
-        return _MEAN, _SQUARE
 
 
 @dataclass(frozen=True, kw_only=True)
 class LAMB(Adam):
     """Adam's direction, scaled for each weight to the length min(|weight|, max_weight_norm)."""
 
+    _RULE = "LAMB"
+
     eps: float = 1e-6
     decoupled_weight_decay: bool = True
     max_weight_norm: float = math.inf
-
-    def _rule_options(self) -> dict[str, Any]:
-        trust = {"trust": _C.Trust.lamb, "max_weight_norm": self.max_weight_norm}
-        return super()._rule_options() | trust
 
 
 @dataclass(frozen=True)

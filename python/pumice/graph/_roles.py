@@ -52,8 +52,8 @@ class Role:
 def assign_roles(graph: Graph, stored: dict[str, Tensor], literals: set[str]) -> dict[str, Role]:
     """`literals` are the tensors of Constant nodes. They are weights only in a model that has no
     floating-point initializer, as some converters write."""
-    judge = _Judge(graph)
-    roles = {name: judge.role(name, tensor) for name, tensor in stored.items()}
+    finder = _RoleFinder(graph)
+    roles = {name: finder.role(name, tensor) for name, tensor in stored.items()}
     if any(role.kind is Kind.WEIGHT for name, role in roles.items() if name not in literals):
         for name in literals:
             if roles[name].kind is Kind.WEIGHT:
@@ -61,7 +61,7 @@ def assign_roles(graph: Graph, stored: dict[str, Tensor], literals: set[str]) ->
     return roles
 
 
-class _Judge:
+class _RoleFinder:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.nodes = list(flattened(graph.nodes))

@@ -16,7 +16,7 @@ from pumice._files import replacing
 from pumice.graph._model import Model
 from pumice.graph._optimizers import Optimizer
 from pumice.graph._updates import State, Updater
-from pumice.optim._checkpoint import check_tensor
+from pumice.optim.checkpoint.common import check_tensor
 
 _FORMAT = "pumice.graph.TrainingSession"
 _VERSION = 1

@@ -1,19 +1,24 @@
-"""The end of a step: unscale, average, clip, decay and update, all in the C++ engine."""
+"""The end of a step: unscale, average, clip, decay and update, all in the optimizer engine.
+
+A dump shows how the norms are made, so the parts of the engine's `measure` are operations here.
+"""
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pumice import _C
+from pumice import _engine
+from pumice._engine import Batch, Clipping, Controls, Slot, clipping, formats
+from pumice._engine.formats import StoredMoment
+from pumice._engine.rules import Moment
 from pumice.graph._optimizers import ClipGroup, Optimizer, matching
 from pumice.graph._plan import ACCUMULATED, Op, Program, Signature, Together, single
 from pumice.graph._processes import Processes
-from pumice.optim import _clipping, _engine
-from pumice.optim._moments import is_coded
 
 SKIPPED = "Skipped___"
 _DIVISOR = "GradientScale___"
@@ -41,7 +46,7 @@ class Updater:
     def __init__(self, trainable: Mapping[str, Tensor], optimizer: Optimizer) -> None:
         self._trainable = trainable
         # They key the rounding noise, which must not depend on how the model is divided.
-        self._identities = {name: index for index, name in enumerate(trainable)}
+        self._noise_keys = {name: index for index, name in enumerate(trainable)}
         self.states: dict[str, State] = {}
         self.optimizer = optimizer
         self.settings = self.resolved(optimizer)
@@ -66,11 +71,9 @@ class Updater:
         self.optimizer, self.settings = optimizer, settings
 
     def fresh_state(self, name: str, settings: Optimizer, device: torch.device) -> State:
-        weight = torch.empty(self._trainable[name].shape, device="meta")
         state = {"step": torch.zeros((), dtype=torch.int64, device=device)}
-        for moment in settings._moments():
-            layout = moment.zeros(weight, is_coded(weight, settings.state_bits))
-            state |= {key: torch.zeros_like(each, device=device) for key, each in layout.items()}
+        for each in self._stored(name, settings, settings._moments()):
+            state |= each.zeros(self._trainable[name].shape, device)
         return state
 
     def op(self, name: str, controls: Sequence[str]) -> Op:
@@ -83,35 +86,39 @@ class Updater:
         kind = f"{type(self.optimizer).__name__}Update"
         return Op(kind, name, inputs, (f"Updated___{name}",), self._kernel, attributes)
 
-    def _entry(self, name: str, weight: Tensor, gradient: Tensor) -> _engine.Entry:
-        settings = self.settings[name]
-        moments = settings._moments()
-        state = self.states.get(name, {})
-        if not state or not all(moment.is_in(state) for moment in moments):
+    def _stored(
+        self, name: str, settings: Optimizer, moments: Sequence[Moment]
+    ) -> tuple[StoredMoment, ...]:
+        format = formats.BY_STATE_BITS[settings.state_bits]
+        return tuple(formats.stored_for(each, format, self._trainable[name]) for each in moments)
+
+    def _slot(self, name: str, weight: Tensor, moments: Sequence[Moment]) -> Slot:
+        settings, state = self.settings[name], self.states.get(name, {})
+        stored = self._stored(name, settings, moments)
+        if not state or any(each.values_key not in state for each in stored):
             # A momentum that is switched on later starts as in a first step.
             state = self.states[name] = self.fresh_state(name, settings, weight.device)
-        stored = [state[m.name] if m.name in state else m.operand(state) for m in moments]
-        return weight, gradient, self._identities[name], state["step"], stored, None
+        reader = formats.moment_reader(stored)
+        return Slot(weight, self._noise_keys[name], state["step"], state, reader)
 
     def _update(self, ops: Sequence[Op], inputs: list[list[Any]]) -> list[Tensor]:
-        batches: dict[tuple[int, tuple[str, ...]], tuple[Optimizer, list[Any], list[Any]]] = {}
-        for op, (weight, gradient, *controls) in zip(ops, inputs, strict=True):
-            if gradient is not None:
-                settings = self.settings[op.name]
-                batch = batches.setdefault((id(settings), op.inputs[2:]), (settings, controls, []))
-                batch[2].append(self._entry(op.name, weight, gradient))
-        # Every batch is checked before any is written.
-        steps = []
-        for settings, controls, entries in batches.values():
-            divisor, (skip, factor) = controls[0], (*controls[1:], None, None)[:2]
-            factors = None if factor is None else factor.repeat(len(entries))
-            options = settings._options()
-            step = _C.prepare_step(_NAME, options, entries, None, divisor, skip, factors)
-            # The step borrows its tensors, so they stay in the list.
-            steps.append((step, _clipping.workspace(step, divisor.device), entries, factors))
-        for step, workspace, entries, _ in steps:
-            step.run(workspace)
-            torch.autograd.graph.increment_version([entry[0] for entry in entries])
+        # All the operations have the same divisor and skip flag.
+        controls = Controls(*inputs[0][2:4])
+        batches: dict[tuple[int, str], tuple[Batch, tuple[Moment, ...]]] = {}
+        for op, (weight, gradient, *more) in zip(ops, inputs, strict=True):
+            if gradient is None:
+                continue
+            settings, clip_group = self.settings[op.name], "".join(op.inputs[4:])
+            if (key := (id(settings), clip_group)) not in batches:
+                # The plan has made the factor, so the limit only says that there is one.
+                limit = Clipping(math.inf if clip_group else None, clip_group)
+                batch = Batch(settings._options(), weight.device, limit)
+                batches[key] = batch, settings._moments()
+            if clip_group:
+                controls.clip_factors[clip_group] = more[-1]
+            batch, moments = batches[key]
+            batch.add(_NAME, self._slot(op.name, weight, moments), gradient)
+        _engine.apply(_NAME, [batch for batch, _ in batches.values()], controls)
         return [each[0] for each in inputs]
 
 
@@ -188,8 +195,7 @@ def _norm_ops(
     processes: Processes | None,
 ) -> list[Op]:
     def add(*squares: Tensor | None) -> Tensor:
-        present = [each for each in squares if each is not None]
-        return torch.stack(present or [torch.zeros((), dtype=torch.float64, device=device)]).sum()
+        return clipping.total([each for each in squares if each is not None], device).clone()
 
     group_of = {name: index for index, group in enumerate(groups) for name in group.weights}
     kernel = Together(_sum_squares)
@@ -206,7 +212,9 @@ def _norm_ops(
         summed = Together(lambda _, inputs: processes.sums([each[0] for each in inputs]))
         ops += [Op("AllReduce", total, (total,), (total,), summed) for total in totals]
     ops.append(
-        single("AnyNonFinite", totals, SKIPPED, lambda *all_: (~add(*all_).isfinite()).float())
+        single(
+            "AnyNonFinite", totals, SKIPPED, lambda *all_: clipping.overflowed(add(*all_)).float()
+        )
     )
     for index, group in enumerate(groups):
         outputs = (norm_name(index), f"ClipFactor___{index}")
@@ -218,10 +226,10 @@ def _norm_ops(
 
 def _sum_squares(_: Sequence[Op], inputs: list[list[Any]]) -> list[Tensor | None]:
     present = [gradient for (gradient,) in inputs if gradient is not None]
-    sums = iter(_clipping.sum_squares(_NAME, present).unbind() if present else ())
+    sums = iter(clipping.sum_squares(_NAME, present).unbind() if present else ())
     return [None if gradient is None else next(sums) for (gradient,) in inputs]
 
 
 def _norm_and_factor(max_norm: float, square: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
     norm = square.sqrt() / divisor
-    return norm.float(), _clipping.clip_factor(norm, max_norm, epsilon=0).float()
+    return norm.float(), clipping.clip_factor(norm, max_norm, epsilon=0).float()

@@ -2,7 +2,7 @@
 
 from pumice.optim._adam import LAMB, Adam, AdamW, AdEMAMix
 from pumice.optim._adaptive import Adagrad, RMSprop
-from pumice.optim._clipping import clip_grad_norm_
+from pumice.optim._clip_grad_norm import clip_grad_norm_
 from pumice.optim._momentum import LARS, SGD, Lion
 
 __all__ = [

@@ -1,22 +1,18 @@
 """Adam and the rules that build on it."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from pumice import _C
-from pumice.optim._base import Group, NativeOptimizer, betas_of, settings
-from pumice.optim._moments import Moment
-
-_MEAN = Moment("exp_avg", signed=True)
-_SQUARE = Moment("exp_avg_sq", signed=False)
+from pumice.optim.base import Group, settings
+from pumice.optim.native import NativeOptimizer
 
 
 class Adam(NativeOptimizer):
     """`torch.optim.Adam` with 8-bit state and fused clipping."""
 
-    _MOMENTS = (_MEAN, _SQUARE, Moment("max_exp_avg_sq", signed=False))
+    _RULE = "Adam"
 
     def __init__(
         self,
@@ -39,21 +35,11 @@ class Adam(NativeOptimizer):
     ) -> None:
         super().__init__(params, settings(locals()))
 
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        return {
-            "rule": _C.Rule.adam,
-            "eps": group["eps"],
-            "amsgrad": bool(group["amsgrad"]),
-            "decoupled_weight_decay": bool(group["decoupled_weight_decay"]),
-            **betas_of(group, 2),
-        }
-
-    def _active_moments(self, group: Group) -> tuple[Moment, ...]:
-        return self._MOMENTS if group["amsgrad"] else self._MOMENTS[:2]
-
 
 class AdamW(Adam):
     """`torch.optim.AdamW` with 8-bit state and fused clipping."""
+
+    _IMPLIED: ClassVar[Group] = Adam._IMPLIED | {"decoupled_weight_decay": True}
 
     def __init__(
         self,
@@ -73,7 +59,7 @@ class AdamW(Adam):
         max_grad_norm: float | None = None,
         percentile_clipping: int = 100,
     ) -> None:
-        super().__init__(params, **settings(locals()), decoupled_weight_decay=True)
+        NativeOptimizer.__init__(self, params, settings(locals()))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -88,7 +74,7 @@ class LAMB(NativeOptimizer):
     Each tensor moves by lr times its own norm, along Adam's direction plus weight_decay * weight.
     """
 
-    _MOMENTS = (_MEAN, _SQUARE)
+    _RULE = "LAMB"
 
     def __init__(
         self,
@@ -106,16 +92,6 @@ class LAMB(NativeOptimizer):
     ) -> None:
         super().__init__(params, settings(locals()))
 
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        return {
-            "rule": _C.Rule.adam,
-            "trust": _C.Trust.lamb,
-            "eps": group["eps"],
-            "bias_correction": bool(group["bias_correction"]),
-            "decoupled_weight_decay": True,
-            **betas_of(group, 2),
-        }
-
 
 class AdEMAMix(NativeOptimizer):
     """Pagliardini et al., "The AdEMAMix Optimizer" (2024): AdamW plus alpha times a slow mean.
@@ -123,7 +99,7 @@ class AdEMAMix(NativeOptimizer):
     `t_alpha` and `t_beta3` warm alpha and the slow mean's beta up over that many steps.
     """
 
-    _MOMENTS = (_MEAN, Moment("exp_avg_slow", signed=True), _SQUARE)
+    _RULE = "AdEMAMix"
 
     def __init__(
         self,
@@ -142,14 +118,3 @@ class AdEMAMix(NativeOptimizer):
         percentile_clipping: int = 100,
     ) -> None:
         super().__init__(params, settings(locals()))
-
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        return {
-            "rule": _C.Rule.ademamix,
-            "eps": group["eps"],
-            "alpha": group["alpha"],
-            "t_alpha": group["t_alpha"] or 0,
-            "t_beta3": group["t_beta3"] or 0,
-            "decoupled_weight_decay": True,
-            **betas_of(group, 3),
-        }

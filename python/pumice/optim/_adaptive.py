@@ -8,13 +8,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
 from pumice import _C
-from pumice.optim._base import Group, NativeOptimizer, State, settings
-from pumice.optim._moments import Moment
+from pumice._engine import formats, rules
+from pumice._engine.formats import State, StoredMoment
+from pumice.optim.base import Group, settings
+from pumice.optim.native import NativeOptimizer
 
-_SQUARE = Moment("square_avg", signed=False)
-_VARIANCE = Moment("variance", signed=False)
-_MEAN = Moment("grad_avg", signed=True)
-_MOMENTUM = Moment("momentum_buffer", signed=True)
+_SQUARE, _VARIANCE, _MEAN, _ = rules.possible_moments("RMSprop")
 
 
 class RMSprop(NativeOptimizer):
@@ -24,7 +23,7 @@ class RMSprop(NativeOptimizer):
     by a subtraction that 8 bits could turn negative.
     """
 
-    _MOMENTS = (_SQUARE, _VARIANCE, _MEAN, _MOMENTUM)
+    _RULE = "RMSprop"
 
     def __init__(
         self,
@@ -46,32 +45,18 @@ class RMSprop(NativeOptimizer):
     ) -> None:
         super().__init__(params, settings(locals()))
 
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        return {
-            "rule": _C.Rule.rmsprop,
-            "alpha": group["alpha"],
-            "eps": group["eps"],
-            "momentum": group["momentum"],
-            "centered": bool(group["centered"]),
-        }
-
-    def _active_moments(self, group: Group) -> tuple[Moment, ...]:
-        spread = (_VARIANCE, _MEAN) if group["centered"] else (_SQUARE,)
-        return (*spread, _MOMENTUM) if group["momentum"] != 0 else spread
-
-    def _carried_over(self, group: Group, state: State) -> State:
+    def _carried_over(self, group: Group, state: State, weight: Tensor) -> State:
         old, new = (_SQUARE, _VARIANCE) if group["centered"] else (_VARIANCE, _SQUARE)
-        if not old.is_in(state):
+        if not (found := formats.find(old, state)):
             return state
-        spread = old.values(self._name, state)
-        if old is _VARIANCE:
-            spread = spread + _MEAN.values(self._name, state).square()
-        dropped = old.keys + new.keys + _MEAN.keys
-        return {key: state[key] for key in state if key not in dropped} | {new.name: spread}
+        spread = found.decode(self._name, state, weight.shape)
+        if old is _VARIANCE and (mean := formats.find(_MEAN, state)):
+            spread = spread + mean.decode(self._name, state, weight.shape).square()
+        return formats.without(state, old, new, _MEAN) | {new.name: spread}
 
     def _from_torch(self, group: Group, state: State) -> State:
-        from_torch = _SQUARE.name in state and _MEAN.name in state and not _VARIANCE.is_in(state)
-        if group["centered"] and from_torch:
+        from_torch = _SQUARE.name in state and _MEAN.name in state
+        if group["centered"] and from_torch and not formats.find(_VARIANCE, state):
             state = dict(state)
             square, mean = state.pop(_SQUARE.name).float(), state[_MEAN.name].float()
             state[_VARIANCE.name] = (square - mean.square()).clamp(min=0)
@@ -84,9 +69,10 @@ class RMSprop(NativeOptimizer):
 
 
 class Adagrad(NativeOptimizer):
-    """`torch.optim.Adagrad` for dense gradients, with 8-bit state and fused clipping."""
+    """`torch.optim.Adagrad` with 8-bit state and fused clipping."""
 
-    _MOMENTS = (Moment("sum", signed=False),)
+    _RULE = "Adagrad"
+    _TAKES_SPARSE = True
 
     def __init__(
         self,
@@ -107,24 +93,29 @@ class Adagrad(NativeOptimizer):
     ) -> None:
         super().__init__(params, settings(locals()))
 
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        if not 0 <= (initial := self._initial_value(group)) < math.inf:
-            raise ValueError(
-                f"expected initial_accumulator_value to be finite and not negative, got {initial}"
-            )
-        return {"rule": _C.Rule.adagrad, "eps": group["eps"], "lr_decay": group["lr_decay"]}
-
     def torch_state_dict(self) -> StateDict:
         """Has a sum for every parameter, since torch 2.10's Adagrad makes none after loading."""
         saved = super().torch_state_dict()
         for group, keys in zip(self.param_groups, saved["param_groups"], strict=True):
             for parameter, key in zip(group["params"], keys["params"], strict=True):
                 if key not in saved["state"]:
-                    initial = self._initial_value(group)
+                    initial = group["initial_accumulator_value"]
                     total = torch.full_like(parameter, initial, dtype=torch.float32)
                     step = torch.zeros((), dtype=torch.float32, device="cpu")
                     saved["state"][key] = {"step": step, "sum": total}
         return saved
 
-    def _initial_value(self, group: Group) -> float:
-        return float(group["initial_accumulator_value"])
+    def _options(self, group: Group, lr: Any) -> _C.StepOptions:
+        if not 0 <= (initial := float(group["initial_accumulator_value"])) < math.inf:
+            raise ValueError(
+                f"{self._name}: expected initial_accumulator_value to be finite and not negative, "
+                f"got {initial}"
+            )
+        # Else the rows that a sparse gradient leaves out would move by 0 / 0.
+        skips = not (group["eps"] or group["weight_decay"])
+        return rules.step_options(self._name, self._RULE, group, lr=lr, skip_zeros=skips)
+
+    def _new_moment(self, group: Group, moment: StoredMoment, weight: Tensor) -> State:
+        if not (initial := float(group["initial_accumulator_value"])):
+            return super()._new_moment(group, moment, weight)
+        return moment.filled(self._name, initial, weight.shape, weight.device)

@@ -1,33 +1,17 @@
 """The rules that keep at most a momentum."""
 
-from typing import Any
-
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from pumice import _C
-from pumice.optim._base import Group, NativeOptimizer, betas_of, settings
-from pumice.optim._moments import Moment
+from pumice.optim.base import settings
+from pumice.optim.native import NativeOptimizer
 
 
-class _MomentumRule(NativeOptimizer):
-    _MOMENTS = (Moment("momentum_buffer", signed=True),)
-    _NEEDS_STEP = False
-
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        return {
-            "rule": _C.Rule.sgd,
-            "momentum": group["momentum"],
-            "dampening": group["dampening"],
-            "nesterov": bool(group["nesterov"]),
-        }
-
-    def _active_moments(self, group: Group) -> tuple[Moment, ...]:
-        return self._MOMENTS if group["momentum"] != 0 else ()
-
-
-class SGD(_MomentumRule):
+class SGD(NativeOptimizer):
     """`torch.optim.SGD` with 8-bit state and fused clipping."""
+
+    _RULE = "SGD"
+    _TAKES_SPARSE = True
 
     def __init__(
         self,
@@ -49,12 +33,14 @@ class SGD(_MomentumRule):
         super().__init__(params, settings(locals()))
 
 
-class LARS(_MomentumRule):
+class LARS(NativeOptimizer):
     """You et al., "Large Batch Training of Convolutional Networks" (2017), Algorithm 1.
 
     The momentum accumulates lr * trust * (g + weight_decay * w), where for each tensor
     trust = trust_coefficient * |w| / (|g| + weight_decay * |w|).
     """
+
+    _RULE = "LARS"
 
     def __init__(
         self,
@@ -73,18 +59,11 @@ class LARS(_MomentumRule):
     ) -> None:
         super().__init__(params, settings(locals()))
 
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        return super()._rule_options(group) | {
-            "trust": _C.Trust.lars,
-            "trust_coefficient": group["trust_coefficient"],
-        }
-
 
 class Lion(NativeOptimizer):
     """Chen et al., "Symbolic Discovery of Optimization Algorithms" (2023), with decoupled decay."""
 
-    _MOMENTS = (Moment("exp_avg", signed=True),)
-    _NEEDS_STEP = False
+    _RULE = "Lion"
 
     def __init__(
         self,
@@ -99,6 +78,3 @@ class Lion(NativeOptimizer):
         percentile_clipping: int = 100,
     ) -> None:
         super().__init__(params, settings(locals()))
-
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        return {"rule": _C.Rule.lion, "decoupled_weight_decay": True, **betas_of(group, 2)}

@@ -10,6 +10,8 @@ from torch import nn
 import pumice.fp8
 import pumice.optim
 from deepspeed_ranks import needs_deepspeed, run
+from pumice.compat._apex.optimizers import FusedLAMB
+from pumice.compat._bitsandbytes.optim import LAMB8bit
 
 pytestmark = needs_deepspeed
 
@@ -156,6 +158,12 @@ def refuses(stage):
         with pytest.raises(ValueError, match=message):
             train(engine, [0])
         assert torch.equal(weights_of(engine), before)
+
+    for adapter in (FusedLAMB, LAMB8bit):
+        model = build("AdamW")[0]
+        engine = engine_for(model, adapter(model.parameters()), stage)
+        with pytest.raises(ValueError, match="a trust ratio needs whole tensors"):
+            train(engine, [0])
 
     model = pumice.fp8.convert(nn.Sequential(nn.Linear(8, 8)))
     with pytest.raises(RuntimeError, match=r"msamp\.deepspeed.*weight_format=None"):

@@ -295,6 +295,65 @@ def test_a_state_dict_that_was_kept_across_steps_is_refused(tmp_path):
     on((2,), save_a_kept_state_dict, tmp_path)
 
 
+def save_a_loaded_state_dict(shape, path):
+    def build(**settings):
+        model, _ = fresh(shape)
+        # Under 8 bits only this one's blocks line up.
+        return model, ADAMW.build(list(model) if settings else [model[2]], **settings)
+
+    for settings in ({}, {"state_bits": 32}):
+        model, optimizer = build(**settings)
+        train(optimizer, model, 1)
+        kept = copy.deepcopy(get_optimizer_state_dict(model, optimizer))
+        set_optimizer_state_dict(model, optimizer, kept)
+        train(optimizer, model, 2, first=1)
+        with new_checkpoint(path) as folder:
+            dcp.save(kept, checkpoint_id=folder)
+        model, resumed = build(**settings)
+        dcp.load(
+            saved := get_optimizer_state_dict(model, resumed), checkpoint_id=latest_checkpoint(path)
+        )
+        set_optimizer_state_dict(model, resumed, saved)
+        assert_identical(moments(resumed), moments(optimizer))
+
+
+def test_a_state_dict_that_was_set_follows_later_steps(tmp_path):
+    on((2,), save_a_loaded_state_dict, tmp_path)
+
+
+def reset_moments(shape):
+    (model, assigned), (twin, cleared) = fresh(shape), fresh(shape)
+    train(assigned, model, 2)
+    train(cleared, twin, 2)
+    for parameter, state in assigned.state.items():
+        state.update(exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
+    for state in cleared.state.values():
+        for name in state.keys() - {"step"}:
+            state[name].zero_()
+    train(assigned, model, 2, first=2)
+    train(cleared, twin, 2, first=2)
+    assert_identical(wholes(model), wholes(twin))
+
+
+def test_dtensors_of_zeros_assigned_to_the_state_reset_the_moments():
+    on((2,), reset_moments)
+
+
+def test_torchs_checkpoint_loads_with_a_planner_that_allows_missing_keys(tmp_path):
+    plain = parameters_on(None)
+    theirs = ADAMW.build_torch(plain.parameters())
+    train(theirs, plain, 2)
+    save(plain, theirs, tmp_path)
+    model, ours = fresh((), state_bits=32, lr=0.5)
+    weights, state = get_state_dict(model, ours)
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    dcp.load({"model": weights, "optimizer": state}, checkpoint_id=tmp_path, planner=planner)
+    set_state_dict(model, ours, model_state_dict=weights, optim_state_dict=state)
+    train(ours, model, 2, first=2)
+    train(theirs, plain, 2, first=2)
+    assert_same_change(wholes(model), plain, parameters_on(None))
+
+
 def load_in_place_only(shape, path):
     model, optimizer = fresh(shape)
     state = get_optimizer_state_dict(model, optimizer)

@@ -39,6 +39,7 @@ def no_waiting():
 def test_a_step_never_waits_for_the_card(case, clipping):
     parameters = weights(device="cuda")
     optimizer = train(case.build(parameters, lr=torch.tensor(0.01).cuda(), **clipping), 1)
+    optimizer.param_groups[0]["fused"] = True
     scaler = torch.amp.GradScaler("cuda", 4.0)
     scaler.scale(parameters[1].sum())
     with no_waiting():

@@ -57,9 +57,8 @@ def test_resumes_on_another_back_end_or_device(case, device):
     assert_identical(snapshot(third), snapshot(straight))
 
 
-@pytest.mark.parametrize("method", ["state_dict", "torch_state_dict"])
-def test_a_loaded_optimizer_shares_nothing_with_its_checkpoint(method):
-    checkpoint = getattr(train(ADAMW.build(weights()), 2), method)()
+def test_a_checkpoint_that_is_converted_stays_as_it_was():
+    checkpoint = train(ADAMW.build(weights()), 2).torch_state_dict()
     before = copy.deepcopy(checkpoint)
     optimizer = ADAMW.build(weights())
     optimizer.load_state_dict(checkpoint)

@@ -34,15 +34,16 @@ def with_gradient(values, device="cpu"):
     return weight
 
 
-def test_unscales_then_clips(device):
+@pytest.mark.parametrize(("fused", "left"), [(True, 1024), (None, 1)])
+def test_unscales_then_clips(fused, left, device):
     weight = with_gradient([3 * 1024, 4 * 1024], device)
-    optimizer = SGD([weight], lr=1, max_grad_norm=1)
+    optimizer = SGD([weight], lr=1, max_grad_norm=1, fused=fused)
     scaler = torch.amp.GradScaler(device.type, 1024.0)
     scaler.scale(weight.sum())
     scaler.step(optimizer)
     assert weight.tolist() == pytest.approx([-0.6, -0.8])
     assert optimizer.grad_norm == 5
-    assert weight.grad.tolist() == [3 * 1024, 4 * 1024]
+    assert weight.grad.tolist() == [3 * left, 4 * left]
 
 
 def test_clips_once_after_accumulating(device):

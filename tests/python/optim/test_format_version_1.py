@@ -5,6 +5,7 @@ checkpoint of three steps, weights to resume from, and every eighth weight after
 steps. One group has 4,100 weights and 8-bit state; the other 20, 32-bit state and a norm history.
 """
 
+import copy
 from pathlib import Path
 
 import pytest
@@ -34,7 +35,7 @@ def test_loads_whole_and_resumes_to_the_recorded_weights(name, device):
     record = RECORDS[name]
     weights = copies([each.float() for each in record["weights"]], device)
     optimizer = getattr(pumice.optim, name)([{"params": [each]} for each in weights])
-    optimizer.load_state_dict(record["checkpoint"])
+    optimizer.load_state_dict(copy.deepcopy(record["checkpoint"]))
 
     saved = optimizer.state_dict()
     assert_identical(saved["state"], record["checkpoint"]["state"])

@@ -41,7 +41,7 @@ def test_a_schedule_that_ends_below_zero_loads_and_stands_still(kind):
 
 def test_a_refused_step_leaves_no_loss_scale_behind():
     weight = torch.nn.Parameter(torch.zeros(1))
-    optimizer, scaler = SGD([weight], lr=1), torch.amp.GradScaler("cpu", 1024.0)
+    optimizer, scaler = SGD([weight], lr=1, fused=True), torch.amp.GradScaler("cpu", 1024.0)
     scaler.scale(weight.sum()).backward()
     optimizer.param_groups[0]["lr"] = -1
     with pytest.raises(ValueError, match="lr"):

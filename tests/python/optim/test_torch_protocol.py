@@ -156,9 +156,10 @@ def test_a_closure_runs_first_with_gradients_enabled(device):
 
 
 @each([Case("SGD", momentum=0.9, weight_decay=0.1), Case("Adam", eps=0.1, weight_decay=0.1)])
+@pytest.mark.parametrize("fused", [None, True])
 @pytest.mark.parametrize("unscale_first", [False, True])
 @pytest.mark.parametrize("max_grad_norm", [None, 20.0])
-def test_grad_scaler(case, unscale_first, max_grad_norm, device):
+def test_grad_scaler(case, fused, unscale_first, max_grad_norm, device):
     def run(optimizer, before_step):
         parameters = parameters_of(optimizer)
         scaler = torch.amp.GradScaler(parameters[0].device.type, 1024.0, growth_interval=2)
@@ -177,7 +178,7 @@ def test_grad_scaler(case, unscale_first, max_grad_norm, device):
         torch.nn.utils.clip_grad_norm_(parameters_of(optimizer), max_grad_norm or 1e9)
 
     ours, our_scale = run(
-        case.build(weights(device=device), state_bits=32, max_grad_norm=max_grad_norm),
+        case.build(weights(device=device), state_bits=32, max_grad_norm=max_grad_norm, fused=fused),
         lambda scaler, optimizer: scaler.unscale_(optimizer) if unscale_first else None,
     )
     theirs, their_scale = run(case.build_torch(weights()), unscale_and_clip)

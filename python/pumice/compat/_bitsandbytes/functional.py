@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from pumice import _C
-from pumice.optim import _checkpoint, _clipping
-from pumice.optim._bitsandbytes_layout import WHOLE_TENSOR, dynamic_table
-from pumice.optim._moments import block_count
+from pumice._engine import clipping
+from pumice._engine.formats import block_count
+from pumice._engine.slots import HISTORY_LENGTH
+from pumice.optim.checkpoint.bitsandbytes_layout import WHOLE_TENSOR, dynamic_table
+from pumice.optim.checkpoint.common import check_tensor
 
 __all__ = [
     "QuantState",
@@ -74,7 +76,7 @@ def quantize_blockwise(
     scales = A.new_empty(block_count(A.numel(), blocksize), dtype=torch.float32)
     if absmax is not None:
         dtype = torch.uint8 if nested else torch.float32
-        _checkpoint.check_tensor(op, "absmax", absmax, scales.shape, dtype)
+        check_tensor(op, "absmax", absmax, scales.shape, dtype)
     codes = _encode(op, _C.TableTask.measure_and_encode, A, scales, table, blocksize, out)
     state = QuantState(scales, code=table.clone(), blocksize=blocksize, dtype=A.dtype)
     if nested:
@@ -153,17 +155,17 @@ def percentile_clipping(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Records the squared norm, if finite; returns the norm, the threshold and the factor."""
     op = "percentile_clipping"
-    _checkpoint.check_tensor(op, "gnorm_vec", gnorm_vec, (_clipping.HISTORY_LENGTH,), torch.float32)
+    check_tensor(op, "gnorm_vec", gnorm_vec, (HISTORY_LENGTH,), torch.float32)
     if not 0 <= percentile <= 100:
         raise ValueError(f"{op}: expected percentile to be from 0 to 100, got {percentile}")
     if step < 1:
         raise ValueError(f"{op}: expected step to be at least 1, got {step}")
-    square = _clipping.sum_squares(op, [grad.detach()]).to(gnorm_vec.device)
+    square = clipping.sum_squares(op, [grad.detach()]).to(gnorm_vec.device)
     finite = square[0].float().isfinite()
     if step == 1:
         gnorm_vec.masked_fill_(finite, 0)
     steps = torch.full((1,), step, device=gnorm_vec.device)
-    threshold, factor = _clipping.percentile_factors(
+    threshold, factor = clipping.percentile_factors(
         square, [gnorm_vec], steps, min(percentile, 99), ~finite
     )
     if percentile == 100:
@@ -195,7 +197,7 @@ def _output(op: str, out: Tensor | None, like: Tensor, dtype: torch.dtype) -> Te
         result = like.new_empty(like.shape, dtype=dtype)
         _C.advise_huge_pages(result)
         return result
-    _checkpoint.check_tensor(op, "out", out, like.shape, dtype if dtype == torch.uint8 else None)
+    check_tensor(op, "out", out, like.shape, dtype if dtype == torch.uint8 else None)
     return out.detach().contiguous()
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from pumice import _C, graph
+from pumice._engine.rules import Moment
 from pumice.compat._popart._errors import as_popart_errors, require
-from pumice.graph._internal import VELOCITY, Optimizer
-from pumice.optim._moments import Moment
+from pumice.graph._internal import Optimizer
 
 # A number, and whether it is constant.
 Value = tuple[float, bool]
@@ -138,18 +138,17 @@ class PopartSGD(graph.SGD):
 
     keeps_momentum: bool = False
 
-    def _rule_options(self) -> dict[str, Any]:
-        quirks = {"always_dampens": True, "keeps_momentum": self.keeps_momentum}
-        return super()._rule_options() | quirks
-
-    def _moments(self) -> tuple[Moment, ...]:
-        return (VELOCITY,) if self.momentum or self.keeps_momentum else ()
+    def _options(self, **more: Any) -> _C.StepOptions:
+        return super()._options(always_dampens=True, **more)
 
 
 @dataclass(frozen=True, kw_only=True)
 class AdaMax(graph.Adam):
-    def _rule_options(self) -> dict[str, Any]:
-        return super()._rule_options() | {"rule": _C.Rule.adamax}
+    _RULE = "Adamax"
+
+    def _moments(self) -> tuple[Moment, ...]:
+        """PopART stores them under Adam's names."""
+        return graph.Adam()._moments()
 
 
 class SGD(Base):

@@ -72,7 +72,12 @@ def test_resuming_is_bit_for_bit(device, name, options):
     assert saved["param_groups"][0]["pumice_format"] == 1
     assert_same(train(halves, gradients[2:], saved), expected)
     assert all(map(torch.equal, whole, halves))
-    assert_same(saved, untouched)
+    if name == "PytorchLARS":  # As bitsandbytes' own does, it loads as torch's optimizers do.
+        assert_same(
+            saved["state"], expected["state"] if device.type == "cpu" else untouched["state"]
+        )
+    else:
+        assert_same(saved, untouched)
 
 
 @pytest.mark.parametrize("name", BLOCK_SIZES)

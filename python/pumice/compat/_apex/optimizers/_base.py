@@ -1,22 +1,19 @@
 """What apex's optimizers share: float32 state, and one step count for a whole group."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT, StateDict
 
-from pumice import _C
-from pumice.optim import _checkpoint, _engine
-from pumice.optim._base import Group, State
-from pumice.optim._moments import zeros
+from pumice._engine import Batch, Slot, formats, rules
+from pumice._engine.formats import State, StoredMoment
+from pumice.optim.base import EngineOptimizer, Group
+from pumice.optim.checkpoint import apex, common
+from pumice.optim.checkpoint.apex import MASTER
 
-MASTER = "master_weight"
 
-
-class FusedOptimizer(torch.optim.Optimizer):
+class FusedOptimizer(EngineOptimizer):
     _MOMENTS: ClassVar[tuple[str, ...]]
     # The settings that apex keeps as attributes, outside the groups and the state dict.
     _ATTRIBUTES: ClassVar[tuple[str, ...]]
@@ -29,16 +26,6 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._check_group(defaults)
         super().__init__(params, defaults)
 
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        """The group's fields of `_C.StepOptions`, other than lr and weight_decay."""
-        raise NotImplementedError
-
-    def _active_moments(self, group: Group) -> tuple[str, ...]:
-        return self._MOMENTS
-
-    def _max_grad_norm(self) -> float | None:
-        return None
-
     def _step_of(self, group_step: int, is_new: bool) -> int:
         return group_step
 
@@ -49,137 +36,81 @@ class FusedOptimizer(torch.optim.Optimizer):
         # apex's set_grad_none=False defers to torch, whose default is to set None as well.
         super().zero_grad(True if set_to_none is None else set_to_none)
 
-    @_disable_dynamo
-    def step(self, closure: Callable[[], float] | None = None) -> Any:
-        return self._step(closure)
-
     def state_dict(self) -> StateDict:
-        with self.register_state_dict_post_hook(_checkpoint.publish_groups, prepend=True):
+        with self.register_state_dict_post_hook(common.publish_groups, prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        _checkpoint.load_with(self, state_dict, self._read)
-
-    @property
-    def _name(self) -> str:
-        return type(self).__name__
-
-    def _options(self, group: Group, lr: float | Tensor) -> _C.StepOptions:
-        with _engine.errors_named(self._name):
-            return _engine.step_options(
-                lr=lr, weight_decay=group["weight_decay"], **self._rule_options(group)
-            )
+        common.load_with(self, state_dict, self._read)
 
     def _check_group(self, group: Group) -> None:
-        lr = 0.0 if group["lr"] is None else _engine.lr_of(group)
-        _C.check_step_options(self._name, self._options(group, lr))
+        super()._check_group(group | {"lr": 0.0} if group["lr"] is None else group)
 
-    def _step(self, closure: Callable[[], float] | None) -> float | None:
-        loss = _engine.loss_from(closure)
-        with torch.no_grad(), _engine.scaler_released_on_error(self):
-            # Nothing is recorded until the engine has accepted the step.
-            states: dict[Tensor, State] = {}
-            batches: list[_engine.Batch] = []
-            steps = []
-            first_identity = 0
-            for group in self.param_groups:
-                steps.append(self._gather(group, first_identity, states, batches))
-                first_identity += len(group["params"])
-            scaling = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-            report = _engine.run_step(self._name, batches, *scaling)
-            if not self.capturable and report.skipped is not None and report.skipped:
-                return loss
-
-            self.state.update(states)
-            for parameter, state in states.items():
-                if self.master_weights and MASTER in state:
-                    parameter.copy_(state[MASTER])
-            for group, step in zip(self.param_groups, steps, strict=True):
-                if isinstance(step, int):
-                    group["step"] = step
-                elif isinstance(group.get("step"), Tensor):
-                    group["step"].copy_(step)
-                else:
-                    group["step"] = step.reshape(1).int()
-        return loss
+    def _update(self) -> None:
+        # Nothing is recorded until the engine has accepted the step.
+        states: dict[Tensor, State] = {}
+        batches: list[Batch] = []
+        steps, first = [], 0
+        for group in self.param_groups:
+            steps.append(self._gather(group, first, states, batches))
+            first += len(group["params"])
+        controls = self._run(batches)
+        if not self.capturable and controls.skipped:
+            return
+        self._commit(states)
+        for group, step in zip(self.param_groups, steps, strict=True):
+            if isinstance(step, int):
+                group["step"] = step
+            elif isinstance(group.get("step"), Tensor):
+                group["step"].copy_(step)
+            else:
+                group["step"] = step.reshape(1).int()
 
     def _gather(
-        self,
-        group: Group,
-        first_identity: int,
-        states: dict[Tensor, State],
-        batches: list[_engine.Batch],
+        self, group: Group, first: int, states: dict[Tensor, State], batches: list[Batch]
     ) -> int | Tensor:
         """Adds the group's work, and returns its step count as it will be afterwards."""
-        moments = self._active_moments(group)
-        taken = group.get("step", 0)
+        batch = self._first_batch(group)
+        by_device, active = {batch.device: batch}, rules.active_moments(batch.options)
+        moments = tuple(formats.stored_as(each, formats.FLOAT32) for each in active)
+        reader, taken = formats.moment_reader(moments), group.get("step", 0)
         group_step: int | Tensor = taken if self.capturable else int(taken) + 1
-        own: dict[torch.device, _engine.Batch] = {}
-        for identity, parameter in enumerate(group["params"], first_identity):
-            gradient = _engine.plain_gradient(self._name, parameter)
-            if gradient is None:
+        for position, parameter in enumerate(group["params"], first):
+            if (gradient := self._plain_gradient(parameter)) is None:
                 continue
-            device = parameter.device
-            if device not in own:
-                lr, lr_on_device = _engine.split_lr(_engine.lr_of(group), device)
-                own[device] = _engine.Batch(
-                    self._options(group, lr), device, [], lr_on_device, self._max_grad_norm()
-                )
+            if (device := parameter.device) not in by_device:
+                by_device[device] = self._new_batch(group, device)
             old = self.state.get(parameter, {})
             state = states[parameter] = self._completed(parameter, old, moments)
-            step: int | Tensor
+            slot = Slot(parameter, position, 1, state, reader)
             if self.capturable:
                 # The engine advances each parameter's own copy, unless the step is skipped.
-                step = group_step = _counter(taken, device)
+                slot.step = group_step = _counter(taken, device)
             else:
-                step = self._step_of(int(group_step), is_new=not all(m in old for m in moments))
+                slot.step = self._step_of(int(group_step), any(m.name not in old for m in active))
             if self.master_weights and MASTER in state:
-                parameter, gradient = state[MASTER], gradient.float()
-            stored = [state[name] for name in moments]
-            own[device].entries.append((parameter, gradient, identity, step, stored, None))
-        batches += own.values()
+                slot.weight = slot.master = state[MASTER]
+                slot.parameter, gradient = parameter, gradient.float()
+            by_device[device].add(self._name, slot, gradient)
+        batches += by_device.values()
         return group_step
 
-    def _completed(self, parameter: Tensor, state: State, moments: tuple[str, ...]) -> State:
-        missing = {
-            name: zeros(parameter.shape, torch.float32, parameter.device)
-            for name in moments
-            if name not in state
-        }
-        if self.master_weights and parameter.element_size() == 2 and MASTER not in state:
-            missing[MASTER] = parameter.detach().float()
-        if missing and parameter.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(f"{self._name}: take one step before capturing a CUDA graph")
-        return state | missing if missing else state
+    def _completed(self, weight: Tensor, state: State, moments: tuple[StoredMoment, ...]) -> State:
+        new: State = {}
+        for each in moments:
+            values = state.get(each.values_key)
+            if not formats.is_buffer(values, torch.float32, weight.numel(), weight.device):
+                new |= each.copied_from(self._name, state, weight)
+        if self.master_weights and weight.element_size() == 2 and MASTER not in state:
+            new[MASTER] = weight.detach().float()
+        if new:
+            self._check_not_capturing(weight)
+        return state | new if new else state
 
-    def _read(self, saved: StateDict) -> _checkpoint.Converted:
-        _checkpoint.check_outline(self._name, self, saved)
-        groups = []
-        for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True):
-            merged = {key: group[key] for key in self.defaults} | saved_group
-            merged.pop(_checkpoint.VERSION_KEY, None)
-            self._check_group(merged)
-            if "step" in merged:
-                merged["step"] = _checkpoint.step_count(self._name, merged["step"])
-            groups.append(merged)
-
-        states = {}
-        for index, parameter, key, state in _checkpoint.saved_states(self, saved):
-            where = f"{self._name}: parameter {key} of the checkpoint"
-            names = [*self._MOMENTS, *([MASTER] if MASTER in state else [])]
-            if unknown := sorted(state.keys() - set(names)):
-                raise ValueError(f"{where} has {unknown}, which belong to another optimizer")
-            for name in names:
-                _checkpoint.check_tensor(where, name, state.get(name), parameter.shape)
-            # Some frameworks fill the state with zeros before the first step.
-            uncounted = len(self._MOMENTS) > 1 and "step" not in groups[index]
-            if uncounted and any(state[name].any() for name in self._MOMENTS):
-                raise ValueError(f"{where} has state, but its group has no step")
-            states[parameter] = {
-                name: zeros(parameter.shape, torch.float32, parameter.device).copy_(state[name])
-                for name in names
-                if name != MASTER or self.master_weights
-            }
+    def _read(self, saved: StateDict) -> common.Converted:
+        groups, states = apex.read(self._name, self, saved, self._MOMENTS, self.master_weights)
+        for group in groups:
+            self._check_group(group)
         return groups, states
 
 

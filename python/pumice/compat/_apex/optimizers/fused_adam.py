@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
 from pumice import _C
+from pumice._engine import rules
+from pumice._torch import outside_compiler
 from pumice.compat._apex.optimizers._base import FusedOptimizer, refuse_amsgrad
-from pumice.optim._base import Group, betas_of
+from pumice.optim.base import Group
 
 
 class FusedAdam(FusedOptimizer):
@@ -50,7 +51,7 @@ class FusedAdam(FusedOptimizer):
         """A GradScaler then leaves unscaling and skipping to the step, on the device."""
         return self.capturable
 
-    @_disable_dynamo
+    @outside_compiler
     def step(
         self,
         closure: Callable[[], float] | None = None,
@@ -69,11 +70,11 @@ class FusedAdam(FusedOptimizer):
             )
         return self._step(closure)
 
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        return {
-            "rule": _C.Rule.adam,
-            "eps": group["eps"],
-            "bias_correction": bool(group["bias_correction"]),
-            "decoupled_weight_decay": bool(self.adam_w_mode),
-            **betas_of(group, 2),
-        }
+    def _options(self, group: Group, lr: Any) -> _C.StepOptions:
+        return rules.step_options(
+            self._name,
+            "AdamW" if self.adam_w_mode else "Adam",
+            {name: group[name] for name in ("betas", "eps", "weight_decay")},
+            lr=lr,
+            bias_correction=bool(group["bias_correction"]),
+        )

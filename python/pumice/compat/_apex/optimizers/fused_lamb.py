@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from pumice import _C
+from pumice._engine import Clipping, rules
 from pumice.compat._apex.optimizers._base import FusedOptimizer, refuse_amsgrad
-from pumice.optim._base import Group, betas_of
+from pumice.optim.base import Group
 
 
 class FusedLAMB(FusedOptimizer):
@@ -50,19 +51,20 @@ class FusedLAMB(FusedOptimizer):
             "grad_averaging": grad_averaging,
             "max_grad_norm": max_grad_norm,
         }
+        self.defaults = defaults
         super().__init__(params, defaults)
 
-    def _max_grad_norm(self) -> float:
-        return float(self.defaults["max_grad_norm"])
+    def _clipping(self, group: Group) -> Clipping:
+        return Clipping(float(self.defaults["max_grad_norm"]))
 
-    def _rule_options(self, group: Group) -> dict[str, Any]:
+    def _options(self, group: Group, lr: Any) -> _C.StepOptions:
         trusts = self.use_nvlamb or group["weight_decay"] != 0
-        return {
-            "rule": _C.Rule.adam,
-            "trust": _C.Trust.lamb if trusts else _C.Trust.none,
-            "eps": group["eps"],
-            "bias_correction": bool(group["bias_correction"]),
-            "grad_averaging": bool(group["grad_averaging"]),
-            "decoupled_weight_decay": bool(self.adam_w_mode),
-            **betas_of(group, 2),
-        }
+        return rules.step_options(
+            self._name,
+            "LAMB",
+            group,
+            lr=lr,
+            trust=_C.Trust.lamb if trusts else _C.Trust.none,
+            grad_averaging=bool(group["grad_averaging"]),
+            decoupled_weight_decay=bool(self.adam_w_mode),
+        )

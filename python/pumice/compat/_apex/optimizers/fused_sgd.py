@@ -6,8 +6,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from pumice import _C
+from pumice._engine import rules
 from pumice.compat._apex.optimizers._base import FusedOptimizer
-from pumice.optim._base import Group
+from pumice.optim.base import Group
 
 
 class FusedSGD(FusedOptimizer):
@@ -41,18 +42,10 @@ class FusedSGD(FusedOptimizer):
             raise ValueError("FusedSGD: expected lr, for the optimizer or each group, got none")
         super().add_param_group(param_group)
 
-    def _active_moments(self, group: Group) -> tuple[str, ...]:
-        return self._MOMENTS if group["momentum"] != 0 else ()
-
     def _step_of(self, group_step: int, is_new: bool) -> int:
         """At step 1 the gradient is not dampened. Later numbers only key the rounding noise."""
         return 1 if is_new else group_step + 1
 
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        return {
-            "rule": _C.Rule.sgd,
-            "momentum": group["momentum"],
-            "dampening": group["dampening"],
-            "nesterov": bool(group["nesterov"]),
-            "decoupled_weight_decay": bool(self.wd_after_momentum),
-        }
+    def _options(self, group: Group, lr: Any) -> _C.StepOptions:
+        after = bool(self.wd_after_momentum)
+        return rules.step_options(self._name, "SGD", group, lr=lr, decoupled_weight_decay=after)

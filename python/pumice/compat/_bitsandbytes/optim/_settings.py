@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from pumice import _C
-from pumice.optim import _bitsandbytes_layout as layout
-from pumice.optim import _engine
+from pumice._engine import rules
+from pumice.optim.checkpoint import bitsandbytes_layout as layout
 
 # What an optimizer keeps in `args` rather than in its groups, and so does not save.
 STORAGE_DEFAULTS: dict[str, Any] = {
@@ -66,24 +66,20 @@ def step_options(
             meaning = f" ({family.betas[index]})" if family.betas else ""
             raise ValueError(f"{op}: expected betas[{index}]{meaning} in [0, 1), got {beta!r}")
 
-    values = {name: config[name] for name in ("eps", "weight_decay")} | family.named_betas(config)
-    if family is layout.ADEMAMIX:
-        values |= {name: config[name] or 0 for name in family.settings}
-    else:
-        switches = {"amsgrad", "bias_correction", "nesterov"}.intersection(family.settings)
-        values |= {name: bool(config[name]) for name in switches}
+    # Keys that bitsandbytes' rule does not have are the user's own.
+    names = ("eps", "weight_decay", *family.settings)
+    settings = {name: config[name] for name in names} | family.named_betas(config)
     # Unlike torch's, bitsandbytes' Adam decays as AdamW does.
     decouples = family in (layout.ADAM, layout.ADEMAMIX, layout.LION)
-    with _engine.errors_named(op):
-        options = _engine.step_options(
-            rule=family.rule,
-            lr=lr,
-            decoupled_weight_decay=decouples and bool(config.get("adam_w_mode", True)),
-            maximize=bool(config.get("maximize")),
-            skip_zeros=bool(config["skip_zeros"]),
-            trust=_C.Trust.clip if config["max_unorm"] else _C.Trust.none,
-            trust_coefficient=config["max_unorm"],
-            **values,
-        )
-    _C.check_step_options(op, options)
-    return options
+    return rules.step_options(
+        op,
+        family.name,
+        settings,
+        lr=lr,
+        bias_correction=bool(settings.get("bias_correction", True)),
+        decoupled_weight_decay=decouples and bool(config.get("adam_w_mode", True)),
+        maximize=bool(config.get("maximize")),
+        skip_zeros=bool(config["skip_zeros"]),
+        trust=_C.Trust.clip if config["max_unorm"] else _C.Trust.none,
+        trust_coefficient=config["max_unorm"],
+    )

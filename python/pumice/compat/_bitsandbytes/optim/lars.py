@@ -1,14 +1,15 @@
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from pumice import _C
+from pumice._engine import rules
 from pumice.compat._bitsandbytes.optim._arguments import in_either_order
 from pumice.compat._bitsandbytes.optim.optimizer import Optimizer1State
 from pumice.compat._bitsandbytes.optim.sgd import _momentum_settings
-from pumice.optim._base import Group, settings
-from pumice.optim._momentum import _MomentumRule
+from pumice.optim.base import Group, settings
+from pumice.optim.native import NativeOptimizer
 
 
 class LARS(Optimizer1State):
@@ -62,8 +63,16 @@ class LARS32bit(_FixedLARS):
     _BITS = 32
 
 
-class PytorchLARS(_MomentumRule):
+class PytorchLARS(NativeOptimizer):
     """`LARS` with 32-bit state, under torch's names for settings and state."""
+
+    _RULE = "SGD"
+    _IMPLIED: ClassVar[Group] = NativeOptimizer._IMPLIED | {
+        "state_bits": 32,
+        "max_grad_norm": None,
+        "percentile_clipping": 100,
+        "maximize": False,
+    }
 
     def __init__(
         self,
@@ -75,12 +84,9 @@ class PytorchLARS(_MomentumRule):
         nesterov: bool = False,
         max_unorm: float = 0.02,
     ) -> None:
-        arguments = settings(locals())
-        fixed = {"state_bits": 32, "max_grad_norm": None, "percentile_clipping": 100}
-        super().__init__(params, arguments | fixed | {"maximize": False})
+        super().__init__(params, settings(locals()))
 
-    def _rule_options(self, group: Group) -> dict[str, Any]:
-        return super()._rule_options(group) | {
-            "trust": _C.Trust.clip if group["max_unorm"] else _C.Trust.none,
-            "trust_coefficient": group["max_unorm"],
-        }
+    def _options(self, group: Group, lr: Any) -> _C.StepOptions:
+        limit = group["max_unorm"]
+        trust = {"trust": _C.Trust.clip if limit else _C.Trust.none, "trust_coefficient": limit}
+        return rules.step_options(self._name, self._RULE, group, lr=lr, **trust)

@@ -1,23 +1,25 @@
 """The base classes. All of a step's parameters go to the engine together."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, overload
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT, StateDict
 
-from pumice.compat._bitsandbytes.optim import _plan, _settings
+from pumice import _C
+from pumice._engine import Clipping
+from pumice._engine.formats import State
+from pumice.compat._bitsandbytes.optim import _settings, _storage
 from pumice.compat._bitsandbytes.optim._arguments import in_either_order
 from pumice.compat._bitsandbytes.optim._manager import Config, GlobalOptimManager, Position
-from pumice.optim import _bitsandbytes_layout as layout
-from pumice.optim import _bitsandbytes_state as reader
-from pumice.optim import _checkpoint, _engine
+from pumice.optim.base import EngineOptimizer, Group
+from pumice.optim.checkpoint import bitsandbytes_layout as layout
+from pumice.optim.checkpoint import bitsandbytes_reader as reader
+from pumice.optim.checkpoint import common
 
 __all__ = ["GlobalOptimManager", "MockArgs", "Optimizer1State", "Optimizer2State", "Optimizer8bit"]
 
-Group = dict[str, Any]
 Place = tuple[Group, Tensor, int, int]
 
 
@@ -26,7 +28,7 @@ class MockArgs:
         vars(self).update(initial_data)
 
 
-class Optimizer8bit(torch.optim.Optimizer):
+class Optimizer8bit(EngineOptimizer):
     # What the 8bit, 32bit and Paged forms of a class fix.
     _BITS: ClassVar[int | None] = None
     _PAGED: ClassVar[bool] = False
@@ -69,29 +71,16 @@ class Optimizer8bit(torch.optim.Optimizer):
     def mng(self) -> GlobalOptimManager:
         return GlobalOptimManager.get_instance()
 
-    def add_param_group(self, param_group: Group) -> None:
-        if isinstance(param_group, dict):
-            self._check_group(self.defaults | param_group)
-        super().add_param_group(param_group)
-
-    @overload
-    def step(self, closure: None = None) -> None: ...
-    @overload
-    def step(self, closure: Callable[[], float]) -> float: ...
-    @_disable_dynamo
-    def step(self, closure: Callable[[], float] | None = None) -> float | None:
-        loss = _engine.loss_from(closure)
+    def _update(self) -> None:
         places = [place for place in self._places() if place[1].grad is not None]
         if not (self._is_replaced("init_state") or self._is_replaced("update_step")):
-            self._update(places)
+            self._update_places(places)
         else:
-            with torch.no_grad():
-                for place in places:
-                    if not self.state[place[1]]:
-                        self.init_state(*place)
-                    self.update_step(*place)
+            for place in places:
+                if not self.state[place[1]]:
+                    self.init_state(*place)
+                self.update_step(*place)
         self.initialized = True
-        return loss
 
     def state_dict(self) -> StateDict:
         with self.register_state_dict_post_hook(lambda _, saved: self._pack(saved), prepend=True):
@@ -99,7 +88,7 @@ class Optimizer8bit(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: StateDict, move_to_device: bool = True) -> None:
         """Loads a checkpoint of any release of bitsandbytes or of Pumice, or changes nothing."""
-        _checkpoint.load_with(self, state_dict, lambda saved: self._unpack(saved, move_to_device))
+        common.load_with(self, state_dict, lambda saved: self._unpack(saved, move_to_device))
 
     def __getstate__(self) -> dict[str, Any]:
         lookup = self.mng._lookup()
@@ -120,10 +109,10 @@ class Optimizer8bit(torch.optim.Optimizer):
     @torch.no_grad()
     def init_state(self, group: Group, p: Tensor, gindex: int, pindex: int) -> None:
         overrides = self._settings_beyond_group(self.mng._lookup(), (group, p, gindex, pindex))
-        self.state[p].update(self._new_plan(group, overrides, p.device).completed(p, {}))
+        self.state[p].update(self._storage_for(group, overrides, p.device).completed(p, {}))
 
     def update_step(self, group: Group, p: Tensor, gindex: int, pindex: int) -> None:
-        self._update([(group, p, gindex, pindex)])
+        self._update_places([(group, p, gindex, pindex)])
 
     def get_state_buffer(self, p: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.zeros(p.shape, dtype=dtype, device=p.device)
@@ -145,10 +134,6 @@ class Optimizer8bit(torch.optim.Optimizer):
 
     def prefetch_state(self, p: Tensor) -> None:
         """Nothing to do: the kernel reads paged state where it lies."""
-
-    @property
-    def _name(self) -> str:
-        return type(self).__name__
 
     @property
     def _family(self) -> layout.Family:
@@ -184,50 +169,54 @@ class Optimizer8bit(torch.optim.Optimizer):
         return {**self._family.settings, **storage, **settings, **overrides}
 
     def _check_group(self, group: Group) -> None:
-        config = self._config(group, {})
-        _settings.check_storage(self._name, config)
-        _settings.step_options(self._name, self._family, config, _engine.lr_of(config))
+        super()._check_group(self._config(group, {}))
 
-    def _new_plan(self, group: Group, overrides: Config, device: torch.device) -> _plan.Plan:
+    def _options(self, group: Config, lr: Any) -> _C.StepOptions:
+        return _settings.step_options(self._name, self._family, group, lr)
+
+    def _clipping(self, group: Config) -> Clipping:
+        _settings.check_storage(self._name, group)
+        return Clipping(percentile=int(group["percentile_clipping"]))
+
+    def _storage_for(
+        self, group: Group, overrides: Config, device: torch.device
+    ) -> _storage.Storage:
         config = self._config(group, overrides)
-        return _plan.Plan(self._name, self._family, config, overrides, device, self.is_paged)
+        batch = self._new_batch(config, device)
+        return _storage.Storage(self._name, batch, self._family, config, overrides, self.is_paged)
 
     @torch.no_grad()
-    def _update(self, places: list[Place]) -> None:
-        op, lookup = self._name, self.mng._lookup()
-        plans: dict[tuple[Any, ...], _plan.Plan] = {}
-        # Plans are keyed by the values' addresses, which must not be used again meanwhile.
+    def _update_places(self, places: list[Place]) -> None:
+        lookup = self.mng._lookup()
+        storages: dict[tuple[Any, ...], _storage.Storage] = {}
+        # They are keyed by the values' addresses, which must not be used again meanwhile.
         held = []
         # New state joins the optimizer, and steps are counted, only once the step is taken.
-        states: dict[Tensor, layout.State] = {}
+        states: dict[Tensor, State] = {}
         for group, parameter, gindex, pindex in places:
-            gradient = _engine.plain_gradient(op, parameter)
+            gradient = self._plain_gradient(parameter)
             if gradient is None:
-                raise ValueError(f"{op}: expected a parameter with a gradient")
+                raise ValueError(f"{self._name}: expected a parameter with a gradient")
             overrides = self._settings_beyond_group(lookup, (group, parameter, gindex, pindex))
             held.append(overrides)
             key = (gindex, parameter.device, *overrides, *map(id, overrides.values()))
-            if key not in plans:
-                plans[key] = self._new_plan(group, overrides, parameter.device)
+            if key not in storages:
+                storages[key] = self._storage_for(group, overrides, parameter.device)
             state = states.get(parameter) or self.state.get(parameter, {})
-            state = states[parameter] = plans[key].completed(parameter, state)
-            plans[key].add(parameter, gradient, (gindex << 32) + pindex, state)
+            state = states[parameter] = storages[key].completed(parameter, state)
+            storages[key].add(parameter, gradient, (gindex << 32) + pindex, state)
 
-        report = _engine.run_step(op, [plan.batch for plan in plans.values()])
-        for device in {plan.batch.device for plan in plans.values() if plan.uses_host_memory}:
+        controls = self._run([each.batch for each in storages.values()])
+        for device in {each.batch.device for each in storages.values() if each.uses_host_memory}:
             # Nothing else would keep the host from reading or freeing paged state too early.
             torch.cuda.current_stream(device).synchronize()
-        if report.skipped is not None and report.skipped:
-            return
-        for parameter, state in states.items():
-            live = self.state[parameter]
-            if live is not state:
-                live.clear()
-                live.update(state)
-            live["step"] += 1
+        if not controls.skipped:
+            for state in states.values():
+                state["step"] += 1
+            self._commit(states)
 
     def _pack(self, saved: StateDict) -> None:
-        _checkpoint.publish_groups(self, saved)
+        common.publish_groups(self, saved)
         for group in saved["param_groups"]:
             group[reader.RULE_KEY] = self._family.name
         for key, state in saved["state"].items():
@@ -236,26 +225,23 @@ class Optimizer8bit(torch.optim.Optimizer):
                 packed[reader.NESTED] = tensors
             saved["state"][key] = packed
 
-    def _unpack(self, saved: StateDict, move_to_device: bool) -> _checkpoint.Converted:
+    def _unpack(self, saved: StateDict, move_to_device: bool) -> common.Converted:
         op, family = self._name, self._family
-        _checkpoint.check_outline(op, self, saved)
+        common.check_outline(op, self, saved)
         own = [group | family.named_betas(group) for group in self.param_groups]
         reader.check_rule(op, family, own, saved)
-        groups = []
-        for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True):
-            merged = {key: group[key] for key in self.defaults if key in group} | saved_group
-            for mark in (_checkpoint.VERSION_KEY, reader.RULE_KEY):
-                merged.pop(mark, None)
-            self._check_group(merged)
-            groups.append(merged)
+        groups = common.merged_groups(self, saved["param_groups"])
+        for group in groups:
+            group.pop(reader.RULE_KEY, None)
+            self._check_group(group)
 
         states = {}
         for _, parameter, _, state in reader.read_states(op, family, self, saved):
-            paged = move_to_device and _plan.pages(self.is_paged, parameter)
+            paged = move_to_device and _storage.pages(self.is_paged, parameter)
             for key in layout.TENSOR_KEYS.intersection(state):
                 device = parameter.device if move_to_device else state[key].device
                 # Tables are never written, and so stay shared.
-                state[key] = _plan.placed(key, state[key], device, paged, "qmap" not in key)
+                state[key] = _storage.placed(key, state[key], device, paged, "qmap" not in key)
             states[parameter] = state
         return groups, states
 

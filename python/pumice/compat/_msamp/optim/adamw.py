@@ -33,23 +33,21 @@ class LBAdamW(fp8.AdamW):
         exp_avg_dtype: torch.dtype = torch.uint8,
         exp_avg_sq_dtype: torch.dtype = torch.float16,
         tensor_scale: bool = True,
+        **defaults: Any,
     ) -> None:
         if amsgrad:
             raise ValueError(f"{self._name}: amsgrad=True is not supported")
         if not tensor_scale:
             raise ValueError(f"{self._name}: tensor_scale=False is not supported")
-        super().__init__(
-            params,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            maximize=maximize,
-            bias_correction=bias_correction,
-            decoupled_weight_decay=self._decouples(),
-            exp_avg_format=self._format_of("exp_avg_dtype", exp_avg_dtype),
-            exp_avg_sq_format=self._format_of("exp_avg_sq_dtype", exp_avg_sq_dtype),
-        )
+        translated = {
+            "decoupled_weight_decay": self._decouples(),
+            "exp_avg_format": self._format_of("exp_avg_dtype", exp_avg_dtype),
+            "exp_avg_sq_format": self._format_of("exp_avg_sq_dtype", exp_avg_sq_dtype),
+        }
+        # `defaults` has these under their native names, when an optimizer is built from another's.
+        more: dict[str, Any] = translated | defaults
+        more.update(maximize=maximize, bias_correction=bias_correction)
+        super().__init__(params, lr, betas, eps, weight_decay, **more)
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         # The optimizer that msamp.initialize replaced shares this list, for its scheduler's sake.

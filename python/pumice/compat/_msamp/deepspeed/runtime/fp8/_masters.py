@@ -13,7 +13,7 @@ from pumice.fp8 import ScaledTensor, quantize
 
 
 @dataclass
-class Slot:
+class MasterSlot:
     """A place in the optimizer. `owner` is None for a frozen weight, `master` on other ranks."""
 
     weight: Tensor
@@ -40,7 +40,9 @@ class Masters:
         self.shard_group = shard_group
         self.rank = 0 if shard_group is None else shard_group.rank()
         self.rank_count = 1 if shard_group is None else shard_group.size()
-        self.groups = [[Slot(each, None) for each in group["params"]] for group in param_groups]
+        self.groups = [
+            [MasterSlot(each, None) for each in group["params"]] for group in param_groups
+        ]
         self.slots = [slot for group in self.groups for slot in group]
         self.trained = [slot for slot in self.slots if slot.weight.requires_grad]
         sizes = [slot.weight.numel() for slot in self.trained]
@@ -147,8 +149,8 @@ class Masters:
 
 
 def _saved_masters(
-    shard: dict[str, Any], index: int, group: list[Slot]
-) -> list[tuple[Slot, Tensor]]:
+    shard: dict[str, Any], index: int, group: list[MasterSlot]
+) -> list[tuple[MasterSlot, Tensor]]:
     flags = shard["held"][index]
     _check_list(f"held[{index}]", flags, len(group))
     scaled = [s for s, flag in zip(group, flags, strict=True) if flag and s.is_scaled]

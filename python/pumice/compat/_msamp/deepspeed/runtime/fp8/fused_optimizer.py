@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from pumice import _C, _engine
 from pumice.compat._msamp.deepspeed.runtime.fp8._masters import Masters
 from pumice.compat._msamp.optim import LBAdamW
-from pumice.fp8._internal import sum_squares
 
 _FORMAT_VERSION = 1
 # A float32 loss may never overflow, and its scale would grow until float32 could not hold it.
@@ -138,13 +138,14 @@ class FP8Optimizer(Optimizer):
         if closure is not None:
             raise ValueError("FP8Optimizer: step does not take a closure")
         self._masters.take_gradients()
-        self._global_grad_norm = norm = self._gradient_norm() / self.cur_scale
-        self.overflow = not math.isfinite(norm)
+        controls = self._measure()
+        self._global_grad_norm = 0.0 if controls.grad_norm is None else float(controls.grad_norm)
+        self.overflow = bool(controls.skipped)
         if not self.overflow:
-            excess = max(1.0, (norm + 1e-6) / self.clip_grad) if self.clip_grad > 0 else 1.0
+            factor = float(controls.clip_factors.get("default", 1))
             self._masters.follow_weights(only_written=True)
             # As under a GradScaler, the kernel divides each gradient as it reads it.
-            divisor = torch.tensor(self.cur_scale * excess, dtype=torch.float32)
+            divisor = torch.tensor(self.cur_scale / factor, dtype=torch.float32)
             vars(self.optimizer)["grad_scale"] = divisor
             try:
                 self.optimizer.step()
@@ -228,16 +229,17 @@ class FP8Optimizer(Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
 
-    def _gradient_norm(self) -> float:
-        if not self._masters.slots:
-            return 0.0
-        device = self._masters.slots[0].weight.device
-        total = torch.zeros((), dtype=torch.float64, device=device)
-        if gradients := [each.grad for each in self._masters.held if each.grad is not None]:
-            total += sum_squares("FP8Optimizer", gradients).sum()
-        if self._masters.rank_count > 1:
-            dist.all_reduce(total, group=self._masters.shard_group)
-        return math.sqrt(total)
+    def _measure(self) -> _engine.Controls:
+        op, masters = "FP8Optimizer", self._masters
+        device = masters.slots[0].weight.device if masters.slots else torch.device("cpu")
+        clipping = _engine.Clipping(self.clip_grad if self.clip_grad > 0 else None)
+        batch = _engine.Batch(_C.StepOptions(), device, clipping)
+        for master in masters.held:
+            if master.grad is not None:
+                batch.add(op, _engine.Slot(master), master.grad)
+        scale = torch.tensor(self.cur_scale, dtype=torch.float64)
+        peers = masters.shard_group if masters.rank_count > 1 else None
+        return _engine.measure(op, [batch], scale, always=True, peers=peers)
 
     def _update_scale(self) -> None:
         if self.dynamic_loss_scale and self.overflow:

@@ -13,11 +13,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
-from pumice.optim import _bitsandbytes_layout as layout
-from pumice.optim._bitsandbytes_layout import Family, Slot, State
-from pumice.optim._checkpoint import check_tensor, saved_states, step_count
-from pumice.optim._clipping import HISTORY_LENGTH
-from pumice.optim._moments import block_count
+from pumice._engine.formats import State, block_count
+from pumice._engine.slots import HISTORY_LENGTH
+from pumice.optim.checkpoint import bitsandbytes_layout as layout
+from pumice.optim.checkpoint.bitsandbytes_layout import Family, MomentKeys
+from pumice.optim.checkpoint.common import check_tensor, saved_states
+from pumice.optim.state import step_count
 
 # From 0.49.2 on, a parameter's tensors sit under this key, where FSDP does not try to gather them.
 NESTED = "__bnb_optimizer_quant_state__"
@@ -89,58 +90,62 @@ def read_states(
         where = f"{op}: parameter {key} of the checkpoint"
         state = flattened(stored)
         state["step"] = step_count(where, state.get("step"))
-        slots = [*family.slots, *(slot for slot in family.extra if slot.values in state)]
-        expected = {layout.NORM_HISTORY, layout.UPDATE_NORM}.union(*(slot.keys for slot in slots))
+        moments = [*family.moments, *(moment for moment in family.extra if moment.values in state)]
+        expected = {layout.NORM_HISTORY, layout.UPDATE_NORM}.union(
+            *(moment.keys for moment in moments)
+        )
         if unknown := sorted(layout.TENSOR_KEYS.intersection(state) - expected):
             raise ValueError(f"{where} has {unknown}, which belong to another optimizer")
         for name, length in ((layout.NORM_HISTORY, HISTORY_LENGTH), (layout.UPDATE_NORM, 1)):
             if name in state:
                 check_tensor(where, name, state[name], (length,))
                 state[name] = state[name].float()
-        for slot in slots:
-            _check_slot(where, slot, state, _moment_shape(parameter, slot, state))
-            if not state[slot.values].is_contiguous():
+        for moment in moments:
+            _check_moment(where, moment, state, _moment_shape(parameter, moment, state))
+            if not state[moment.values].is_contiguous():
                 order = _element_order(saved, stored, parameter)
-                state |= _in_row_major_order(where, slot, state, order)
-            state |= _with_standard_table(where, slot, state)
+                state |= _in_row_major_order(where, moment, state, order)
+            state |= _with_standard_table(where, moment, state)
         yield index, parameter, key, state
 
 
-def _moment_shape(parameter: Tensor, slot: Slot, state: State) -> tuple[int, ...]:
+def _moment_shape(parameter: Tensor, moment: MomentKeys, state: State) -> tuple[int, ...]:
     # GaLore's subclass keeps moments for a projection of the gradient.
-    if "projector" in state and isinstance(state.get(slot.values), Tensor):
-        return tuple(state[slot.values].shape[len(slot.stack) :])
+    if "projector" in state and isinstance(state.get(moment.values), Tensor):
+        return tuple(state[moment.values].shape[len(moment.stack) :])
     return tuple(parameter.shape)
 
 
-def _check_slot(where: str, slot: Slot, state: State, shape: tuple[int, ...]) -> None:
-    """Also widens the slot's floating tensors to float32."""
-    if slot.values not in state:
-        raise ValueError(f"{where} lacks {slot.values}")
-    values = state[slot.values]
-    coded = any(key in state for key in slot.keys[1:])
-    check_tensor(where, slot.values, values, (*slot.stack, *shape), torch.uint8 if coded else None)
+def _check_moment(where: str, moment: MomentKeys, state: State, shape: tuple[int, ...]) -> None:
+    """Also widens the moment's floating tensors to float32."""
+    if moment.values not in state:
+        raise ValueError(f"{where} lacks {moment.values}")
+    values = state[moment.values]
+    coded = any(key in state for key in moment.keys[1:])
+    check_tensor(
+        where, moment.values, values, (*moment.stack, *shape), torch.uint8 if coded else None
+    )
     if not coded:
-        if slot.is_divisor and (values < 0).any():
-            raise ValueError(f"{where}: {slot.values} holds negative values")
-        state[slot.values] = values.float()
+        if moment.is_divisor and (values < 0).any():
+            raise ValueError(f"{where}: {moment.values} holds negative values")
+        state[moment.values] = values.float()
         return
 
-    table = state.get(slot.table)
+    table = state.get(moment.table)
     if not isinstance(table, Tensor) or table.dim() != 1 or len(table) < 256:
-        raise ValueError(f"{where}: expected {slot.table} to be a table of 256 levels")
+        raise ValueError(f"{where}: expected {moment.table} to be a table of 256 levels")
     if not table.isfinite().all():
-        raise ValueError(f"{where}: {slot.table} holds non-finite values")
+        raise ValueError(f"{where}: {moment.table} holds non-finite values")
     # Releases 0.36 to 0.41.0 made one of 524 levels, of which a byte reaches the first 256.
-    state[slot.table] = (table if len(table) == 256 else table[:256]).float().contiguous()
+    state[moment.table] = (table if len(table) == 256 else table[:256]).float().contiguous()
 
-    key = slot.scales_key(state)
+    key = moment.scales_key(state)
     scales = state.get(key)
-    if key == slot.tensor_scale:
-        check_tensor(where, key, scales, (*slot.stack, 1))
+    if key == moment.tensor_scale:
+        check_tensor(where, key, scales, (*moment.stack, 1))
     else:
         sizes = (layout.BLOCK_SIZE, layout.OLD_BLOCK_SIZE)
-        shapes = [[*slot.stack, block_count(math.prod(shape), size)] for size in sizes]
+        shapes = [[*moment.stack, block_count(math.prod(shape), size)] for size in sizes]
         found = list(scales.shape) if isinstance(scales, Tensor) else scales
         if found not in shapes:
             raise ValueError(
@@ -153,19 +158,19 @@ def _check_slot(where: str, slot: Slot, state: State, shape: tuple[int, ...]) ->
     state[key] = state[key].float().contiguous()
 
 
-def _with_standard_table(where: str, slot: Slot, state: State) -> State:
+def _with_standard_table(where: str, moment: MomentKeys, state: State) -> State:
     """The engine's encoder computes positions in the standard table, and knows no other."""
-    size = slot.block_size(state)
+    size = moment.block_size(state)
     if size is None:
         return {}
-    codes, table = state[slot.values], state[slot.table]
-    standard = layout.dynamic_table(slot.signed, table.device)
+    codes, table = state[moment.values], state[moment.table]
+    standard = layout.dynamic_table(moment.signed, table.device)
     if not torch.allclose(table, standard, rtol=1e-6, atol=0):
-        values = slot.decoded(where, state, codes.device)
-        return slot.encoded(where, values.clamp_(min=0) if slot.is_divisor else values, size)
-    if slot.is_divisor and slot.signed:
+        values = moment.decoded(where, state, codes.device)
+        return moment.encoded(where, values.clamp_(min=0) if moment.is_divisor else values, size)
+    if moment.is_divisor and moment.signed:
         # bitsandbytes' CPU encoder can round a zero to below zero, which has no square root.
-        return {slot.values: codes.clamp(min=_SIGNED_ZERO)}
+        return {moment.values: codes.clamp(min=_SIGNED_ZERO)}
     return {}
 
 
@@ -182,29 +187,29 @@ def _element_order(saved: StateDict, stored: State, parameter: Tensor) -> str:
     if "state2" in state:
         return _RECENT_CUDA if "t_alpha" in saved["param_groups"][0] else _OLD_CUDA
     has_old_blocks = any(
-        layout.SGD.slots[0].block_size(each) == layout.OLD_BLOCK_SIZE
+        layout.SGD.moments[0].block_size(each) == layout.OLD_BLOCK_SIZE
         for each in saved["state"].values()
         if "state1" in each and "absmax1" in each
     )
     return _OLD_CUDA if has_old_blocks else _RECENT_CUDA
 
 
-def _in_row_major_order(where: str, slot: Slot, state: State, order: str) -> State:
+def _in_row_major_order(where: str, moment: MomentKeys, state: State, order: str) -> State:
     """bitsandbytes gives state its parameter's strides, which its CUDA kernels then ignore."""
     warnings.warn(
         "A bitsandbytes checkpoint has state that is not contiguous, and does not record the "
         f"order of its elements. It is read as bitsandbytes {order} would have written it.",
         stacklevel=2,
     )
-    values = state[slot.values]
-    if order == _CPU or slot.stack:
-        return {slot.values: values.contiguous()}
+    values = state[moment.values]
+    if order == _CPU or moment.stack:
+        return {moment.values: values.contiguous()}
     axes = sorted(range(values.dim()), key=values.stride, reverse=True)
     as_stored = values.permute(axes).contiguous()
     if order == _RECENT_CUDA:
         # The parameter was made contiguous just after its state was allocated.
-        return {slot.values: as_stored.view(values.shape)}
+        return {moment.values: as_stored.view(values.shape)}
     # Each element is in its place, but blocks follow the order in memory.
-    floats = slot.decoded(where, state | {slot.values: as_stored}, values.device)
+    floats = moment.decoded(where, state | {moment.values: as_stored}, values.device)
     restored = floats.permute([axes.index(axis) for axis in range(values.dim())])
-    return slot.encoded(where, restored, slot.block_size(state))
+    return moment.encoded(where, restored, moment.block_size(state))

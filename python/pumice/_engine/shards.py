@@ -48,7 +48,7 @@ class Shard:
     # It has no gradient here, and only takes its place in the collectives.
     idle: bool = False
 
-    def identity(self, position: int) -> int:
+    def noise_key(self, position: int) -> int:
         return position + (self.number << 32)
 
 

@@ -1,20 +1,19 @@
 """Puts a bitsandbytes checkpoint into a native optimizer's terms."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import StateDict
 
 from pumice import _C
-from pumice.optim import _bitsandbytes_layout as layout
-from pumice.optim import _bitsandbytes_state as reader
-from pumice.optim import _shards
-from pumice.optim._checkpoint import _OWN_SETTINGS, HISTORY, check_tensor, saved_states
-
-if TYPE_CHECKING:
-    from pumice.optim._base import Group, NativeOptimizer
+from pumice._engine import rules, shards
+from pumice.optim.base import Group
+from pumice.optim.checkpoint import bitsandbytes_layout as layout
+from pumice.optim.checkpoint import bitsandbytes_reader as reader
+from pumice.optim.checkpoint.common import OWN_SETTINGS, check_tensor, saved_states
+from pumice.optim.state import HISTORY, StatefulOptimizer
 
 States = Iterator[tuple[int, Tensor, Any, dict[str, Any]]]
 
@@ -22,15 +21,15 @@ States = Iterator[tuple[int, Tensor, Any, dict[str, Any]]]
 _MAX_UNORM = 0.02
 
 
-def translated(optimizer: "NativeOptimizer", saved: StateDict) -> tuple[list["Group"], States]:
+def translated(optimizer: StatefulOptimizer, saved: StateDict) -> tuple[list[Group], States]:
     """The groups and, decoded one at a time, the states. Other checkpoints pass through."""
     op, groups = optimizer._name, saved["param_groups"]
-    options = optimizer._rule_options(optimizer.defaults)
-    rule, trust = options["rule"], options.get("trust", _C.Trust.none)
+    options = optimizer._options(optimizer._IMPLIED | optimizer.defaults, 0.0)
+    trust = options.trust
     if _is_from_pytorch_lars(optimizer, groups):
         if trust != _C.Trust.lars:
             raise ValueError(f"{op}: expected a checkpoint of {op}, got one of PytorchLARS")
-        dropped = ("max_unorm", *_OWN_SETTINGS)
+        dropped = ("max_unorm", *OWN_SETTINGS)
         plain = [
             {k: v for k, v in group.items() if k not in dropped}
             | {"trust_coefficient": own["trust_coefficient"]}
@@ -40,14 +39,14 @@ def translated(optimizer: "NativeOptimizer", saved: StateDict) -> tuple[list["Gr
     if not _is_from_bitsandbytes(saved):
         return groups, saved_states(optimizer, saved)
 
-    family = next(family for family in layout.FAMILIES if family.rule == rule)
+    family = next(f for f in layout.FAMILIES if rules.row(f.name).options().rule == options.rule)
     reader.check_rule(op, family, optimizer.param_groups, saved)
     _check_trust(op, family, trust != _C.Trust.none, saved)
     groups = [_group(optimizer, family, group) for group in groups]
     return groups, _states(optimizer, family, saved, trust == _C.Trust.lars)
 
 
-def _is_from_pytorch_lars(optimizer: "NativeOptimizer", groups: list["Group"]) -> bool:
+def _is_from_pytorch_lars(optimizer: StatefulOptimizer, groups: list[Group]) -> bool:
     return "max_unorm" not in optimizer.defaults and all(
         "max_unorm" in group and "betas" not in group for group in groups
     )
@@ -72,7 +71,7 @@ def _check_trust(op: str, family: layout.Family, has_trust: bool, saved: StateDi
         raise ValueError(f"{op}: expected a checkpoint of {op}, got one of bitsandbytes' {found}")
 
 
-def _group(optimizer: "NativeOptimizer", family: layout.Family, saved: "Group") -> "Group":
+def _group(optimizer: StatefulOptimizer, family: layout.Family, saved: Group) -> Group:
     if not saved.get("adam_w_mode", True):
         raise ValueError(f"{optimizer._name}: the checkpoint has adam_w_mode=False (not supported)")
     implied = {
@@ -81,22 +80,23 @@ def _group(optimizer: "NativeOptimizer", family: layout.Family, saved: "Group") 
         "lr_decay": 0,
         "initial_accumulator_value": 0,
     }
+    known = optimizer.defaults | optimizer._IMPLIED
     own = {"betas", "eps", reader.RULE_KEY, *family.settings}
-    group = {k: v for k, v in saved.items() if k not in own or k in optimizer.defaults}
+    group = {k: v for k, v in saved.items() if k not in own or k in known}
     meanings = implied | family.named_betas(saved)
-    return group | {k: v for k, v in meanings.items() if k in optimizer.defaults}
+    return group | {k: v for k, v in meanings.items() if k in known}
 
 
 def _states(
-    optimizer: "NativeOptimizer", family: layout.Family, saved: StateDict, is_lars: bool
+    optimizer: StatefulOptimizer, family: layout.Family, saved: StateDict, is_lars: bool
 ) -> States:
     op = optimizer._name
     for index, parameter, key, state in reader.read_states(op, family, optimizer, saved):
         result = {k: v for k, v in state.items() if k not in layout.TENSOR_KEYS}
-        for slot in family.slots + family.extra:
-            if slot.values in state:
-                rows = slot.rows(slot.decoded(op, state, parameter.device))
-                result |= zip(slot.names, rows, strict=True)
+        for moment in family.moments + family.extra:
+            if moment.values in state:
+                rows = moment.rows(moment.decoded(op, state, parameter.device))
+                result |= zip(moment.names, rows, strict=True)
         if layout.NORM_HISTORY in state:
             result[HISTORY] = state[layout.NORM_HISTORY]
         if is_lars:
@@ -109,7 +109,7 @@ def _states(
         yield index, parameter, key, result
 
 
-def _pytorch_lars_states(optimizer: "NativeOptimizer", saved: StateDict) -> States:
+def _pytorch_lars_states(optimizer: StatefulOptimizer, saved: StateDict) -> States:
     for index, parameter, key, state in saved_states(optimizer, saved):
         if (momentum := state.get("momentum_buffer")) is not None:
             where = f"{optimizer._name}: parameter {key} of the checkpoint"
@@ -123,7 +123,7 @@ def _pytorch_lars_states(optimizer: "NativeOptimizer", saved: StateDict) -> Stat
 
 def _displacement(momentum: Tensor, parameter: Tensor, lr: float, max_unorm: float) -> Tensor:
     """How far the last step moved the weight, which is what the native LARS's momentum holds."""
-    weight = _shards.whole(parameter)
+    weight = shards.whole(parameter)
     limit = max_unorm * float(torch.linalg.vector_norm(weight, dtype=torch.float32))
     norm = float(torch.linalg.vector_norm(momentum, dtype=torch.float32))
     return momentum.float() * (float(lr) * (limit / norm if 0 < limit < norm else 1))

@@ -8,85 +8,93 @@ reader needs the cuts. Both travel in the group's version, the one value of ours
 import itertools
 import json
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import StateDict
 
-from pumice.optim import _blocks, _checkpoint, _shards
-from pumice.optim._checkpoint import SHARDED_VERSION, VERSION_KEY
-from pumice.optim._exchange import Exchange
-from pumice.optim._moments import Moment, block_count
+from pumice._engine import rules, shards
+from pumice._engine.exchange import Exchange
+from pumice._engine.rules import Moment
+from pumice.optim.checkpoint import blocks, common
+from pumice.optim.checkpoint.common import SHARDED_VERSION, VERSION_KEY
+from pumice.optim.state import HISTORY, StatefulOptimizer, step_count
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
-    from pumice.optim._base import NativeOptimizer
-
 # {"cuts": [...], "step": ..., "NAME_scales": {"checksum": ..., "rest": [...]}, ...}
 Packing = dict[str, Any]
-# A state tensor that a state dict shares, its version then, and whether its scales were a copy.
-Loan = tuple[Tensor, int, bool]
 
-_NOT_PER_WEIGHT = ("step", _checkpoint.HISTORY)
+_NOT_PER_WEIGHT = ("step", HISTORY)
 
 
-def publish(optimizer: "NativeOptimizer", state_dict: StateDict) -> list[Loan]:
+class Exposed(NamedTuple):
+    """A tensor of the state that a state dict shares, and that `dcp.load` may so overwrite."""
+
+    tensor: Tensor
+    version: int
+    # These are codes, and the state dict has only a copy of their scales.
+    is_packed: bool
+
+
+def publish(optimizer: StatefulOptimizer, state_dict: StateDict) -> list[Exposed]:
     """Rewrites the state of DTensor parameters. If any has scales to pack, every rank must call."""
-    op = optimizer._name
-    lent: list[tuple[Tensor, bool]] = []
-    shards: list[_shards.Shard] = []
+    op, moments = optimizer._name, rules.possible_moments(optimizer._RULE)
+    shared: list[tuple[Tensor, bool]] = []
+    layout: list[shards.Shard] = []
     joined: list[Tensor] = []
-    owners: list[tuple[int, Any, str, _blocks.Cuts]] = []
-    for index, parameter, key, state in _checkpoint.saved_states(optimizer, state_dict):
-        moments = optimizer._possible_moments(optimizer.param_groups[index])
-        coded = [moment for moment in moments if moment.scales_key in state]
-        lent += [(state[moment.scales_key], False) for moment in coded]
-        if not _shards.is_distributed(parameter):
+    owners: list[tuple[int, Any, str, blocks.Cuts]] = []
+    for index, parameter, key, state in common.saved_states(optimizer, state_dict):
+        coded = common.coded_in(moments, state)
+        shared += [(state[moment.scales_key], False) for moment in coded]
+        if not shards.is_distributed(parameter):
             continue
         published = state_dict["state"][key] = spread_like(parameter, state)
         if not coded:
             continue
-        cuts, box = _blocks.layout_of(op, parameter)
+        cuts, box = blocks.layout_of(op, parameter)
         for moment in coded:
             name, scales = moment.scales_key, state[moment.scales_key]
-            if _blocks.lines_up(parameter, cuts):
-                blocks = block_count(parameter.numel())
-                fits = scales.numel() == blocks
-                published[name] = scales if fits else _spread(parameter, scales, (blocks,))
+            if blocks.lines_up(parameter, cuts):
+                count = blocks.block_count(parameter.numel())
+                fits = scales.numel() == count
+                published[name] = scales if fits else _spread(parameter, scales, (count,))
                 continue
-            every = scales.new_zeros(_blocks.scale_count(cuts))
-            if _blocks.volume(box):
-                every[dict(_blocks.cells(cuts))[box]] = scales
-            shards.append(_shards.shard_of(op, parameter))
+            every = scales.new_zeros(blocks.scale_count(cuts))
+            if blocks.volume(box):
+                every[dict(blocks.cells(cuts))[box]] = scales
+            layout.append(shards.shard_of(op, parameter))
             joined.append(every)
             owners.append((index, key, name, cuts))
-            lent.append((state[moment.codes_key], True))
+            shared.append((state[moment.values_key], True))
 
-    exchange = Exchange(shards)
+    exchange = Exchange(layout)
     exchange.add_up(joined)
     # A rank that had no gradient has counted fewer steps.
     counts = [int(state_dict["state"][key]["step"]) for _, key, _, _ in owners]
     steps = exchange.over_shards(torch.tensor(counts, device="cpu"), largest=True).tolist()
     groups = state_dict["param_groups"]
     packings: dict[int, dict[int, Packing]] = {}
-    for shard, every, step, owner in zip(shards, joined, steps, owners, strict=True):
+    for shard, every, step, owner in zip(layout, joined, steps, owners, strict=True):
         index, key, name, cuts = owner
-        blocks = block_count(shard.parameter.numel())
+        count = blocks.block_count(shard.parameter.numel())
         # Negated, so that a reader that has lost the cuts refuses them.
-        packed = state_dict["state"][key][name] = -every[:blocks]
+        packed = state_dict["state"][key][name] = -every[:count]
         position = groups[index]["params"].index(key)
         packing = packings.setdefault(index, {}).setdefault(position, {"cuts": cuts, "step": step})
-        packing[name] = {"checksum": _checksum(packed), "rest": every[blocks:].tolist()}
+        packing[name] = {"checksum": _checksum(packed), "rest": every[count:].tolist()}
     for index, packing_at in packings.items():
         groups[index][VERSION_KEY] = SHARDED_VERSION + json.dumps(packing_at)
-    return [(each, each._version, packed) for each, packed in lent if not each.is_inference()]
+    return [
+        Exposed(each, each._version, packed) for each, packed in shared if not each.is_inference()
+    ]
 
 
-def check_loans(op: str, loans: Sequence[Loan]) -> None:
+def check_not_overwritten(op: str, exposed: Sequence[Exposed]) -> None:
     """`dcp.load` writes through a state dict into the state, before anything can convert it."""
-    for tensor, version, packed in loans:
+    for tensor, version, packed in exposed:
         if tensor._version != version and (packed or (tensor < 0).any()):
             raise RuntimeError(
                 f"{op}: a checkpoint was read into the optimizer's state dict, but its 8-bit "
@@ -96,7 +104,7 @@ def check_loans(op: str, loans: Sequence[Loan]) -> None:
 
 def spread_like(parameter: "DTensor", state: Mapping[str, Any]) -> dict[str, Any]:
     """`state`, with the tensors that have an element for each local weight as DTensors."""
-    held = _shards.local(parameter).shape
+    held = shards.local(parameter).shape
     return {
         name: _spread(parameter, value, parameter.shape)
         if _is_per_weight(name, value) and value.shape == held
@@ -145,43 +153,41 @@ def localized(
     where: str,
     moments: Sequence[Moment],
     parameter: Tensor,
-    saved: Mapping[str, Any],
+    saved: dict[str, Any],
     packing: Packing | None,
 ) -> dict[str, Any]:
     """The state as if one process had saved it for this rank's part of the parameter alone."""
     result = dict(saved)
-    if packing is None and not any(map(_shards.is_distributed, (parameter, *saved.values()))):
+    if packing is None and not any(map(shards.is_distributed, (parameter, *saved.values()))):
         return result
-    for moment in moments:
-        if moment.name in saved:
-            _checkpoint.check_tensor(where, moment.name, saved[moment.name], parameter.shape)
+    for name, _ in moments:
+        if name in saved:
+            common.check_tensor(where, name, saved[name], parameter.shape)
     for name, value in saved.items():
         if _is_per_weight(name, value) and value.shape == parameter.shape:
             result[name] = _own_part(where, parameter, value)
 
-    for moment in moments:
-        if moment.codes_key not in saved and moment.scales_key not in saved:
-            continue
-        _checkpoint.check_coded(where, moment, parameter.shape, saved)
+    for moment in common.coded_in(moments, saved):
+        common.check_coded(where, moment, parameter.shape, saved)
         scales = saved[moment.scales_key]
-        own_cuts, box = _blocks.layout_of(where, parameter)
-        if not packing and _lies_like(parameter, scales) and _blocks.lines_up(parameter, own_cuts):
-            result[moment.scales_key] = _shards.local(scales)
+        own_cuts, box = blocks.layout_of(where, parameter)
+        if not packing and _lies_like(parameter, scales) and blocks.lines_up(parameter, own_cuts):
+            result[moment.scales_key] = shards.local(scales)
             continue
-        scales, cuts = _shards.whole(scales).to(parameter.device), _blocks.uncut(parameter.shape)
+        scales, cuts = shards.whole(scales).to(parameter.device), blocks.uncut(parameter.shape)
         if packing:
             scales, cuts = _unpacked(where, moment.scales_key, scales, packing, parameter.shape)
             _check_not_outdated(where, saved, packing)
-        _checkpoint.check_scales(where, moment.scales_key, scales)
-        codes = result[moment.codes_key].to(parameter.device)
-        result |= _blocks.reblocked(where, moment, codes, scales, cuts, box)
+        common.check_scales(where, moment.scales_key, scales)
+        codes = result[moment.values_key].to(parameter.device)
+        result |= blocks.reblocked(where, moment, codes, scales, cuts, box)
     return result
 
 
 def _check_not_outdated(where: str, saved: Mapping[str, Any], packing: Packing) -> None:
     """A state dict's codes and count follow later steps, but its packed scales are a copy."""
-    step = _checkpoint.step_count(where, saved.get("step"))
-    if step > (taken := _checkpoint.step_count(where, packing.get("step", step))):
+    step = step_count(where, saved.get("step"))
+    if step > (taken := step_count(where, packing.get("step", step))):
         raise ValueError(
             f"{where} has the scales of step {taken} but counts {step} steps, since its state dict "
             "was kept while training went on; take a new one for every save, or keep a deep copy"
@@ -190,32 +196,32 @@ def _check_not_outdated(where: str, saved: Mapping[str, Any], packing: Packing) 
 
 def _lies_like(parameter: Tensor, value: Tensor) -> bool:
     return (
-        _shards.is_distributed(parameter)
-        and _shards.is_distributed(value)
+        shards.is_distributed(parameter)
+        and shards.is_distributed(value)
         and (value.device_mesh, value.placements) == (parameter.device_mesh, parameter.placements)
     )
 
 
 def _own_part(where: str, parameter: Tensor, value: Tensor) -> Tensor:
     if _lies_like(parameter, value):
-        mine = _shards.local(value)
+        mine = shards.local(value)
     else:
-        mine = _blocks.part(_shards.whole(value), _blocks.layout_of(where, parameter)[1])
+        mine = blocks.part(shards.whole(value), blocks.layout_of(where, parameter)[1])
     # Empty shards come in several shapes.
-    return mine if mine.numel() else mine.reshape(_shards.local(parameter).shape)
+    return mine if mine.numel() else mine.reshape(shards.local(parameter).shape)
 
 
 def _unpacked(
     where: str, name: str, packed: Tensor, packing: Packing, shape: Sequence[int]
-) -> tuple[Tensor, _blocks.Cuts]:
+) -> tuple[Tensor, blocks.Cuts]:
     try:
         cuts = packing["cuts"]
         scales = torch.cat([-packed, packed.new_tensor(packing[name]["rest"])])
         matches = (
             packing[name]["checksum"] == _checksum(packed)
-            and [[each[0], each[-1]] for each in cuts] == _blocks.uncut(shape)
+            and [[each[0], each[-1]] for each in cuts] == blocks.uncut(shape)
             and all(a < b for each in cuts for a, b in itertools.pairwise(each))
-            and _blocks.scale_count(cuts) == len(scales)
+            and blocks.scale_count(cuts) == len(scales)
         )
     except (LookupError, TypeError, ValueError, RuntimeError):
         matches = False

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pumice.optim._shards import Shard
+from pumice._engine.shards import Shard
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

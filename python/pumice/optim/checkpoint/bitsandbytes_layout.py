@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from pumice import _C
-from pumice.optim import _moments
-
-State = dict[str, Any]
+from pumice._engine import formats
+from pumice._engine.formats import State
 
 BLOCK_SIZE, OLD_BLOCK_SIZE, WHOLE_TENSOR = 256, 2048, 0
 NORM_HISTORY, UPDATE_NORM = "gnorm_vec", "unorm_vec"
+_FLOAT32 = _C.state_formats()[formats.FLOAT32].codec(True)
 
 
 @functools.cache
@@ -34,16 +34,17 @@ def dynamic_table(signed: bool, device: torch.device) -> Tensor:
         return torch.cat(parts).sort().values.to(device)
 
 
-class Slot:
+class MomentKeys:
     """The keys of one moment, or of several stacked along a new first dimension.
 
     `names` are the native optimizers' names for them.
     """
 
-    def __init__(self, number: int, codec: _C.Codec, *names: str) -> None:
-        self.codec = int(codec)
-        self.signed = codec != _C.Codec.dynamic_unsigned
-        self.is_divisor = codec != _C.Codec.dynamic_signed
+    def __init__(self, number: int, *names: str, is_divisor: bool = False) -> None:
+        # The first moment has the signed table, even if it is never negative.
+        self.signed, self.is_divisor = number == 1 or not is_divisor, is_divisor
+        format = "dynamic_one_table" if self.signed else "dynamic"
+        self.codec = _C.state_formats()[format].codec(not is_divisor)
         self.names = names
         self.stack = (len(names),) if len(names) > 1 else ()
         self.keys = tuple(f"{key}{number}" for key in ("state", "qmap", "absmax", "max", "new_max"))
@@ -63,30 +64,30 @@ class Slot:
         if self.tensor_scale in state:
             return WHOLE_TENSOR
         rows = len(self.names)
-        blocks = rows * _moments.block_count(values.numel() // rows, BLOCK_SIZE)
+        blocks = rows * formats.block_count(values.numel() // rows, BLOCK_SIZE)
         return BLOCK_SIZE if state[self.block_scales].numel() == blocks else OLD_BLOCK_SIZE
 
     def engine_moments(self, state: Mapping[str, Any], paged: bool) -> list[tuple[Any, ...]]:
         rows = self.rows(state[self.values])
         size = self.block_size(state)
         if size is None:
-            return [(_moments.FLOAT32, row, None, None, BLOCK_SIZE, paged) for row in rows]
+            return [(_FLOAT32, row, None, None, BLOCK_SIZE, paged) for row in rows]
         pairs = zip(rows, self.rows(state[self.scales_key(state)]), strict=True)
         return [(self.codec, row, scales, state[self.table], size, paged) for row, scales in pairs]
 
     def zeros(self, shape: tuple[int, ...], block_size: int | None, device: torch.device) -> State:
         stacked = (*self.stack, *shape)
         if block_size is None:
-            return {self.values: _moments.zeros(stacked, torch.float32, device)}
+            return {self.values: formats.zeros(stacked, torch.float32, device)}
         state = {
-            self.values: _moments.zeros(stacked, torch.uint8, device),
+            self.values: formats.zeros(stacked, torch.uint8, device),
             self.table: dynamic_table(self.signed, device),
         }
         if block_size == WHOLE_TENSOR:
             keys, count = [self.tensor_scale, self.scratch], 1
         else:
             keys = [self.block_scales]
-            count = _moments.block_count(torch.Size(shape).numel(), block_size)
+            count = formats.block_count(torch.Size(shape).numel(), block_size)
         shape = (*self.stack, count)
         return state | {key: torch.zeros(shape, dtype=torch.float32, device=device) for key in keys}
 
@@ -97,11 +98,11 @@ class Slot:
         if size is None:
             return values.float()
         table, scales = state[self.table].to(device), state[self.scales_key(state)].to(device)
-        rows = [
-            _moments.decode(op, codes, row_scales, table, size)
-            for codes, row_scales in zip(self.rows(values), self.rows(scales), strict=True)
-        ]
-        return torch.stack(rows) if self.stack else rows[0]
+        result = values.new_empty(values.shape, dtype=torch.float32)
+        rows = map(self.rows, (result, values.contiguous(), scales))
+        for row, codes, row_scales in zip(*rows, strict=True):
+            _C.run_table_task(op, _C.TableTask.decode, row, codes, row_scales, table, size)
+        return result
 
     def encoded(self, op: str, values: Tensor, block_size: int | None) -> State:
         state = self.zeros(values.shape[len(self.stack) :], block_size, values.device)
@@ -111,7 +112,7 @@ class Slot:
             for row, moment in zip(
                 self.rows(values), self.engine_moments(state, False), strict=True
             ):
-                _moments.encode(op, row, moment)
+                _C.encode_moment(op, row.contiguous(), moment)
         return state
 
 
@@ -120,17 +121,17 @@ class Family:
     """The optimizers that share a rule, and so the meaning of their state.
 
     Attributes:
+        name: That of the rule.
         betas: The fields of `_C.StepOptions` that a group's `betas` stand for.
-        slots: The moments, in the engine's order.
+        moments: The moments, in the engine's order.
         extra: The moment of an option that bitsandbytes ignores, and so has no key for.
         settings: A group's other keys, with their defaults.
     """
 
     name: str
-    rule: _C.Rule
     betas: tuple[str, ...]
-    slots: tuple[Slot, ...]
-    extra: tuple[Slot, ...] = ()
+    moments: tuple[MomentKeys, ...]
+    extra: tuple[MomentKeys, ...] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     def named_betas(self, group: Mapping[str, Any]) -> dict[str, Any]:
@@ -139,44 +140,43 @@ class Family:
         return {name: group.get(name, beta) for name, beta in pairs}
 
 
-_SIGNED, _UNSIGNED = _C.Codec.dynamic_signed, _C.Codec.dynamic_unsigned
-_MEAN = Slot(1, _SIGNED, "exp_avg")
-_SQUARE = Slot(2, _UNSIGNED, "exp_avg_sq")
+_MEAN = MomentKeys(1, "exp_avg")
+_SQUARE = MomentKeys(2, "exp_avg_sq", is_divisor=True)
 _WARM_UPS = {"alpha": 0.0, "t_alpha": None, "t_beta3": None}
 
 ADAM = Family(
     "Adam",
-    _C.Rule.adam,
     ("beta1", "beta2"),
     (_MEAN, _SQUARE),
-    extra=(Slot(3, _UNSIGNED, "max_exp_avg_sq"),),
+    extra=(MomentKeys(3, "max_exp_avg_sq", is_divisor=True),),
     settings=_WARM_UPS | {"amsgrad": False, "bias_correction": True, "adam_w_mode": True},
 )
 ADEMAMIX = Family(
     "AdEMAMix",
-    _C.Rule.ademamix,
     ("beta1", "beta2", "beta3"),
-    (Slot(1, _SIGNED, "exp_avg", "exp_avg_slow"), _SQUARE),
+    (MomentKeys(1, "exp_avg", "exp_avg_slow"), _SQUARE),
     settings=_WARM_UPS,
 )
 SGD = Family(
     "SGD",
-    _C.Rule.sgd,
     ("momentum", "dampening"),
-    (Slot(1, _SIGNED, "momentum_buffer"),),
+    (MomentKeys(1, "momentum_buffer"),),
     settings={"nesterov": False},
 )
 RMSPROP = Family(
     "RMSprop",
-    _C.Rule.rmsprop,
     ("alpha", "momentum"),
-    (Slot(1, _C.Codec.dynamic_positive, "square_avg"),),
-    extra=(Slot(3, _SIGNED, "momentum_buffer"),),
+    (MomentKeys(1, "square_avg", is_divisor=True),),
+    extra=(MomentKeys(3, "momentum_buffer"),),
 )
-ADAGRAD = Family("Adagrad", _C.Rule.adagrad, (), (Slot(1, _C.Codec.dynamic_positive, "sum"),))
-LION = Family("Lion", _C.Rule.lion, ("beta1", "beta2"), (_MEAN,))
+ADAGRAD = Family("Adagrad", (), (MomentKeys(1, "sum", is_divisor=True),))
+LION = Family("Lion", ("beta1", "beta2"), (_MEAN,))
 
 FAMILIES = (ADAM, ADEMAMIX, SGD, RMSPROP, ADAGRAD, LION)
 TENSOR_KEYS = frozenset(
-    [NORM_HISTORY, UPDATE_NORM, *(key for slot in ADAM.slots + ADAM.extra for key in slot.keys)]
+    [
+        NORM_HISTORY,
+        UPDATE_NORM,
+        *(key for moment in ADAM.moments + ADAM.extra for key in moment.keys),
+    ]
 )

@@ -13,13 +13,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pumice.optim import _shards
-from pumice.optim._moments import BLOCK_SIZE, Moment, block_count
+from pumice._engine import formats, shards
+from pumice._engine.formats import StoredMoment
+
+BLOCK_SIZE = 256
 
 # The indices of each dimension that a shard holds.
 Box = tuple[range, ...]
 # The boundaries of the shards in each dimension, from 0 to its size.
 Cuts = Sequence[Sequence[int]]
+
+
+def block_count(count: int) -> int:
+    return formats.block_count(count, BLOCK_SIZE)
 
 
 def uncut(shape: Sequence[int]) -> Cuts:
@@ -45,13 +51,13 @@ def scale_count(cuts: Cuts) -> int:
 
 def layout_of(op: str, parameter: Tensor) -> tuple[Cuts, Box]:
     """The parameter's cuts, and this rank's box."""
-    if not _shards.is_distributed(parameter):
+    if not shards.is_distributed(parameter):
         return uncut(parameter.shape), tuple(map(range, parameter.shape))
     mesh = parameter.device_mesh
     cuts, boxes = _grid(parameter.shape, tuple(mesh.shape), parameter.placements)
     box = boxes[tuple(mesh.get_coordinate() or ())]
     filled = {each for each in boxes.values() if volume(each)}
-    held = _shards.local(parameter).shape
+    held = shards.local(parameter).shape
     fits = held == tuple(map(len, box)) or held.numel() == volume(box) == 0
     if not fits or filled != {each for each, _ in cells(cuts)}:
         raise ValueError(
@@ -81,7 +87,7 @@ def _grid(
 
 def lines_up(parameter: Tensor, cuts: Cuts) -> bool:
     """Whether the shards' blocks are the whole tensor's, and each rank has equally many."""
-    if not _shards.is_distributed(parameter):
+    if not shards.is_distributed(parameter):
         return True
     mesh, placements = parameter.device_mesh, parameter.placements
     count = math.prod(mesh.size(d) for d, each in enumerate(placements) if not each.is_replicate())
@@ -99,17 +105,17 @@ def part(tensor: Tensor, box: Box, origin: Box | None = None) -> Tensor:
 
 
 def reblocked(
-    op: str, moment: Moment, codes: Tensor, scales: Tensor, cuts: Cuts, box: Box
+    op: str, moment: StoredMoment, codes: Tensor, scales: Tensor, cuts: Cuts, box: Box
 ) -> dict[str, Tensor]:
     """The moment's state for `box`, from its codes and all scales that were written under `cuts`.
 
     A block whose codes shared a scale is kept exactly. Others are decoded and rounded again.
     """
     if volume(box) == 0:
-        return moment.zeros(codes, coded=True)
+        return moment.zeros(codes.shape, codes.device)
     for cell, place in cells(cuts):
         if cell == box:
-            return {moment.codes_key: codes, moment.scales_key: scales[place]}
+            return {moment.values_key: codes, moment.scales_key: scales[place]}
 
     count, blocks = codes.numel(), block_count(codes.numel())
     padded = scales.new_empty(blocks * BLOCK_SIZE)
@@ -123,13 +129,13 @@ def reblocked(
             part(old, shared, box).copy_(_scale_of_each(scales[place], cell, shared))
     padded[count:] = padded[count - 1]
 
-    levels = moment.values(op, {moment.codes_key: codes, moment.scales_key: old.new_ones(blocks)})
-    new = moment.stored(op, codes, {moment.name: levels.mul_(old)}, coded=True)
+    unscaled = {moment.values_key: codes, moment.scales_key: old.new_ones(blocks)}
+    new = moment.encode(op, moment.decode(op, unscaled, codes.shape).mul_(old))
     least, most = padded.view(blocks, BLOCK_SIZE).aminmax(dim=1)
     kept = least == most
     kept_codes = kept.repeat_interleave(BLOCK_SIZE)[:count].view(codes.shape)
     return {
-        moment.codes_key: torch.where(kept_codes, codes, new[moment.codes_key]),
+        moment.values_key: torch.where(kept_codes, codes, new[moment.values_key]),
         moment.scales_key: torch.where(kept, most, new[moment.scales_key]),
     }
 

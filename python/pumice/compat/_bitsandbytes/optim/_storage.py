@@ -1,4 +1,4 @@
-"""One step's work for the parameters that share a device and their settings."""
+"""Keeps parameters' state in the form that their settings ask for, and makes their slots."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pumice.compat._bitsandbytes.optim import _settings
-from pumice.optim import _bitsandbytes_layout as layout
-from pumice.optim import _engine
-from pumice.optim._bitsandbytes_layout import State
-from pumice.optim._clipping import HISTORY_LENGTH
+from pumice._engine import Batch, Slot
+from pumice._engine.formats import State
+from pumice._engine.slots import HISTORY_LENGTH
+from pumice.optim.checkpoint import bitsandbytes_layout as layout
 
 _SMALLEST_PAGED = 100_000
 _BLOCK_SIZES = {None: layout.BLOCK_SIZE, True: layout.OLD_BLOCK_SIZE, False: layout.WHOLE_TENSOR}
@@ -30,34 +29,34 @@ def placed(key: str, tensor: Tensor, device: torch.device, paged: bool, copy: bo
     return pinned.copy_(tensor)
 
 
-class Plan:
+class Storage:
+    """For the parameters of one batch."""
+
     def __init__(
         self,
         op: str,
+        batch: Batch,
         family: layout.Family,
         config: Mapping[str, Any],
         overrides: Mapping[str, Any],
-        device: torch.device,
         is_paged: bool,
     ) -> None:
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if batch.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             # The step number lives on the host, so every replay would use the same one.
             raise RuntimeError(f"{op}: a CUDA graph cannot capture this step; use pumice.optim")
-        _settings.check_storage(op, config)
-        lr, lr_on_device = _engine.split_lr(_engine.lr_of(config), device)
-        options = _settings.step_options(op, family, config, lr)
-        percentile = int(config["percentile_clipping"])
-        self.batch = _engine.Batch(options, device, lr=lr_on_device, percentile=percentile)
+        self.batch = batch
         self.uses_host_memory = False
         self._op = op
         self._is_paged = is_paged
 
         momentum = family.named_betas(config).get("momentum")
         has_extra = config["amsgrad"] if family is layout.ADAM else momentum
-        self._slots = family.slots + family.extra if has_extra else family.slots
+        self._moments = family.moments + family.extra if has_extra else family.moments
         # A scheduler may take SGD's momentum to zero, and its buffer then rests, as in torch.
-        self._active_slots = () if family is layout.SGD and not momentum else self._slots
-        self._vectors = {layout.NORM_HISTORY: HISTORY_LENGTH} if percentile < 100 else {}
+        self._active = () if family is layout.SGD and not momentum else self._moments
+        self._vectors = (
+            {layout.NORM_HISTORY: HISTORY_LENGTH} if batch.clipping.percentile < 100 else {}
+        )
         if config["max_unorm"]:
             self._vectors[layout.UPDATE_NORM] = 1
 
@@ -72,13 +71,13 @@ class Plan:
         device, paged = self.batch.device, pages(self._is_paged, parameter)
         wanted = self._block_size if parameter.numel() >= self._smallest_coded else None
         result, misplaced = state, False
-        for slot in self._slots:
-            values = state.get(slot.values)
+        for moment in self._moments:
+            values = state.get(moment.values)
             if values is None:
-                result = result | slot.zeros(parameter.shape, wanted, device)
-            elif (wanted is None or self._may_round) and slot.block_size(state) != wanted:
-                result = {key: value for key, value in result.items() if key not in slot.keys}
-                result |= slot.encoded(self._op, slot.decoded(self._op, state, device), wanted)
+                result = result | moment.zeros(parameter.shape, wanted, device)
+            elif (wanted is None or self._may_round) and moment.block_size(state) != wanted:
+                result = {key: value for key, value in result.items() if key not in moment.keys}
+                result |= moment.encoded(self._op, moment.decoded(self._op, state, device), wanted)
             else:
                 misplaced |= not values.is_pinned() if paged else values.device != device
         for key, length in self._vectors.items():
@@ -91,14 +90,13 @@ class Plan:
             for key, value in result.items()
         }
 
-    def add(self, parameter: Tensor, gradient: Tensor, identity: int, state: State) -> None:
+    def add(self, parameter: Tensor, gradient: Tensor, noise_key: int, state: State) -> None:
         paged = pages(self._is_paged, parameter)
         self.uses_host_memory |= paged
-        moments = []
-        for slot in self._active_slots:
-            moments += slot.engine_moments(state, paged)
-        norm = state[layout.UPDATE_NORM] if layout.UPDATE_NORM in self._vectors else None
-        step = int(state["step"]) + 1
-        self.batch.entries.append((parameter, gradient, identity, step, moments, norm))
-        if layout.NORM_HISTORY in self._vectors:
-            self.batch.histories.append(state[layout.NORM_HISTORY])
+        moments = [row for each in self._active for row in each.engine_moments(state, paged)]
+        slot = Slot(parameter, noise_key, int(state["step"]) + 1, state, lambda _: moments)
+        slot.norm_history = state.get(layout.NORM_HISTORY)
+        slot.update_norm = (
+            state[layout.UPDATE_NORM] if layout.UPDATE_NORM in self._vectors else None
+        )
+        self.batch.add(self._op, slot, gradient)

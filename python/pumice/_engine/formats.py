@@ -1,0 +1,186 @@
+"""How moments and gradients are stored, after the table in src/optim/engine/state_formats.h.
+
+A float32 moment is `state[name]`, in the parameter's shape and under torch's own name. Any other
+has its codes and its scales under keys that torch's optimizers cannot mistake for values.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pumice import _C
+from pumice._engine.rules import Moment
+from pumice._engine.shards import local
+
+FLOAT32 = "float32"
+# The name of the format that each value of the `state_bits` setting chooses.
+BY_STATE_BITS = {row.state_bits: name for name, row in _C.state_formats().items() if row.state_bits}
+
+State = dict[str, Any]
+# Gives a state's moments as `_C.prepare_step` takes them.
+MomentReader = Callable[[Mapping[str, Any]], Iterable[Any]]
+
+
+def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if tensor.is_cpu:
+        _C.advise_huge_pages(tensor)
+    return tensor.zero_()
+
+
+def block_count(count: int, block_size: int) -> int:
+    return -(-count // block_size)
+
+
+def is_buffer(value: object, dtype: torch.dtype, count: int, device: torch.device) -> bool:
+    """Whether a kernel can write to it as it is."""
+    return (
+        type(value) is Tensor
+        and (value.dtype, value.layout, value.device) == (dtype, torch.strided, device)
+        and value.numel() == count
+        and value.is_contiguous()
+    )
+
+
+class StoredMoment:
+    """One moment in one format: its keys in a parameter's state, and how to read and write them."""
+
+    def __init__(self, moment: Moment, format: str) -> None:
+        row = _C.state_formats()[format]
+        self.moment, self.format, self.codec = moment, format, row.codec(moment.signed)
+        self.dtype: torch.dtype = getattr(torch, row.dtype(moment.signed))
+        self.smallest_count, self.is_coded = row.smallest_count, row.block_size > 0
+        suffix = {FLOAT32: "", "tapered": "_codes"}.get(format, f"_{format}")
+        self.values_key, self.scales_key = moment.name + suffix, f"{moment.name}_scales"
+        self.keys = (self.values_key, self.scales_key) if self.is_coded else (self.values_key,)
+
+    def counts(self, count: int) -> tuple[int, int]:
+        """The numbers of stored values and of scales, for a weight of `count` elements."""
+        return _counts(self.format, count)
+
+    def outline(self, shape: Sequence[int]) -> dict[str, tuple[Sequence[int], torch.dtype]]:
+        """The shape and dtype under each key, for a weight of this shape."""
+        stored, scales = self.counts(count := math.prod(shape))
+        values = (shape if stored == count else (stored,), self.dtype)
+        return dict(zip(self.keys, (values, ((scales,), torch.float32)), strict=False))
+
+    def zeros(self, shape: Sequence[int], device: torch.device) -> State:
+        return {key: zeros(*each, device) for key, each in self.outline(shape).items()}
+
+    def filled(self, op: str, value: float, shape: Sequence[int], device: torch.device) -> State:
+        """All blocks are alike, so no float32 tensor of that shape is needed."""
+        sample = self.encode(op, torch.full((2,), value, dtype=torch.float32, device=device))
+        return {key: each.fill_(sample[key][0]) for key, each in self.zeros(shape, device).items()}
+
+    def is_ready_in(self, state: Mapping[str, Any], weight: Tensor) -> bool:
+        """Whether a step of `weight` can take this moment from `state` as it is."""
+        return find(self.moment, state) is self and all(
+            is_buffer(state.get(key), dtype, math.prod(shape), weight.device)
+            for key, (shape, dtype) in self.outline(weight.shape).items()
+        )
+
+    def decode(self, op: str, state: Mapping[str, Any], shape: Sequence[int]) -> Tensor:
+        """In float32, which may be the state's own tensor."""
+        stored = local(state[self.values_key])
+        if not self.is_coded:
+            return stored.to_dense().float()
+        values = torch.empty(shape, dtype=torch.float32, device=stored.device)
+        scales = state[self.scales_key].contiguous()
+        _C.decode_moment(op, (self.codec, stored.contiguous(), scales), values)
+        return values
+
+    def encode(self, op: str, values: Tensor) -> State:
+        """New tensors that hold float32 `values`, rounded stochastically."""
+        state = self.zeros(values.shape, values.device)
+        if not self.is_coded:
+            state[self.values_key].copy_(values)
+        elif values.isfinite().all():
+            _C.encode_moment(op, values.contiguous(), (self.codec, *state.values()))
+        else:
+            raise ValueError(f"{op}: {self.moment.name} holds inf or NaN, which codes cannot hold")
+        return state
+
+    def copied_from(self, op: str, state: Mapping[str, Any], weight: Tensor) -> State:
+        """New tensors beside `weight`, with the moment that `state` has in any format, or zeros."""
+        found = find(self.moment, state)
+        if found is None:
+            return self.zeros(weight.shape, weight.device)
+        here = {key: local(state[key]).to(weight.device) for key in found.keys}
+        count, expected = here[found.values_key].numel(), found.counts(weight.numel())[0]
+        if count != expected:
+            raise ValueError(
+                f"{op}: expected a parameter's state to be {expected} elements, got {count}"
+            )
+        if found is self and self.is_coded:
+            copies = self.zeros(weight.shape, weight.device)
+            return {key: each.copy_(here[key].reshape(each.shape)) for key, each in copies.items()}
+        return self.encode(op, found.decode(op, here, weight.shape).reshape(weight.shape))
+
+
+@functools.lru_cache(maxsize=1024)
+def _counts(format: str, count: int) -> tuple[int, int]:
+    row = _C.state_formats()[format]
+    return row.value_count(count), row.scale_count(count)
+
+
+@functools.cache
+def stored_as(moment: Moment, format: str) -> StoredMoment:
+    return StoredMoment(moment, format)
+
+
+def stored_for(moment: Moment, format: str, parameter: Tensor) -> StoredMoment:
+    """In `format`, unless the whole parameter is too small for it."""
+    stored = stored_as(moment, format)
+    return stored if parameter.numel() >= stored.smallest_count else stored_as(moment, FLOAT32)
+
+
+@functools.cache
+def forms_of(moment: Moment) -> tuple[StoredMoment, ...]:
+    """float32 comes first, so values that a user assigns under torch's name replace the codes."""
+    coded = [
+        name for name, row in _C.state_formats().items() if row.block_size and not row.has_table
+    ]
+    return tuple(stored_as(moment, name) for name in (FLOAT32, *coded))
+
+
+def find(moment: Moment, state: Mapping[str, Any]) -> StoredMoment | None:
+    """The form in which `state` has the moment. As in torch, a value of None stands for none."""
+    found = next((each for each in forms_of(moment) if each.values_key in state), None)
+    return None if found is None or state[found.values_key] is None else found
+
+
+def without(state: Mapping[str, Any], *moments: Moment) -> State:
+    dropped = {key for moment in moments for each in forms_of(moment) for key in each.keys}
+    return {key: value for key, value in state.items() if key not in dropped}
+
+
+@functools.cache
+def moment_reader(moments: tuple[StoredMoment, ...]) -> MomentReader:
+    if len(moments) > 1 and not any(each.is_coded for each in moments):
+        # Small tensors are many, and this reads their state without a Python call.
+        return itemgetter(*(each.values_key for each in moments))
+    keys = [(each.codec, each.values_key, each.scales_key) for each in moments]
+    return lambda state: [(codec, state[key], state.get(scales)) for codec, key, scales in keys]
+
+
+class ScaledGradient(NamedTuple):
+    """Small floats that stand for their own values times `scale`."""
+
+    payload: Tensor
+    encoding: _C.GradientEncoding
+    scale: Tensor
+
+    @property
+    def device(self) -> torch.device:
+        return self.payload.device
+
+
+@functools.singledispatch
+def gradient_operand(gradient: Tensor) -> Any:
+    """The gradient as the kernels read it. A tensor subclass registers its own way."""
+    return gradient

@@ -1,0 +1,87 @@
+"""Clipping that rewrites the gradients, for any optimizer."""
+
+import math
+from collections.abc import Iterable
+from itertools import chain, groupby
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pumice import _C
+from pumice._engine import clipping, shards
+from pumice._engine.exchange import Exchange
+from pumice._engine.formats import gradient_operand
+from pumice._torch import outside_compiler
+from pumice._tracing import refuse_tracing
+from pumice.optim import wrappers
+
+
+@outside_compiler
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scales gradients in place so that their joint norm is at most `max_norm`; returns the norm.
+
+    As `torch.nn.utils.clip_grad_norm_`, except that the norm is always float32, and that gradients
+    are left alone if it is not finite. `foreach` only chooses among torch's implementations.
+    DTensor parameters may be mixed with plain ones; the norm is of them all, and is a plain tensor.
+    Of a scaled FP8 gradient only the scale changes.
+    """
+    op = "clip_grad_norm_"
+    refuse_tracing(op)
+    max_norm, norm_type = float(max_norm), float(norm_type)
+    if not max_norm >= 0:
+        raise ValueError(f"{op}: expected max_norm not to be negative, got {max_norm}")
+    if not norm_type > 0:
+        raise ValueError(f"{op}: expected norm_type to be positive, got {norm_type}")
+    # A parameter that is listed twice counts, and is scaled, once.
+    parameters = dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters)
+    wrappers.check_not_fsdp1(op, "the norm", parameters)
+    owners = [p for p in parameters if p.grad is not None or shards.may_step_elsewhere(p)]
+    if not owners:
+        return torch.zeros((), dtype=torch.float32)
+    plain: dict[torch.device, list[Tensor]] = {}
+    # Those of another format, such as FP8, have a scale of their own to multiply.
+    coded: list[Tensor] = []
+    for gradient in (shards.local(each.grad) for each in owners if each.grad is not None):
+        is_plain = type(gradient) is Tensor or gradient_operand(gradient) is gradient
+        (plain.setdefault(gradient.device, []) if is_plain else coded).append(gradient)
+    lists = {device: _C.prepare_gradients(op, each, True) for device, each in plain.items()}
+
+    norms = _whole_norms(op, owners, norm_type)
+    norm: Tensor = torch.linalg.vector_norm(norms, norm_type).float()
+    if error_if_nonfinite and not math.isfinite(norm):
+        raise RuntimeError(f"{op}: the gradients' norm is non-finite ({float(norm)})")
+
+    factor = torch.where(norm.isfinite(), clipping.clip_factor(norm, max_norm), 1.0)
+    for device, work in lists.items():
+        work.scale(factor.to(device), clipping.workspace(work, device))
+    for gradient in coded:
+        gradient.mul_(factor.to(gradient.device))
+    torch.autograd.graph.increment_version([*chain.from_iterable(plain.values()), *coded])
+    return norm
+
+
+def _whole_norms(op: str, parameters: list[Tensor], norm_type: float) -> Tensor:
+    parts: list[tuple[shards.Shard | None, Any, Any]] = [
+        shards.unwrap(op, p, p.grad) if shards.is_distributed(p) else (None, p, p.grad)
+        for p in parameters
+    ]
+    layout, _, gradients = zip(*parts, strict=True)
+    exchange = Exchange(layout)
+    exchange.complete(gradients)
+    runs = groupby(gradients, attrgetter("device"))
+    norms = clipping.joined([clipping.norms(op, list(run), norm_type) for _, run in runs])[:, None]
+    if not any(layout):
+        return norms
+    if norm_type == math.inf:
+        # A collective's maximum may drop a NaN.
+        return exchange.over_shards(norms.nan_to_num(math.inf, math.inf), largest=True)
+    return exchange.over_shards(norms.double() ** norm_type) ** (1 / norm_type)

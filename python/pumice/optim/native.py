@@ -1,0 +1,192 @@
+"""The step and the state dict of the native optimizers. A subclass names its rule."""
+
+from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT, StateDict
+
+from pumice import _engine
+from pumice._engine import Batch, Controls, Slot, formats, rules, shards
+from pumice._engine.formats import State
+from pumice._engine.rules import Moment
+from pumice.optim import wrappers
+from pumice.optim.base import Group
+from pumice.optim.checkpoint import common, sharded
+from pumice.optim.checkpoint import native as checkpoint
+from pumice.optim.state import HISTORY, StatefulOptimizer
+
+
+class NativeOptimizer(StatefulOptimizer):
+    _controls = Controls()
+    _awaits_step = False
+    _exposed: Sequence[sharded.Exposed] = ()
+    _redundancy_group: "torch.distributed.ProcessGroup | None" = None
+    # By a parameter's position; good for as long as `_fingerprint` gives `_slots_fingerprint`.
+    _slots: list[Slot | None]
+    _slots_fingerprint: object = None
+
+    def __init__(self, params: ParamsT, defaults: Group) -> None:
+        self._check_group(defaults)
+        super().__init__(params, defaults)
+        self._redundancy_group = wrappers.redundancy_group()
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The last step's norm of all gradients, unscaled and unclipped. None without clipping."""
+        return self._controls.grad_norm
+
+    @property
+    def clip_group_norms(self) -> dict[str, Tensor]:
+        """The same for each clip group that has a `max_grad_norm`."""
+        return dict(self._controls.clip_group_norms)
+
+    @property
+    def step_skipped(self) -> bool:
+        """Whether a non-finite gradient made the last step do nothing. Waits for the device."""
+        return self._awaits_step or bool(self._controls.skipped)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Whether a GradScaler leaves unscaling and skipping to the step.
+
+        Lightning then refuses to clip, and Accelerate cannot tell that a step was skipped. So as in
+        torch it takes `fused=True`, or else float16 gradients, which the scaler would refuse.
+        """
+        # The scaler asks just before it calls `step`, or skips it without a word.
+        self._awaits_step = True
+        is_fused = any(group.get("fused") for group in self.param_groups)
+        tensors = (each if each.grad is None else each.grad for each in self._parameters())
+        return is_fused or any(t.dtype is torch.float16 for t in tensors)
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            self._check_groups([*self.param_groups, self._IMPLIED | self.defaults | param_group])
+        super().add_param_group(param_group)
+        # From a flattened state dict, set_state_dict takes only the keys that the group has.
+        param_group |= self._IMPLIED | param_group | {common.VERSION_KEY: common.FORMAT_VERSION}
+
+    def state_dict(self) -> StateDict:
+        """With DTensor parameters, every rank must call."""
+        if self._has_codes():
+            wrappers.check_codes_are_not_gathered(self._name, self._parameters())
+        self._settle_states()
+        with self.register_state_dict_post_hook(
+            lambda _, saved: self._publish(saved), prepend=True
+        ):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Loads a checkpoint of Pumice, of torch or of bitsandbytes, or changes nothing.
+
+        As in torch, tensors that need no conversion are shared with `state_dict`, not copied.
+        """
+        common.load_with(self, state_dict, self._read)
+        self._exposed, self._slots, self._slots_fingerprint = (), [], None
+
+    def torch_state_dict(self) -> StateDict:
+        """A float32 copy of the state, which torch's optimizer of the same name loads."""
+        return checkpoint.export(self)
+
+    def _publish(self, state_dict: StateDict) -> None:
+        common.publish_groups(self, state_dict)
+        exposed = sharded.publish(self, state_dict)
+        # Earlier ones stand until the next step has checked them.
+        self._exposed = self._exposed or exposed
+
+    def _read(self, saved: StateDict) -> common.Converted:
+        return checkpoint.read(self, saved)
+
+    def _has_codes(self) -> bool:
+        return any(group["state_bits"] != 32 for group in self.param_groups)
+
+    def _update(self) -> None:
+        self._check_groups(self.param_groups)
+        clips = any(group["max_grad_norm"] is not None for group in self.param_groups)
+        wrappers.check_deepspeed_options(self._name, clips, self._has_codes())
+        sharded.check_not_overwritten(self._name, self._exposed)
+        self._exposed = ()
+        new_states: dict[Tensor, State] = {}
+        self._controls, self._awaits_step = self._run(self._batches(new_states)), False
+        self._commit(new_states)
+
+    def _measure(
+        self, batches: list[Batch], grad_scale: Tensor | None, found_inf: Tensor | None
+    ) -> Controls:
+        peers = self._redundancy_group
+        return _engine.measure(self._name, batches, grad_scale, found_inf, peers=peers)
+
+    def _batches(self, new_states: dict[Tensor, State]) -> list[Batch]:
+        """Parameters can be thousands, so an ordinary one costs no Python call here."""
+        batches = [self._first_batch(group) for group in self.param_groups]
+        layouts = [rules.active_moments(batch.options) for batch in batches]
+        parameters = self._parameters()
+        devices = list(map(attrgetter("device"), parameters))
+        fingerprint = self._fingerprint(layouts, parameters, devices)
+        if fingerprint != self._slots_fingerprint:
+            self._slots, self._slots_fingerprint = [None] * len(parameters), fingerprint
+        slots, first, strided = self._slots, 0, torch.strided
+        result: list[Batch] = []
+        for group, batch, moments in zip(self.param_groups, batches, layouts, strict=True):
+            by_device = {batch.device: batch}
+            for position, parameter in enumerate(group["params"], first):
+                gradient, slot, device = parameter.grad, slots[position], devices[position]
+                if gradient is None and not shards.may_step_elsewhere(parameter):
+                    continue
+                if device not in by_device:
+                    by_device[device] = self._new_batch(group, device)
+                target = by_device[device]
+                is_plain = type(gradient) is Tensor and gradient.layout is strided
+                if gradient is None:
+                    target.add_idle(self._name, parameter)
+                elif is_plain and slot and not slot.shard:
+                    target.slots.append(slot)
+                    target.gradients.append(gradient)
+                else:
+                    gradient = gradient.to_dense() if self._is_sparse(gradient) else gradient
+                    slot = slot or self._new_slot(group, moments, position, parameter, new_states)
+                    target.add(self._name, slot, gradient)
+            first += len(group["params"])
+            result += by_device.values()
+        return result
+
+    def _is_sparse(self, gradient: Tensor) -> bool:
+        if not self._TAKES_SPARSE:
+            self._check_dense(gradient)
+        return gradient.layout is not torch.strided
+
+    def _fingerprint(
+        self, layouts: list[tuple[Moment, ...]], parameters: list[Tensor], devices: object
+    ) -> object:
+        """Changes when anyone replaces a parameter or a part of the state, or asks for another."""
+        wanted: list[object] = []
+        for group, moments in zip(self.param_groups, layouts, strict=True):
+            wanted += len(group["params"]), group["percentile_clipping"] < 100
+            wanted += [(moment, self._format(group, moment)) for moment in moments]
+        states = [each for each in self.state.values() if isinstance(each, dict)]
+        held = chain(parameters, self.state, states, chain.from_iterable(map(dict.values, states)))
+        return wanted, devices, list(map(id, held))
+
+    def _new_slot(
+        self,
+        group: Group,
+        moments: Sequence[Moment],
+        position: int,
+        parameter: Tensor,
+        new_states: dict[Tensor, State],
+    ) -> Slot:
+        stored = self._stored(group, moments, parameter)
+        live = self.state.get(parameter, {})
+        state = self._completed(group, stored, parameter, new_states.get(parameter, live))
+        reader = formats.moment_reader(stored)
+        slot = Slot(parameter, position, state["step"], state, reader, state.get(HISTORY))
+        if shards.is_distributed(parameter):
+            slot.shard = shards.shard_of(self._name, parameter)
+            slot.noise_key = slot.shard.noise_key(position)
+        if state is live:
+            self._slots[position] = slot
+        else:
+            new_states[parameter] = state
+        return slot

@@ -1,0 +1,134 @@
+"""Wrappers that show an optimizer a part of the model as if it were all of it.
+
+Element-wise rules do not notice. A norm would be silently wrong, so it is completed or refused.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import torch.distributed as dist
+from torch import Size, Tensor
+from torch.nn.parameter import is_lazy
+
+from pumice import _C
+from pumice._engine import Batch
+
+_ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
+_FSDP = "torch.distributed.fsdp"
+# An attribute of a DeepSpeed wrapper that cuts the state up -> the option that sets it.
+_CUTTING_STATE = {"elastic_checkpoint": "elastic_checkpoint", "swap_optimizer": "NVMe offload"}
+
+# What an optimizer remembers of a tensor that it was given.
+Outline = tuple[type, Size | None]
+
+
+def outlines(parameters: Iterable[Tensor]) -> list[Outline]:
+    return [(type(each), None if is_lazy(each) else each.shape) for each in parameters]
+
+
+def check_whole_tensors(
+    op: str, batches: Sequence[Batch], parameters: Sequence[Tensor], given: Sequence[Outline]
+) -> None:
+    """Refuses a step that takes norms of what are only slices of the `given` tensors."""
+    needs = {
+        "a trust ratio": any(batch.options.trust != _C.Trust.none for batch in batches),
+        "percentile_clipping": any(batch.clipping.percentile < 100 for batch in batches),
+        "max_grad_norm": any(batch.clipping.max_norm is not None for batch in batches),
+    }
+    if not (setting := next((name for name, used in needs.items() if used), None)):
+        return
+    check_not_fsdp1(op, setting, parameters)
+    if _are_flattened(parameters, given) or max(_deepspeed("mp_world_size"), default=1) > 1:
+        raise ValueError(
+            f"{op}: {setting} needs whole tensors, but a wrapper such as DeepSpeed's steps slices "
+            "of them here; use ZeRO stage 0, DDP or FSDP2, or to clip, DeepSpeed's "
+            "gradient_clipping"
+        )
+
+
+def check_not_fsdp1(op: str, setting: str, parameters: Iterable[Tensor]) -> None:
+    if _are_fsdp1_slices(parameters):
+        raise ValueError(
+            f"{op}: {setting} needs whole tensors, but FullyShardedDataParallel (FSDP1) shows only "
+            "slices of them; use fully_shard (FSDP2), or to clip, the model's clip_grad_norm_"
+        )
+
+
+def check_deepspeed_options(op: str, clips: bool, has_codes: bool) -> None:
+    if clips and _deepspeed("has_moe_layers", "mpu"):
+        raise ValueError(
+            f"{op}: max_grad_norm needs every gradient, but DeepSpeed shows the optimizer only "
+            "a part here; set gradient_clipping in DeepSpeed's configuration instead"
+        )
+    for name, option in _CUTTING_STATE.items():
+        if has_codes and _deepspeed(name):
+            # DeepSpeed reads an elastic checkpoint only if the groups hold the step count.
+            other_way = "" if name == "elastic_checkpoint" else " or pass state_bits=32"
+            raise ValueError(
+                f"{op}: DeepSpeed's {option} takes all state for floats in the weights' shape, "
+                f"which 8-bit state is not; turn it off{other_way}"
+            )
+
+
+def check_codes_are_not_gathered(op: str, parameters: Iterable[Tensor]) -> None:
+    """One rank's own state dict is fine, but FSDP1 would take the scales for a slice of weights."""
+    gatherers = (_FSDP, "torch.distributed.checkpoint.state_dict")
+    if _are_fsdp1_slices(parameters) and list(_callers(*gatherers)):
+        raise ValueError(
+            f"{op}: FullyShardedDataParallel (FSDP1) cannot gather 8-bit state; use "
+            "fully_shard (FSDP2), pass state_bits=32, or save each rank's optimizer.state_dict()"
+        )
+
+
+def redundancy_group() -> "dist.ProcessGroup | None":
+    """The ranks among which a ZeroRedundancyOptimizer, now being built, divides the weights."""
+    found = _callers(_ZERO) if _ZERO in sys.modules else ()
+    return next((each.process_group for each in found if hasattr(each, "process_group")), None)
+
+
+def _are_flattened(parameters: Sequence[Tensor], given: Sequence[Outline]) -> bool:
+    """ZeRO puts vectors of its own in the parameters' place. Mere masters keep the shapes."""
+    if Tensor not in set(map(type, parameters)):
+        return False
+    now = outlines(parameters)
+    new = [shape for kind, shape in set(now).difference(given) if kind is Tensor]
+    lost = Counter(shape for _, shape in given) - Counter(shape for _, shape in now)
+    return bool(lost) and any(len(shape or ()) == 1 for shape in new)
+
+
+def _are_fsdp1_slices(parameters: Iterable[Tensor]) -> bool:
+    if not (_FSDP in sys.modules and dist.is_initialized() and dist.get_world_size() > 1):
+        return False
+    managed = [each for each in parameters if getattr(each, "_fsdp_flattened", False)]
+    # Under NO_SHARD, a flat parameter keeps its size and the original ones keep their shapes.
+    return bool(managed) and all(
+        each.ndim == 1 and each.shape != getattr(each, "_unpadded_unsharded_size", None)
+        for each in managed
+    )
+
+
+def _deepspeed(*names: str) -> list[Any]:
+    """The true values of these attributes in the engine and wrappers that are taking this step."""
+    running = list(_callers("deepspeed.runtime.")) if "deepspeed" in sys.modules else []
+    # A wrapper's own step may be a subclass's, from another package.
+    running += [getattr(each, "optimizer", None) for each in running]
+    # An engine's getattr is slow, and goes on to its model.
+    found = (getattr(each, "__dict__", {}).get(name) for each in running for name in names)
+    return [value for value in found if value]
+
+
+def _callers(*modules: str) -> Iterator[Any]:
+    """The `self`, or None, of each running function of these modules, innermost first.
+
+    This is the only search of the call stack. It is for what leaves no mark on the tensors or on
+    the optimizer: whole parameters that are divided among ranks, and what a wrapper will do to the
+    state. With default settings either would go wrong without a word.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).startswith(modules):
+            yield frame.f_locals.get("self")
+        frame = frame.f_back
