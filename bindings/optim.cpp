@@ -4,7 +4,6 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <cctype>
 
 #include "families.h"
 #include "optim/engine/gradients.h"
@@ -21,7 +20,6 @@ namespace {
 using optim::Codec;
 using optim::Encoding;
 using optim::Options;
-using optim::Rule;
 using optim::RuleRow;
 using optim::StateFormat;
 using optim::TableTask;
@@ -185,21 +183,13 @@ nb::dict rows_by_name(const Table& table) {
 }
 
 void bind_rules(nb::module_& module) {
-  nb::enum_<Rule> formulas(module, "Rule");
-  formulas.value("assign", Rule::assign);
-  for (const RuleRow& row : optim::rule_table()) {
-    if (&row != &optim::first_row_of(row.defaults.rule)) continue;
-    std::string name = row.name;
-    for (char& letter : name) letter = static_cast<char>(std::tolower(letter));
-    formulas.value(name.c_str(), row.defaults.rule);
-  }
   nb::enum_<Trust>(module, "Trust")
       .value("none", Trust::none)
       .value("lamb", Trust::lamb)
       .value("lars", Trust::lars)
       .value("clip", Trust::clip);
   nb::class_<Options> options(module, "StepOptions");
-  options.def(nb::init<>()).def_rw("rule", &Options::rule).def_rw("trust", &Options::trust);
+  options.def(nb::init<>()).def_rw("trust", &Options::trust);
   for (const optim::OptionField& field : optim::option_fields()) {
     std::visit([&](auto member) { options.def_rw(field.name, member); }, field.member);
   }
@@ -218,19 +208,6 @@ void bind_rules(nb::module_& module) {
 }
 
 void bind_formats(nb::module_& module) {
-  nb::enum_<Codec>(module, "Codec", nb::is_arithmetic())
-      .value("float32", Codec::float32)
-      .value("tapered_signed", Codec::tapered_signed)
-      .value("tapered_unsigned", Codec::tapered_unsigned)
-      .value("dynamic_signed", Codec::dynamic_signed)
-      .value("dynamic_unsigned", Codec::dynamic_unsigned)
-      .value("dynamic_positive", Codec::dynamic_positive)
-      .value("e4m3_signed", Codec::e4m3_signed)
-      .value("e4m3_positive", Codec::e4m3_positive)
-      .value("e5m2_signed", Codec::e5m2_signed)
-      .value("e5m2_positive", Codec::e5m2_positive)
-      .value("float16_signed", Codec::float16_signed)
-      .value("float16_positive", Codec::float16_positive);
   nb::enum_<Encoding>(module, "GradientEncoding")
       .value("plain", Encoding::plain)
       .value("e4m3", Encoding::e4m3)
@@ -287,7 +264,6 @@ void bind_optim(nb::module_& module) {
       .value("encode", TableTask::encode)
       .value("measure_and_encode", TableTask::measure_and_encode);
   module.def("run_table_task", &run_table_task);
-  module.def("tapered_levels", &optim::tapered_levels);
 }
 
 }  // namespace pumice::bindings

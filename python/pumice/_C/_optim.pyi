@@ -3,35 +3,11 @@ from typing import Any
 
 from torch import Tensor
 
-class Rule(enum.Enum):
-    sgd = 0
-    adam = 1
-    rmsprop = 2
-    adagrad = 3
-    lion = 4
-    ademamix = 5
-    assign = 6
-    adamax = 7
-
 class Trust(enum.Enum):
     none = 0
     lamb = 1
     lars = 2
     clip = 3
-
-class Codec(enum.IntEnum):
-    float32 = 0
-    tapered_signed = 1
-    tapered_unsigned = 2
-    dynamic_signed = 3
-    dynamic_unsigned = 4
-    dynamic_positive = 5
-    e4m3_signed = 6
-    e4m3_positive = 7
-    e5m2_signed = 8
-    e5m2_positive = 9
-    float16_signed = 10
-    float16_positive = 11
 
 class GradientEncoding(enum.Enum):
     plain = 0
@@ -43,9 +19,8 @@ class TableTask(enum.Enum):
     encode = 1
     measure_and_encode = 2
 
-# Its fields are those of `Options` in src/optim/rules/table.h.
+# It also has the fields that `option_fields` lists in src/optim/rules/table.h.
 class StepOptions:
-    rule: Rule
     trust: Trust
 
 class MomentKind:
@@ -155,4 +130,3 @@ def run_table_task(
     block_size: int,
     /,
 ) -> None: ...
-def tapered_levels(is_signed: bool, /) -> list[float]: ...

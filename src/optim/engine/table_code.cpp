@@ -33,12 +33,4 @@ void run_table_task(std::string_view op, TableTask task, const TableCoded& tenso
   PUMICE_KERNEL(backend_for(device), table_task)(job, {.device = device, .handle = stream});
 }
 
-std::array<float, 256> tapered_levels(bool is_signed) {
-  std::array<float, 256> levels{};
-  for (std::size_t byte = 0; byte < levels.size(); ++byte) {
-    levels.at(byte) = scalar::tapered_level(static_cast<std::uint8_t>(byte), is_signed);
-  }
-  return levels;
-}
-
 }  // namespace pumice::optim

@@ -2,7 +2,6 @@
 // It serves bitsandbytes' stand-alone functions.
 #pragma once
 
-#include <array>
 #include <string_view>
 
 #include "optim/engine/moment.h"
@@ -29,9 +28,6 @@ enum class TableTask : std::uint8_t {
 
 void run_table_task(std::string_view op, TableTask task, const TableCoded& tensor, void* stream);
 
-// The table of a tapered codec, indexed by the code's byte.
-std::array<float, 256> tapered_levels(bool is_signed);
-
 struct TableJob {
   Operand values;
   std::uint8_t* codes;
@@ -48,8 +44,4 @@ struct TableJob {
 
 namespace pumice {
 PUMICE_DECLARE_KERNEL(void table_task(const optim::TableJob& job, Stream stream))
-
-namespace scalar {
-float tapered_level(std::uint8_t byte, bool is_signed);
-}
 }  // namespace pumice

@@ -1,5 +1,4 @@
 #include "formats/table.h"
-#include "formats/tapered.h"
 #include "optim/engine/table_code.h"
 #include "optim/engine/tile_cpu.h"
 
@@ -66,12 +65,5 @@ void table_task(const TableJob& job, Stream /*stream*/) {
   }
   for_each_tile_in_parallel(job, job.task == optim::TableTask::decode ? decode : encode);
 }
-
-#ifdef PUMICE_TARGET_SCALAR
-float tapered_level(std::uint8_t byte, bool is_signed) {
-  return is_signed ? Tapered<std::int8_t>::decode<float>(static_cast<std::int8_t>(byte), 1)
-                   : Tapered<std::uint8_t>::decode<float>(byte, 1);
-}
-#endif
 
 }  // namespace pumice::PUMICE_TARGET

@@ -236,19 +236,6 @@ struct AdEMAMix {
   }
 };
 
-struct Assign {
-  static constexpr int moment_count = 1;
-
-  static PUMICE_INLINE Assign at_step(const optim::Options& /*options*/, std::int64_t /*step*/) {
-    return {};
-  }
-  template <class F>
-  PUMICE_INLINE F direction(F gradient, F* moments) const {
-    moments[0] = gradient;
-    return F{};
-  }
-};
-
 // Calls `visit` with a value of the rule's type.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable
@@ -259,8 +246,6 @@ PUMICE_INLINE auto with_rule(const optim::Options& options, Visit&& visit) {
   switch (options.rule) {
     case optim::Rule::sgd:
       return momentum || options.keeps_momentum ? visit(Sgd<true>{}) : visit(Sgd<false>{});
-    case optim::Rule::adam:
-      return options.amsgrad ? visit(Adam<true>{}) : visit(Adam<false>{});
     case optim::Rule::adamax:
       return visit(AdaMax{});
     case optim::Rule::rmsprop:
@@ -274,10 +259,10 @@ PUMICE_INLINE auto with_rule(const optim::Options& options, Visit&& visit) {
       return visit(Lion{});
     case optim::Rule::ademamix:
       return visit(AdEMAMix{});
-    case optim::Rule::assign:
+    case optim::Rule::adam:
       break;
   }
-  return visit(Assign{});
+  return options.amsgrad ? visit(Adam<true>{}) : visit(Adam<false>{});
 }
 
 }  // namespace pumice::PUMICE_TARGET

@@ -26,6 +26,14 @@ const char* expected_of(double value, Range range) {
   return nullptr;
 }
 
+const RuleRow& first_row_of(Rule formula) {
+  for (const RuleRow& row : rule_table()) {
+    if (row.defaults.rule == formula) return row;
+  }
+  throw ArgumentError("optimizer", "the formula", "one of the rule table",
+                      std::to_string(static_cast<int>(formula)));
+}
+
 }  // namespace
 
 const RuleRow& rule_named(std::string_view name) {
@@ -33,14 +41,6 @@ const RuleRow& rule_named(std::string_view name) {
     if (row.name == name) return row;
   }
   throw ArgumentError("optimizer", "the rule", "one of the rule table", std::string(name));
-}
-
-const RuleRow& first_row_of(Rule formula) {
-  for (const RuleRow& row : rule_table()) {
-    if (row.defaults.rule == formula) return row;
-  }
-  throw ArgumentError("optimizer", "the formula", "one of the rule table",
-                      std::to_string(static_cast<int>(formula)));
 }
 
 std::vector<MomentKind> active_moments(const Options& options) {

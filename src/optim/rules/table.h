@@ -17,8 +17,7 @@
 namespace pumice::optim {
 
 // The formulas of formulas.h.
-// `assign` stores the gradient as the one moment and leaves the weight: it encodes state.
-enum class Rule : std::uint8_t { sgd, adam, rmsprop, adagrad, lion, ademamix, assign, adamax };
+enum class Rule : std::uint8_t { sgd, adam, rmsprop, adagrad, lion, ademamix, adamax };
 
 // A factor for each tensor, from whole-tensor norms. It is 1 where a norm is zero.
 enum class Trust : std::uint8_t {
@@ -117,7 +116,7 @@ struct RuleRow {
 
 constexpr std::string_view common_settings[] = {"lr", "weight_decay", "maximize"};
 
-// The first row of each formula gives the formula its name, and lists all the moments it can have.
+// The first row of each formula lists all the moments it can have.
 inline const std::vector<RuleRow>& rule_table() {
   constexpr MomentKind mean{"exp_avg", true};
   constexpr MomentKind square{"exp_avg_sq", false};
@@ -186,9 +185,8 @@ inline const std::vector<RuleRow>& rule_table() {
   return rows;
 }
 
-// These throw an ArgumentError if the table has no such row.
+// Throws an ArgumentError if the table has no such row.
 const RuleRow& rule_named(std::string_view name);
-const RuleRow& first_row_of(Rule formula);
 
 // The moments that a step with these options takes, in order.
 std::vector<MomentKind> active_moments(const Options& options);

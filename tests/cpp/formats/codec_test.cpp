@@ -6,7 +6,6 @@
 
 #include "codec_kernel.h"
 #include "levels.h"
-#include "optim/engine/table_code.h"
 #include "support/backends.h"
 
 namespace pumice {
@@ -72,15 +71,6 @@ INSTANTIATE_TEST_SUITE_P(EightBit, Codecs,
                          testing::Values(Codec::tapered_signed, Codec::tapered_unsigned,
                                          Codec::dynamic_signed, Codec::dynamic_unsigned,
                                          Codec::dynamic_positive));
-
-TEST(Tapered, PublishedLevelsFollowTheFormula) {
-  const auto signed_levels = optim::tapered_levels(true);
-  const auto unsigned_levels = optim::tapered_levels(false);
-  for (int byte = 0; byte < 256; ++byte) {
-    EXPECT_EQ(signed_levels.at(byte), test::tapered_level(static_cast<std::int8_t>(byte), 2));
-    EXPECT_EQ(unsigned_levels.at(byte), test::tapered_level(byte, 4));
-  }
-}
 
 TEST_P(Codecs, EveryLevelComesBackAsItself) {
   const std::vector<float> values = between_levels(0, 3);

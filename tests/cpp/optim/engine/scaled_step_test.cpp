@@ -28,6 +28,9 @@ constexpr Options adamw{.lr = 0.25,
                         .beta2 = 0.9,
                         .decoupled_weight_decay = true};
 
+// The moment becomes the gradient, and the weight stays.
+constexpr Options keep_gradient{.rule = Rule::sgd, .keeps_momentum = true};
+
 TEST(ScaledStep, EveryCombinationOfFormats) {
   std::vector<ScaledTrainee> trainees;
   for (const SmallFloat* weight : {&half, plain}) {
@@ -43,12 +46,11 @@ TEST(ScaledStep, EveryCombinationOfFormats) {
 }
 
 TEST(ScaledStep, ReadsEveryFp8CodeExactly) {
-  const Options assign{.rule = Rule::assign};
   for (const SmallFloat* format : {&e4m3, &e5m2}) {
-    ScaledTrainee before(assign, {.count = 256, .gradient = format, .moments = {plain}});
+    ScaledTrainee before(keep_gradient, {.count = 256, .gradient = format, .moments = {plain}});
     for (int code = 0; code < 256; ++code) before.gradient.set_code(code, code);
     test::for_each_backend([&](Backend) {
-      const test::ScaledValues read = stepped<ScaledTrainee>(assign, {before})[0].moments[0];
+      const test::ScaledValues read = stepped<ScaledTrainee>(keep_gradient, {before})[0].moments[0];
       for (int code = 0; code < 256; ++code) {
         const double exact = before.gradient.at(code);
         ASSERT_TRUE(std::isnan(exact) ? !std::isfinite(read.at(code)) : read.at(code) == exact)
@@ -61,7 +63,7 @@ TEST(ScaledStep, ReadsEveryFp8CodeExactly) {
 TEST(ScaledStep, RulesWithAnyNumberOfMomentsAndWithATrustRatio) {
   const Options rules[] = {
       {.rule = Rule::sgd, .lr = 0.25},
-      {.rule = Rule::assign},
+      keep_gradient,
       {.lr = 0.25, .eps = 0.125, .beta1 = 0.8, .beta2 = 0.9, .amsgrad = true, .maximize = true},
       {.trust = Trust::lamb, .lr = 0.25, .eps = 0.125, .beta1 = 0.8, .beta2 = 0.9}};
   for (const Options& options : rules) check<ScaledTrainee>(options, {ScaledTrainee(options, {})});
@@ -90,8 +92,10 @@ TEST(ScaledStep, TheWeightsScaleFollowsThemUpAndDown) {
   for (int i = 0; i < 2; ++i)
     EXPECT_GT(grown[i].weight.scales[0], 256 * before[i].weight.scales[0]);
 
-  const Options decay{
-      .rule = Rule::assign, .lr = 1, .weight_decay = 1 - 0x1p-7, .decoupled_weight_decay = true};
+  const Options decay{.rule = Rule::sgd,
+                      .lr = 0x1p-30,
+                      .weight_decay = 0x1p30 - 0x1p23,
+                      .decoupled_weight_decay = true};
   const ScaledTrainee large(decay, {});
   EXPECT_LE(check<ScaledTrainee>(decay, {large})[0].weight.scales[0], large.weight.scales[0] / 64);
 }
@@ -133,18 +137,17 @@ TEST(ScaledStep, ASkippedStepWritesNothing) {
 }
 
 TEST(ScaledStep, MomentsAreRoundedWithoutBias) {
-  const Options assign{.rule = Rule::assign};
   for (const SmallFloat* format : {&e4m3, &e5m2, &half}) {
     // A normal and a subnormal code, each a quarter of the way to the next.
     for (const int code : {(9 << format->mantissa_bits) + 1, 1}) {
-      ScaledTrainee before(assign, {.count = 2048, .gradient = plain, .moments = {format}});
+      ScaledTrainee before(keep_gradient, {.count = 2048, .gradient = plain, .moments = {format}});
       const double low = format->value(code);
       const double value = std::lerp(low, format->value(code + 1), 0.25);
       for (int i = 0; i < 2048; ++i) {
         const double gradient = i % 256 == 0 ? format->largest : -value;
         before.gradient.set_code(i, std::bit_cast<int>(static_cast<float>(gradient)));
       }
-      const test::ScaledValues after = check<ScaledTrainee>(assign, {before})[0].moments[0];
+      const test::ScaledValues after = check<ScaledTrainee>(keep_gradient, {before})[0].moments[0];
       int kept_low = 0;
       for (int i = 0; i < 2048; ++i) kept_low += after.at(i) == -low ? 1 : 0;
       EXPECT_NEAR(kept_low, 1530, 80);

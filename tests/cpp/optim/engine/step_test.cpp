@@ -88,8 +88,7 @@ std::vector<Options> every_rule() {
        .alpha = 2,
        .t_alpha = 20,
        .t_beta3 = 30},
-      {.rule = adamax, .lr = 0.25, .weight_decay = 0.5, .eps = 0.1, .beta1 = 0.8, .beta2 = 0.9},
-      {.rule = assign}};
+      {.rule = adamax, .lr = 0.25, .weight_decay = 0.5, .eps = 0.1, .beta1 = 0.8, .beta2 = 0.9}};
 }
 
 void check_shapes(const Options& options, const std::vector<Shape>& shapes) {

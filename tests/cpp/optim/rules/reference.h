@@ -18,17 +18,8 @@ struct Element {
 
 // For each of the rule's moments, whether it is a divisor.
 inline std::vector<bool> divisors_of(const optim::Options& options) {
-  using optim::Rule;
   std::vector<bool> divisors;
-  if (options.rule == Rule::adam || options.rule == Rule::adamax) divisors = {false, true};
-  if (options.rule == Rule::ademamix) divisors = {false, false, true};
-  if (options.rule == Rule::rmsprop || options.rule == Rule::adagrad || options.amsgrad) {
-    divisors.push_back(true);
-  }
-  if (options.rule == Rule::lion || options.rule == Rule::assign || options.centered) {
-    divisors.push_back(false);
-  }
-  if (options.momentum != 0 || options.keeps_momentum) divisors.push_back(false);
+  for (const auto& moment : optim::active_moments(options)) divisors.push_back(!moment.is_signed);
   return divisors;
 }
 
@@ -88,9 +79,6 @@ inline double direction(const optim::Options& o, double t, double g, std::array<
       blend(m[0], o.beta2, g);
       return blended == 0 ? 0 : std::copysign(1, blended);
     }
-    case optim::Rule::assign:
-      m[0] = g;
-      return 0;
     default:
       return adam_direction(o, t, g, m);
   }

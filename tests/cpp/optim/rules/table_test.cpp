@@ -7,7 +7,6 @@
 
 #include "optim/api/update_rules.h"
 #include "optim/engine/step_job.h"
-#include "optim/rules/reference.h"
 #include "support/errors.h"
 
 namespace pumice::optim {
@@ -46,14 +45,12 @@ TEST(RuleTable, MomentsAreThoseThatTheFormulaTakes) {
   for (const RuleRow& row : rule_table()) {
     SCOPED_TRACE(row.name);
     for (const Options& options : variations_of(row)) {
-      std::vector<bool> divisors;
-      for (const MomentKind& moment : active_moments(options)) {
-        divisors.push_back(!moment.is_signed);
+      const std::vector<MomentKind> moments = active_moments(options);
+      ASSERT_EQ(std::ssize(moments), scalar::moment_count(options));
+      for (const MomentKind& moment : moments) {
         const std::string_view name = moment.name;
         ASSERT_EQ(std::ranges::count(row.moments, name, &MomentKind::name), 1) << name;
       }
-      ASSERT_EQ(std::ssize(divisors), scalar::moment_count(options));
-      ASSERT_EQ(divisors, test::divisors_of(options));
     }
   }
   EXPECT_EQ(active_moments({.rule = Rule::sgd, .keeps_momentum = true}).size(), 1);
