@@ -58,7 +58,10 @@ void copy(const MomentJob& job, TileSpan span) {
 
 void convert_moment(const MomentJob& job, Stream /*stream*/) {
   const optim::MomentEntry& moment = job.moment;
-  if (!job.encodes) return for_each_tile_in_parallel(job, decode);
+  if (!job.encodes) {
+    for_each_tile_in_parallel(job, decode);
+    return;
+  }
   if (moment.has_wide_scales()) {
     for (std::int64_t i = 0; i < moment.scale_count; ++i) moment.scales[i] = 0;
     for_each_tile_in_parallel(job, measure);

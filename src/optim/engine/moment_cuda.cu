@@ -56,7 +56,10 @@ void convert_moment(const MomentJob& job, Stream stream) {
   const optim::MomentEntry& moment = job.moment;
   const LaunchShape shape{.blocks = ceil_div(job.count, optim::cuda_chunk_size),
                           .threads = block_threads};
-  if (!job.encodes) return launch("decode moment", decode, shape, stream, job);
+  if (!job.encodes) {
+    launch("decode moment", decode, shape, stream, job);
+    return;
+  }
   if (moment.has_wide_scales() && moment.scale_count > 0) {
     fill_zero_async(moment.scales, moment.scale_count * std::int64_t{sizeof(float)}, stream);
     launch("moment maxima", measure, shape, stream, job);

@@ -40,7 +40,7 @@ const RuleRow& rule_named(std::string_view name) {
   for (const RuleRow& row : rule_table()) {
     if (row.name == name) return row;
   }
-  throw ArgumentError("optimizer", "the rule", "one of the rule table", std::string(name));
+  throw ArgumentError("optimizer", "the rule", "one of the rule table", name);
 }
 
 std::vector<MomentKind> active_moments(const Options& options) {
