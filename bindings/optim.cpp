@@ -190,6 +190,7 @@ void bind_rules(nb::module_& module) {
       .value("clip", Trust::clip);
   nb::class_<Options> options(module, "StepOptions");
   options.def(nb::init<>()).def_rw("trust", &Options::trust);
+  options.def_prop_ro("rule", [](const Options& self) { return static_cast<int>(self.rule); });
   for (const optim::OptionField& field : optim::option_fields()) {
     std::visit([&](auto member) { options.def_rw(field.name, member); }, field.member);
   }

@@ -22,6 +22,9 @@ class TableTask(enum.Enum):
 # It also has the fields that `option_fields` lists in src/optim/rules/table.h.
 class StepOptions:
     trust: Trust
+    @property
+    def rule(self) -> int:
+        """Equal for rules that share a formula, as Adam and LAMB do."""
 
 class MomentKind:
     """One running statistic of a rule. An unsigned one is a divisor, and is never negative."""
