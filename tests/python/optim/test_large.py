@@ -59,12 +59,13 @@ def test_the_last_of_2_to_the_31_plus_257_elements_is_updated(where):
 
 
 MEASURE = """
-import pathlib, re, torch, pumice.optim
+import gc, pathlib, re, torch, pumice.optim
 
 def kilobytes(field):
     return int(re.search(field + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 
 def extra_bytes(action):
+    gc.collect()  # else garbage that is freed meanwhile shows as a peak
     pathlib.Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     action()
     return 1024 * (kilobytes("VmHWM") - kilobytes("VmRSS"))
