@@ -12,7 +12,7 @@ from torch import Tensor
 from pumice import _C
 from pumice._engine.exchange import Exchange
 from pumice._engine.formats import gradient_operand
-from pumice._engine.slots import HISTORY_LENGTH, Batch, Slot
+from pumice._engine.slots import HISTORY_LENGTH, Batch, Clipping, Slot
 from pumice._tracing import refuse_tracing
 
 TORCH_EPSILON = 1e-6
@@ -32,6 +32,17 @@ class Controls:
     clip_group_norms: dict[str, Tensor] = field(default_factory=dict)
     # Only of the slots that clip by a percentile.
     squared_norms: dict[Slot, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def of_overflow(cls, clippings: Iterable[Clipping]) -> "Controls":
+        """For a step that is skipped before it is measured. Its norms are NaN."""
+        active = [each for each in clippings if each.is_on]
+        unknown = torch.full((), torch.nan, dtype=torch.float32, device="cpu")
+        return cls(
+            skipped=unknown.isnan(),
+            grad_norm=unknown if active else None,
+            clip_group_norms={each.group: unknown for each in active if each.max_norm is not None},
+        )
 
 
 def measure(

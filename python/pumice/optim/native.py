@@ -21,7 +21,6 @@ from pumice.optim.state import HISTORY, StatefulOptimizer
 
 class NativeOptimizer(StatefulOptimizer):
     _controls = Controls()
-    _awaits_step = False
     _exposed: Sequence[sharded.Exposed] = ()
     _redundancy_group: "torch.distributed.ProcessGroup | None" = None
     # By a parameter's position; good for as long as `_fingerprint` gives `_slots_fingerprint`.
@@ -46,20 +45,28 @@ class NativeOptimizer(StatefulOptimizer):
     @property
     def step_skipped(self) -> bool:
         """Whether a non-finite gradient made the last step do nothing. Waits for the device."""
-        return self._awaits_step or bool(self._controls.skipped)
+        return bool(self._controls.skipped)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """Whether a GradScaler leaves unscaling and skipping to the step.
 
         Lightning then refuses to clip, and Accelerate cannot tell that a step was skipped. So as in
-        torch it takes `fused=True`, or else float16 gradients, which the scaler would refuse.
+        torch it takes `fused=True`, or else gradients that the scaler cannot handle: it refuses
+        float16 ones, and may find a DTensor's overflow on some ranks only.
         """
-        # The scaler asks just before it calls `step`, or skips it without a word.
-        self._awaits_step = True
-        is_fused = any(group.get("fused") for group in self.param_groups)
-        tensors = (each if each.grad is None else each.grad for each in self._parameters())
-        return is_fused or any(t.dtype is torch.float16 for t in tensors)
+        parameters = self._parameters()
+        tensors = (each if each.grad is None else each.grad for each in parameters)
+        if (
+            any(group.get("fused") for group in self.param_groups)
+            or any(each.dtype is torch.float16 for each in tensors)
+            or any(map(shards.is_distributed, parameters))
+        ):
+            return True
+        if wrappers.is_inside_scaler():
+            # It will now call `step`, which replaces this report, or skip without a word.
+            self._controls = Controls.of_overflow(map(self._clipping, self.param_groups))
+        return False
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
@@ -109,7 +116,7 @@ class NativeOptimizer(StatefulOptimizer):
         sharded.check_not_overwritten(self._name, self._exposed)
         self._exposed = ()
         new_states: dict[Tensor, State] = {}
-        self._controls, self._awaits_step = self._run(self._batches(new_states)), False
+        self._controls = self._run(self._batches(new_states))
         self._commit(new_states)
 
     def _measure(

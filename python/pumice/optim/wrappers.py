@@ -89,6 +89,11 @@ def redundancy_group() -> "dist.ProcessGroup | None":
     return next((each.process_group for each in found if hasattr(each, "process_group")), None)
 
 
+def is_inside_scaler() -> bool:
+    """Frameworks ask an optimizer what a GradScaler asks it, but no step follows from that."""
+    return bool(list(_callers("torch.amp.grad_scaler")))
+
+
 def _are_flattened(parameters: Sequence[Tensor], given: Sequence[Outline]) -> bool:
     """ZeRO puts vectors of its own in the parameters' place. Mere masters keep the shapes."""
     if Tensor not in set(map(type, parameters)):
@@ -124,8 +129,8 @@ def _callers(*modules: str) -> Iterator[Any]:
     """The `self`, or None, of each running function of these modules, innermost first.
 
     This is the only search of the call stack. It is for what leaves no mark on the tensors or on
-    the optimizer: whole parameters that are divided among ranks, and what a wrapper will do to the
-    state. With default settings either would go wrong without a word.
+    the optimizer: whole parameters that are divided among ranks, what a wrapper will do to the
+    state, and a step that a scaler skips. With default settings each would go wrong without a word.
     """
     frame: FrameType | None = sys._getframe()
     while frame is not None:

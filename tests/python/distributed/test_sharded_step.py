@@ -160,6 +160,14 @@ def overflow_on_the_last_rank(shape):
     assert not optimizer.step_skipped
     assert all(state["step"] == 1 for state in optimizer.state.values())
 
+    # The scaler takes all gradients to lie as the first does, which is now a replica.
+    parameters = parameters[::-1]
+    optimizer, scaler = ADAMW.build(parameters), torch.amp.GradScaler("cpu")
+    scaler.scale(torch.ones(()))
+    if is_last:
+        local(parameters[-1].grad)[0, 0] = math.inf
+    assert_skips(optimizer, parameters, lambda: scaler.step(optimizer))
+
 
 @each_mesh
 def test_one_ranks_overflow_makes_all_skip(shape):

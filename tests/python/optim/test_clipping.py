@@ -46,6 +46,22 @@ def test_unscales_then_clips(fused, left, device):
     assert weight.grad.tolist() == [3 * left, 4 * left]
 
 
+@pytest.mark.parametrize("fused", [True, None])
+def test_reports_the_steps_that_a_scaler_skips(fused, device):
+    weight = with_gradient([0, 0], device)
+    optimizer = SGD([weight], max_grad_norm=1, fused=fused)
+    scaler = torch.amp.GradScaler(device.type, 1024.0)
+    for overflows in (True, False, True):
+        weight.grad = scaler.scale(weight.new_tensor([3, torch.inf if overflows else 4]))
+        scaler.step(optimizer)
+        scaler.update()
+        # Lightning asks this before its hooks, where users log the last step.
+        assert optimizer._step_supports_amp_scaling == bool(fused)
+        assert optimizer.step_skipped == overflows
+        for norm in (optimizer.grad_norm, optimizer.clip_group_norms["default"]):
+            assert not norm.isfinite() if overflows else norm == 5
+
+
 def test_clips_once_after_accumulating(device):
     weight = torch.zeros((), device=device, requires_grad=True)
     optimizer = SGD([weight], lr=1, max_grad_norm=1)
