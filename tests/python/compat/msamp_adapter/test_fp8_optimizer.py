@@ -74,6 +74,19 @@ def test_a_mask_on_the_weights_reaches_only_its_own_masters():
     run(trains_under_a_mask, 1)
 
 
+def keeps_nothing_of_a_mapped_checkpoint():
+    _, optimizer = fp8_optimizer()
+    saved = torch.load(HERE / "fp8_optimizer_version_1.pt", weights_only=True, mmap=True)
+    optimizer.load_state_dict(saved)
+    for state in saved["optimizer_state_dict"]["state"].values():
+        state["exp_avg"].zero_()
+    assert [bool(state["exp_avg"].any()) for state in optimizer.state.values()] == [True, True]
+
+
+def test_loaded_state_does_not_follow_the_checkpoints_file():
+    run(keeps_nothing_of_a_mapped_checkpoint, 1)
+
+
 def reads_format_version_1():
     model, optimizer = fp8_optimizer(static_loss_scale=128.0)
     step(model, optimizer)

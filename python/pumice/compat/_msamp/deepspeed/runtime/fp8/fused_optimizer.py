@@ -1,3 +1,4 @@
+import copy
 import math
 from collections.abc import Callable, Sequence
 from numbers import Real
@@ -220,7 +221,8 @@ class FP8Optimizer(Optimizer):
                     )
                 if slots[index].master is not None:
                     held[index] = state
-        return {**shards[0]["optimizer_state_dict"], "state": held}
+        # The shards may be mapped files, and state that shared them would change when they do.
+        return {**shards[0]["optimizer_state_dict"], "state": copy.deepcopy(held)}
 
     def __getstate__(self) -> dict[str, Any]:
         # A scheduler replaces `step` by a local function.
