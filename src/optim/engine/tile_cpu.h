@@ -39,9 +39,9 @@ PUMICE_INLINE void for_each_tile(ElementRange range, Visit&& visit) {
   }
 }
 
-// For a job on one tensor.
+// For a job on one tensor. It is static because the check of symbols cannot demangle its tasks.
 template <class Job>
-void for_each_tile_in_parallel(const Job& job, void (*work)(const Job&, TileSpan)) {
+static void for_each_tile_in_parallel(const Job& job, void (*work)(const Job&, TileSpan)) {
   parallel_tasks(ceil_div(job.count, optim::cpu_chunk_size), [&](std::int64_t chunk) {
     for_each_tile(range_of(job, chunk), [&](TileSpan span) { work(job, span); });
   });
