@@ -41,7 +41,7 @@ attention::Heads result_like(const char* argument, const TensorView& view, const
 }
 
 void check_options(const AttentionForward& arguments) {
-  if (!(arguments.dropout >= 0 && arguments.dropout <= 1)) {
+  if (std::isnan(arguments.dropout) || arguments.dropout < 0 || arguments.dropout > 1) {
     throw ArgumentError(op, "dropout", "between 0 and 1", number_text(arguments.dropout));
   }
   if (arguments.window < 0) {

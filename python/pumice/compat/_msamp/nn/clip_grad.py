@@ -14,4 +14,5 @@ def clip_grad_norm_(
 ) -> Tensor:
     """As `pumice.fp8.clip_grad_norm_`, but a `max_norm` of zero or less only measures."""
     limit = math.inf if max_norm <= 0 else max_norm
-    return fp8.clip_grad_norm_(parameters, limit, norm_type, error_if_nonfinite)
+    norm: Tensor = fp8.clip_grad_norm_(parameters, limit, norm_type, error_if_nonfinite)
+    return norm
