@@ -16,14 +16,17 @@ from pumice._files import replacing
 
 Record = dict[str, Any]
 
-# Each family's label, and its main case. It has one case whose name says "ten times".
+# Each family's label, and its main case.
 MAIN_CASES = {
+    "layers": ("Attention, both passes", "attention, bf16, causal, 2 x 9/3 x 512 x 64"),
     "optim": ("AdamW step", "AdamW, 16M fp32 weights"),
     "norm": ("LayerNorm, both passes", "LayerNorm, fp32, 4096 x 4096"),
     "fp8": ("Cast to FP8", "scale and cast, fp32, per tensor, 4096 x 4096"),
     "sparse": ("Sparse network, forward", "network, fp32, forward"),
     "graph": ("ONNX ResNet-18 step", "ResNet-18, BatchNorm folded, 8 x 224 x 224"),
 }
+# The tenfold case's name says "ten times". Where several do, this text tells it apart.
+TENFOLD = {"layers": "bf16, causal, ten times"}
 SIZES = {"Usual size": "#1f5f8b", "Ten times the size": "#8fbcd9"}
 BAR = 0.38
 
@@ -32,7 +35,7 @@ def pair_of(report: Record, family: str) -> list[Record]:
     name = MAIN_CASES[family][1]
     timed = [each for each in report["cases"] if each["family"] == family and each["speedup"]]
     pair = [each for each in timed if each["case"] == name]
-    pair += [each for each in timed if "ten times" in each["case"]]
+    pair += [each for each in timed if TENFOLD.get(family, "ten times") in each["case"]]
     if len(pair) != 2:
         sys.exit(f"The report needs {name!r} and its tenfold case, with a peer: run `make bench`")
     return pair
@@ -63,7 +66,7 @@ def draw(axes: Axes, title: str, rows: list[list[tuple[float, str]]]) -> None:
 
 def chart(report: Record) -> Figure:
     pairs = [pair_of(report, family) for family in MAIN_CASES]
-    figure = Figure(figsize=(9.5, 3.8), layout="constrained")
+    figure = Figure(figsize=(9.5, 4.4), layout="constrained")
     left, right = figure.subplots(1, 2, sharey=True)
     draw(left, "Speed over the best peer's", [list(map(against_peer, pair)) for pair in pairs])
     draw(right, "Share of the limit", [list(map(against_limit, pair)) for pair in pairs])
