@@ -118,12 +118,11 @@ class Pool {
       if (char* block = region.take(bytes)) return block;
     }
     unmap_unused();
-    for (const std::int64_t size : {std::max(bytes, region_bytes), bytes}) {
-      if (char* start = map_memory(size)) {
-        return regions_.emplace_back(start, size).take(bytes);
-      }
+    // A small machine refuses a mapping that is larger than its memory.
+    for (std::int64_t size = std::max(bytes, region_bytes);; size = std::max(bytes, size / 2)) {
+      if (char* start = map_memory(size)) return regions_.emplace_back(start, size).take(bytes);
+      if (size == bytes) throw std::bad_alloc();
     }
-    throw std::bad_alloc();
   }
 
   void give_back(char* block, std::int64_t bytes) {
