@@ -3,8 +3,9 @@
 from typing import TYPE_CHECKING
 
 from pumice import _C
+from pumice._files import replacing, replacing_path
 
-__all__ = ["prepare"]
+__all__ = ["prepare", "replacing", "replacing_path"]
 __version__: str = _C.version()
 
 if TYPE_CHECKING:
