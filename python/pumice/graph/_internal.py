@@ -1,8 +1,10 @@
 """What the rest of Pumice may use from this package, beyond its public names."""
 
-from pumice.graph._feeds import as_tensor, converted
 from pumice.graph._ir import consumers, needed_for
-from pumice.graph._losses import (
+from pumice.graph._load.roles import Kind
+from pumice.graph._ops import Kernel, Op, operator
+from pumice.graph._train.feeds import as_tensor, converted
+from pumice.graph._train.losses import (
     BY_CLASS,
     IGNORED,
     as_names,
@@ -12,11 +14,9 @@ from pumice.graph._losses import (
     outputs_of,
     scored_labels,
 )
-from pumice.graph._ops import Kernel, Op, operator
-from pumice.graph._optimizers import Optimizer
-from pumice.graph._plan import GRADIENT
-from pumice.graph._processes import launched_count
-from pumice.graph._roles import Kind
-from pumice.graph._session_file import digest
-from pumice.graph._stages import pinned_tensors
-from pumice.graph._training import resolved_loss
+from pumice.graph._train.optimizers import Optimizer
+from pumice.graph._train.plan import GRADIENT
+from pumice.graph._train.processes import launched_count
+from pumice.graph._train.session_file import digest
+from pumice.graph._train.stages import pinned_tensors
+from pumice.graph._train.training import resolved_loss

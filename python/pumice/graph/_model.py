@@ -11,15 +11,16 @@ import torch
 from onnx import ModelProto
 from torch import Tensor, fx, nn
 
-from pumice.graph import _save, _sharing
-from pumice.graph._fold import fold
+from pumice.graph import _save
 from pumice.graph._inputs import check_inputs
 from pumice.graph._ir import ModelError, TensorInfo
-from pumice.graph._lower import lower
+from pumice.graph._load import sharing
+from pumice.graph._load.read import Parsed, Source, read
+from pumice.graph._load.roles import Kind, WeightInfo, assign_roles
+from pumice.graph._load.selection import Names, select
+from pumice.graph._lower.emit import lower
+from pumice.graph._lower.fold import fold
 from pumice.graph._ops import Target
-from pumice.graph._read import Parsed, Source, read
-from pumice.graph._roles import Kind, WeightInfo, assign_roles
-from pumice.graph._selection import Names, select
 from pumice.graph._tensors import DEFAULT_LIMIT
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -48,8 +49,8 @@ def load(
         ModelError: The model is damaged or too large, or uses what is not supported.
     """
     parsed = read(source, max_tensor_bytes)
-    _sharing.split_merged(parsed, split_aliases)
-    ties = _sharing.tie_copies(parsed) if tie_embeddings else {}
+    sharing.split_merged(parsed, split_aliases)
+    ties = sharing.tie_copies(parsed) if tie_embeddings else {}
     model = Model(parsed, ties, max_tensor_bytes)
     if trainable is not None:
         model.set_trainable(trainable)
@@ -69,14 +70,14 @@ class _Program:
 class Model(nn.Module):
     """An ONNX model; `load` makes one. Its weights are parameters, named as in the file."""
 
-    def __init__(self, parsed: Parsed, ties: dict[str, _sharing.Tie], limit: int) -> None:
+    def __init__(self, parsed: Parsed, ties: dict[str, sharing.Tie], limit: int) -> None:
         super().__init__()
         self._graph = parsed.graph
         self._hollow = parsed.hollow.SerializeToString()
         self._files = sorted(parsed.files)
         self._limit = limit
         self._ties = ties
-        self._origins = _sharing.aliases(self._graph.nodes, parsed.stored)
+        self._origins = sharing.aliases(self._graph.nodes, parsed.stored)
         self._origins |= {name: tie.source for name, tie in ties.items()}
         self._literals = parsed.stored.keys() - {e.name for e in parsed.hollow.graph.initializer}
         self._roles = assign_roles(self._graph, parsed.stored, self._literals)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pumice._files import replacing
 from pumice.graph._ir import ModelError
-from pumice.graph._protos import stored_protos
+from pumice.graph._load.protos import stored_protos
 from pumice.graph._tensors import DTYPES, declare, raw_bytes
 
 # Protobuf's limit, less room for the fields' own lengths.

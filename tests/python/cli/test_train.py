@@ -16,10 +16,10 @@ import pytest
 
 import ranks
 from accuracy import relative_error
+from graph.train import support
+from graph.train.support import signed
 from pumice import graph
 from pumice._cli import main
-from sessions import support
-from sessions.support import signed
 
 X = signed(200, 6, seed=0)
 CLASSES = X[:, :3].argmax(1)

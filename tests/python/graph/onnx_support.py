@@ -7,7 +7,7 @@ import torch
 from onnx import numpy_helper
 
 from pumice._cli._bench._case import require_close
-from pumice.graph._lower import lower
+from pumice.graph._lower.emit import lower
 
 
 def make(text, opset=18, imports="", **initializers):

@@ -12,7 +12,7 @@ from graph.onnx_support import dense, executed, make
 from pumice import graph
 from pumice._cli._bench._case import require_close
 from pumice.graph import TensorInfo
-from pumice.graph._lower import lower
+from pumice.graph._lower.emit import lower
 
 
 def renamed(proto, names):

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
+from graph.train.support import signed
 from pumice.compat import _popart as popart
-from sessions.support import signed
 
 WEIGHTS = {"a": signed(6, 8, seed=0), "b": signed(8, 4, seed=1) * 3, "shift": np.float32(1.5)}
 ALL = popart.AnchorReturnType("All")

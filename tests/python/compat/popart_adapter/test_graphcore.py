@@ -7,8 +7,8 @@ import torch
 from onnx import helper
 
 from compat.popart_adapter import support
+from graph.train.support import signed
 from pumice.compat import _popart as popart
-from sessions.support import signed
 
 CPU = popart.DeviceManager().createCpuDevice()
 

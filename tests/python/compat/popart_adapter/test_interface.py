@@ -8,8 +8,8 @@ import pytest
 
 from compat.popart_adapter import support
 from compat.popart_adapter.support import ALL, WEIGHTS, run, session
+from graph.train.support import signed
 from pumice.compat import _popart as popart
-from sessions.support import signed
 
 Anchor = popart.AnchorReturnType
 CPU = popart.DeviceManager().createCpuDevice()

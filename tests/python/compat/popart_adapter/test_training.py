@@ -10,8 +10,8 @@ import pytest
 import ranks
 from compat.popart_adapter import support
 from compat.popart_adapter.support import run, session, trained_weights
+from graph.train.support import signed
 from pumice.compat import _popart as popart
-from sessions.support import signed
 
 CLIP = [popart.ClipNormSettings(["a", "b"], 0.1)]
 

@@ -1,0 +1,1 @@
+"""The sessions, which plan and run steps of training and inference."""

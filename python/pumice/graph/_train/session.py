@@ -1,0 +1,196 @@
+"""What training and inference sessions share, and the latter."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from pumice.graph._model import Model, load
+from pumice.graph._train import passes
+from pumice.graph._train.division import Division, aim_at
+from pumice.graph._train.feeds import Batch, micro_batches
+from pumice.graph._train.losses import as_names
+from pumice.graph._train.matmul import Serialization
+from pumice.graph._train.plan import ACCUMULATED, GRADIENT, Program, Signature
+from pumice.graph._train.planner import ANCHOR, Plan, Request, make_plan
+from pumice.graph._train.processes import Processes, launched_count
+from pumice.graph._train.stages import Stages, pinned_tensors
+
+T = TypeVar("T")
+
+
+class Session:
+    _plan: Plan
+
+    def __init__(
+        self,
+        model: Model | str | os.PathLike[str] | bytes,
+        stages: Stages,
+        serialize: Mapping[str, Serialization] | None,
+        device: torch.device | str | None,
+        seed: int,
+    ) -> None:
+        self._model = model if isinstance(model, Model) else load(model)
+        self._stages, self._serialize, self._seed = stages, dict(serialize or {}), int(seed)
+        for name, how in self._serialize.items():
+            if not isinstance(how, Serialization):
+                raise ValueError(f"expected a Serialization for {name!r}, got {how!r}")
+        count, launched = pinned_tensors(stages)[0], launched_count()
+        if count > 1 and launched not in (1, count):
+            raise ValueError(f"{count} stages run in 1 process or in {count}, not in {launched}")
+        spread = count > 1 and launched > 1
+        if not spread:
+            self._model._require_whole()
+        if device is not None:
+            (aim_at if spread else Model.to)(self._model, _chosen_device(device, spread))
+        self._device = self._model.device
+        self._processes = Processes(self._device) if spread else None
+        self._division: Division | None = None
+        self._run_passes = passes.run_here
+        if self._processes is not None:
+            from pumice.graph._train.pipeline import Pipeline  # It takes seconds to import.
+
+            self._division = Division(self._model, self._processes)
+            self._run_passes = Pipeline(self._processes).run
+
+    @property
+    def model(self) -> Model:
+        return self._model
+
+    def dump(self, batch: Mapping[str, Any] | None = None) -> str:
+        """The operations that this process executes, in their order, as JSON.
+
+        Given one micro-batch, which is run without any effect, the shapes are exact.
+        """
+        return self._dump({} if batch is None else self._rehearse(self._plan, batch))
+
+    def gather_weights(self) -> None:
+        """Across processes, makes each one's `model` whole, until the session next computes."""
+        if self._division is not None:
+            self._division.gather()
+
+    def _dump(self, exact: Mapping[str, Signature]) -> str:
+        known: dict[str, Signature] = {
+            name: (info.dtype, info.shape) for name, info in self._model.tensors.items()
+        }
+        for stage in self._plan.stages:
+            known |= {name: (each.dtype, each.shape) for name, each in stage.stored.items()}
+        known |= exact
+
+        def signature_of(name: str) -> Signature:
+            name = name.removeprefix(GRADIENT).removeprefix(ACCUMULATED)
+            return known.get(name) or self._own_signature(name)
+
+        ops = [op for program in self._programs() for op in program.describe(signature_of)]
+        return json.dumps({"maingraph": ops}, indent=1)
+
+    def _own_signature(self, name: str) -> Signature:
+        """Of a value that the model does not know."""
+        return None, None
+
+    def _programs(self) -> Iterator[Program]:
+        stages = self._plan.stages
+        if self._processes is not None:
+            stages = [stages[self._processes.rank]]
+        yield from (stage.forward for stage in stages)
+        yield from (stage.backward for stage in reversed(stages))
+
+    def _make_plan(self, anchors: str | Sequence[str], **more: Any) -> Plan:
+        names = list(dict.fromkeys(as_names(anchors)))
+        with torch.inference_mode(False):
+            plan = make_plan(Request(self._model, self._stages, self._serialize, names, **more))
+        for index, stage in enumerate(plan.stages):
+            if self._processes is not None and index != self._processes.rank:
+                stage.stored.clear()
+        return plan
+
+    def _arrange(self, plan: Plan) -> None:
+        if self._division is not None:
+            self._division.arrange(plan.holders)
+        else:
+            self._model._require_whole()
+
+    def _work(self, plan: Plan, batch: Batch, count: int | None, call: int) -> passes.Work:
+        if self._model.device != self._device:
+            raise ValueError(f"the model has left {self._device}, where the session runs")
+        feeds = self._agreed(lambda: micro_batches(self._model, plan, batch, count))
+        self._arrange(plan)
+        names = self._model._statistics
+        own = [each for stage in plan.stages for n, each in stage.stored.items() if n in names]
+        return passes.Work(plan, feeds, self._device, (self._seed, call), own)
+
+    def _agreed(self, attempt: Callable[[], T]) -> T:
+        return attempt() if self._processes is None else self._processes.agreed(attempt)
+
+    def _on_first(self, compute: Callable[[], T]) -> T:
+        """Computes in one process, which has the whole model meanwhile. All get the result."""
+        if self._processes is None or self._division is None:
+            self._model._require_whole()
+            return compute()
+        with self._division.whole_on_first():
+            return self._processes.computed_by(0, compute)
+
+    def _assign(self, weights: Mapping[str, Tensor]) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            for name in weights.keys() - self._model._absent:
+                self._model._tensor(name).copy_(weights[name])
+
+    def _rehearse(self, plan: Plan, batch: Mapping[str, Any]) -> dict[str, Signature]:
+        """The types and shapes of a micro-batch's values. Nothing changes."""
+        with torch.inference_mode(False):
+            seen = passes.rehearse(self._work(plan, batch, 1, 0), self._processes)[0]
+        return seen | {name: seen[v] for name, v in plan.value_of.items() if v in seen}
+
+    def _statistics(self) -> dict[str, Tensor]:
+        """The weights that a forward pass may change."""
+        return {name: self._model._tensor(name) for name in sorted(self._model._statistics)}
+
+
+class InferenceSession(Session):
+    """Runs a model without gradients. docs/sessions.md describes the arguments."""
+
+    def __init__(
+        self,
+        model: Model | str | os.PathLike[str] | bytes,
+        *,
+        outputs: Sequence[str] | None = None,
+        stages: Stages = 1,
+        serialize: Mapping[str, Serialization] | None = None,
+        device: torch.device | str | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(model, stages, serialize, device, seed)
+        self._outputs = as_names(list(self._model.outputs) if outputs is None else outputs)
+        self._plan = self._make_plan(self._outputs)
+        self._arrange(self._plan)
+        self._calls = 0
+
+    def run(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        """The model's outputs, or the tensors that `outputs` named."""
+        return self.run_many([batch])[0]
+
+    def run_many(self, batches: Sequence[Mapping[str, Any]]) -> list[dict[str, Tensor]]:
+        """`run` for each batch. Stages in different processes work on them at the same time."""
+        results = self._run_passes(self._work(self._plan, list(batches), None, self._calls))
+        self._calls += 1
+        return [{name: each[ANCHOR + name] for name in self._outputs} for each in results]
+
+
+def _chosen_device(wanted: torch.device | str, spread: bool) -> torch.device:
+    if not re.fullmatch(r"(cpu|cuda)(:\d+)?", str(wanted)):
+        raise ValueError(f"expected the device to be cpu, cuda or cuda:N, got {str(wanted)!r}")
+    device = torch.device(wanted)
+    if device.type == "cpu":
+        return device
+    if not torch.cuda.is_available():
+        raise ValueError(f"cannot use {device}: torch finds no GPU")
+    if device.index is None:
+        own = os.environ.get("LOCAL_RANK") if spread else None
+        device = torch.device("cuda", torch.cuda.current_device() if own is None else int(own))
+    if device.index >= torch.cuda.device_count():
+        raise ValueError(f"cannot use {device}: there are {torch.cuda.device_count()} GPUs")
+    return device
