@@ -71,9 +71,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("--momentum", type=_fraction, metavar="X", help="of sgd (default: 0.9)")
     add("--max-grad-norm", type=_amount, default=1.0, metavar="X", help="(default: 1; 0: none)")
     add("--loss-scale", type=_positive, default=1.0, metavar="X", help="for float16 models")
-    add(
-        "--state-bits", type=int, choices=[8, 32], default=32, help="of the optimizer (default: 32)"
-    )
+    add("--state-bits", type=int, default=32, metavar="N", help="of the optimizer (default: 32)")
     add("--seed", type=_count, default=0, metavar="N", help="of the order of examples, and dropout")
     add("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
     add("--stages", type=positive_integer, metavar="N", help="pipeline stages (default: processes)")
