@@ -64,13 +64,11 @@ void forward(nb::handle input, nb::handle residual, nb::handle weight, nb::handl
 
 void backward(nb::handle grad_output, nb::handle grad_sum, nb::handle saved, nb::handle statistics,
               nb::handle weight, nb::handle bias, nb::handle grad_input, nb::handle grad_weight,
-              nb::handle grad_bias, std::int64_t width, bool centered, bool from_output,
-              double weight_floor) {
+              nb::handle grad_bias, std::int64_t width, bool centered, bool from_output) {
   const char* op = centered ? "layer_norm_backward" : "rms_norm_backward";
   NormBackward arguments{.kind = centered ? NormKind::layer : NormKind::rms,
                          .width = width,
                          .from_output = from_output,
-                         .weight_floor = weight_floor,
                          .grad_output = view_of(grad_output, op, "grad_output"),
                          .grad_sum = optional_view_of(grad_sum, op, "grad_sum"),
                          .saved = view_of(saved, op, "saved"),
@@ -92,7 +90,7 @@ void bind_norm(nb::module_& module) {
   module.def("norm_forward", &forward, tensor, tensor, tensor, tensor, tensor, tensor, tensor,
              value, value, value, value);
   module.def("norm_backward", &backward, tensor, tensor, tensor, tensor, tensor, tensor, tensor,
-             tensor, tensor, value, value, value, value);
+             tensor, tensor, value, value, value);
 }
 
 }  // namespace pumice::bindings

@@ -40,10 +40,9 @@ struct NormBackward {
   NormKind kind = NormKind::layer;
   std::int64_t width = 0;
   // `saved` is the output, and (saved - bias) / weight stands for the normalized value. A zero
-  // weight has erased that value: it is refused on the CPU and gives NaN on CUDA, unless
-  // `weight_floor`, the least magnitude that is divided by, is positive.
+  // weight has erased that value: it is refused on the CPU and gives NaN on CUDA. A weight that is
+  // small beside its bias enlarges the output's rounding error, so save x for such a layer.
   bool from_output = false;
-  double weight_floor = 0;
 
   TensorView grad_output;
   std::optional<TensorView> grad_sum;  // added to grad_input, and of its dtype

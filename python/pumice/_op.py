@@ -68,6 +68,7 @@ from pumice._torch import (
     is_forward_mode,
     is_graph_retained,
     is_jit_tracing,
+    is_making_fx,
     is_pre_dispatch,
     is_transforming,
 )
@@ -100,6 +101,15 @@ def belongs_to_torch(first: Tensor, *others: Tensor | None) -> bool:
     if first.is_nested or not (first.is_cpu or first.is_cuda or first.is_meta):
         return True
     return is_exporting() or (not is_dynamo_compiling() and is_jit_tracing())
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether Python may branch on its values: it has some, and no graph is being recorded."""
+    if is_dynamo_compiling() or type(tensor) not in _PLAIN or tensor.is_meta:
+        return False
+    if is_transforming() or is_jit_tracing() or is_making_fx():
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:

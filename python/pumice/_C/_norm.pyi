@@ -27,6 +27,5 @@ def norm_backward(
     width: int,
     centered: bool,
     from_output: bool,
-    weight_floor: float,
     /,
 ) -> None: ...

@@ -12,11 +12,13 @@ from torch import Tensor, is_grad_enabled
 
 from pumice import _C
 from pumice._memory import empty
-from pumice._op import Saved, Tensors, belongs_to_torch, define
+from pumice._op import Saved, Tensors, belongs_to_torch, define, is_readable
 from pumice._torch import is_autocast_on_cuda
 from pumice.nn import _norm_formulas
 
 _DEFAULT_RMS_EPS = torch.finfo(torch.float32).eps
+# A bias of this many weights costs the recovered value three of its bits.
+_LARGEST_BIAS_IN_WEIGHTS = 8
 
 # Whether torch's autocast on CUDA gives float32, by `centered`. On the CPU it leaves norms alone.
 _WIDENED_BY_AUTOCAST = {
@@ -45,8 +47,8 @@ def layer_norm(
         bias: Of `normalized_shape`, or None.
         eps: Added to the variance.
         memory_efficient: The backward pass works from the output, which the next layer usually
-            keeps anyway, so the input can be freed. It divides by the weight, which must have no
-            zeros.
+            keeps anyway, so the input can be freed. The input is kept where the weight would
+            erase it. On a GPU, learning that takes one host synchronization.
 
     Returns:
         The output, rounded once to the input's dtype. Under autocast it has the dtype of torch's.
@@ -154,7 +156,6 @@ def normalize(
     dtype: torch.dtype,
     memory_efficient: bool = False,
     round_each_step: bool = False,
-    weight_floor: float = 0.0,
 ) -> Any:
     """Returns the output; with a residual, the sum and the output."""
     shape = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
@@ -167,6 +168,7 @@ def normalize(
         or (residual is not None and residual.shape != input.shape)
     ):
         raise _shape_error(centered, shape, input, residual, weight, bias)
+    memory_efficient = memory_efficient and _is_invertible(weight, bias, dtype)
     if residual is None and rank == 1 and not memory_efficient and shape[0]:
         return _normalize_rows(
             input.contiguous(), weight, bias, eps, centered, dtype, round_each_step,
@@ -174,9 +176,25 @@ def normalize(
         )  # fmt: skip
     output, total, _ = _normalize(
         input.contiguous(), residual, weight, bias, rank, eps, centered, dtype,
-        memory_efficient, round_each_step, weight_floor,
+        memory_efficient, round_each_step,
     )  # fmt: skip
     return output if residual is None else (total, output)
+
+
+def _is_invertible(weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> bool:
+    """Whether (output - bias) / weight will be the normalized value, to a few roundings."""
+    parameter = bias if weight is None else weight
+    if parameter is None:
+        return True
+    if not is_grad_enabled() or not is_readable(parameter):
+        return False
+    limits = torch.finfo(dtype)
+    size = (torch.ones_like(parameter) if weight is None else weight).detach().abs().float()
+    if bias is not None:
+        size = size.where(bias.detach().abs() / _LARGEST_BIAS_IN_WEIGHTS <= size, 0)
+    # No normalized value exceeds the root of the width.
+    most = limits.max / (math.sqrt(size.numel()) + _LARGEST_BIAS_IN_WEIGHTS)
+    return bool(((size >= limits.tiny) & (size <= most)).all())
 
 
 def _shape_error(
@@ -212,7 +230,6 @@ def forward(
     dtype: torch.dtype,
     memory_efficient: bool,
     round_each_step: bool,
-    weight_floor: float,
     *,
     run: bool = True,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
@@ -236,13 +253,13 @@ def forward(
 
 
 def _save(needs: Sequence[bool], outputs: Tensors, *inputs: Any) -> Saved:
-    x, _, weight, bias, rank, _, centered, _, memory_efficient, _, weight_floor = inputs
+    x, _, weight, bias, rank, _, centered, _, memory_efficient, _ = inputs
     output, total, statistics = outputs
     x = x if total is None else total
     return (
         (output, statistics, weight, bias) if memory_efficient else (x, statistics, weight, None),
         (
-            rank, centered, memory_efficient, weight_floor,
+            rank, centered, memory_efficient,
             x.dtype if needs[0] or needs[1] else None,
             weight.dtype if needs[2] else None,
             bias.dtype if needs[3] else None,
@@ -261,7 +278,6 @@ def backward(
     rank: int,
     centered: bool,
     from_output: bool,
-    weight_floor: float,
     input_dtype: torch.dtype | None,
     weight_dtype: torch.dtype | None,
     bias_dtype: torch.dtype | None,
@@ -272,7 +288,7 @@ def backward(
     if grad_output is None or grad_statistics is not None:
         return _norm_formulas.backward(
             grad_output, grad_sum, grad_statistics, saved, statistics, weight, bias,
-            rank, centered, from_output, weight_floor, input_dtype, weight_dtype, bias_dtype,
+            rank, centered, from_output, input_dtype, weight_dtype, bias_dtype,
         )  # fmt: skip
     shape = saved.shape[-rank:]
     grad_input = None if input_dtype is None else empty(saved, None, input_dtype)
@@ -286,7 +302,7 @@ def backward(
             None if weight is None else weight.contiguous(),
             None if bias is None else bias.contiguous(),
             grad_input, grad_weight, grad_bias,
-            math.prod(shape), centered, from_output, weight_floor,
+            math.prod(shape), centered, from_output,
         )  # fmt: skip
     return grad_input, grad_weight, grad_bias
 
@@ -363,7 +379,7 @@ def _rows_backward(
     if run:
         _C.norm_backward(
             grad.contiguous(), None, input, statistics.contiguous(), weight, None,
-            grad_input, grad_weight, grad_bias, width, centered, False, 0.0,
+            grad_input, grad_weight, grad_bias, width, centered, False,
         )  # fmt: skip
     return grad_input, grad_weight, grad_bias
 
@@ -376,10 +392,10 @@ def _rows_backward_formula(
     grad: Tensor, input: Tensor, weight: Tensor | None, _: Tensor, *options: Any
 ) -> Tensors:
     eps, centered = options[:2]
-    rows = input.reshape(-1, input.shape[-1]).float()
+    rows = input.reshape(-1, input.shape[-1])
     statistics = _norm_formulas.statistics_of(rows, eps, centered)
     return _norm_formulas.backward(
-        grad, None, None, input, statistics, weight, None, 1, centered, False, 0.0,
+        grad, None, None, input, statistics, weight, None, 1, centered, False,
         *[torch.float32] * 3,
     )  # fmt: skip
 

@@ -16,7 +16,7 @@ def forward(
     centered: bool,
     dtype: torch.dtype,
 ) -> Tensor:
-    rows = x.flatten(-rank).float()
+    rows = x.flatten(-rank)
     x = _normalized(rows, statistics_of(rows, eps, centered), centered).reshape(x.shape)
     if weight is not None:
         x = x * weight
@@ -24,13 +24,16 @@ def forward(
 
 
 def statistics_of(rows: Tensor, eps: float, centered: bool) -> Tensor:
+    """In float64, which holds the square of any float32."""
+    rows = rows.double()
     means = [rows.mean(-1)] if centered else []
     deviations = rows - means[0][..., None] if centered else rows
     return torch.stack([*means, (deviations.square().mean(-1) + eps).rsqrt()])
 
 
 def _normalized(rows: Tensor, statistics: Tensor, centered: bool) -> Tensor:
-    return (rows - statistics[0, ..., None] if centered else rows) * statistics[-1, ..., None]
+    deviations = rows.double() - statistics[0, ..., None] if centered else rows.double()
+    return (deviations * statistics[-1, ..., None]).float()
 
 
 def backward(
@@ -44,7 +47,6 @@ def backward(
     rank: int,
     centered: bool,
     from_output: bool,
-    weight_floor: float,
     input_dtype: torch.dtype | None,
     weight_dtype: torch.dtype | None,
     bias_dtype: torch.dtype | None,
@@ -56,13 +58,13 @@ def backward(
     width = math.prod(shape)
     flat = (statistics.shape[1], width)
     scale = saved.new_ones((), dtype=torch.float32) if weight is None else weight.float().flatten()
-    rstd = statistics[-1, :, None]
+    rstd = statistics[-1, :, None].float()
 
     normal = saved.reshape(flat).float()
     if from_output:
         if bias is not None:
             normal = normal - bias.flatten()
-        normal = normal / scale.abs().clamp(min=weight_floor).copysign(scale.detach())
+        normal = normal / scale
     else:
         normal = _normalized(normal, statistics, centered)
 
@@ -73,7 +75,7 @@ def backward(
         grad_input = grad_input - g.mean(1, keepdim=True)
     grad_input = grad_input * rstd
     if grad_statistics is not None:
-        grad_input = grad_input - grad_statistics[-1, :, None] * rstd.square() * normal / width
+        grad_input = grad_input - grad_statistics[-1, :, None] * rstd * rstd * normal / width
         if centered:
             grad_input = grad_input + grad_statistics[0, :, None] / width
     grad_input = grad_input.reshape(saved.shape)

@@ -63,7 +63,7 @@ struct Inputs {
         weights(job.weights),
         biases(job.biases),
         reciprocals(job.reciprocals),
-        statistics{job.mean != nullptr ? job.mean[row] : 0, job.rstd[row]} {}
+        statistics(Statistics::of(job.mean != nullptr ? job.mean[row] : 0, job.rstd[row])) {}
 
   template <class F>
   [[nodiscard]] PUMICE_INLINE F normal(std::int64_t column) const {
@@ -115,7 +115,8 @@ template <class X, class Y, bool from_output>
       span,
       [=]<class F>(F, std::int64_t column) {
         const F g = in.grad_output.template get<F>(column) * in.weights.template get<F>(column);
-        F result = input_gradient(g, in.template normal<F>(column), projection, in.statistics.rstd);
+        F result =
+            input_gradient(g, in.template normal<F>(column), projection, in.statistics.own_rstd());
         if (grad_sum.data != nullptr) result += grad_sum.template get<F>(column);
         grad_input.set(column, result);
       },
@@ -226,7 +227,7 @@ Job prepare(const norm::Backward& problem, float* workspace) {
     job.reciprocals = workspace + (2 * job.pitch);
     sweep({0, width}, [&]<class F>(F, std::int64_t column) {
       const F weight = Row<Float32>(job.weights).get<F>(column);
-      Row<Float32>(job.reciprocals).set(column, 1.0F / floored_weight(weight, job.weight_floor));
+      Row<Float32>(job.reciprocals).set(column, 1.0F / weight);
     });
   }
   float* next = workspace + (parameter_vectors * job.pitch);

@@ -61,9 +61,7 @@ struct Tile {
     weight.load(problem.weight, first_column, columns, 1);
     if (!problem.from_output) return;
     PUMICE_UNROLL
-    for (int i = 0; i < held; ++i) {
-      normal[i] /= columns.has(i) ? floored_weight(weight[i], problem.weight_floor) : 1;
-    }
+    for (int i = 0; i < held; ++i) normal[i] /= columns.has(i) ? weight[i] : 1;
   }
 
   PUMICE_DEVICE_INLINE void accumulate(RowFragment<pack>& grad_weight,
@@ -191,10 +189,12 @@ __global__ void __launch_bounds__(resident_threads, 1)
       columns.prefetch(problem.saved, at + (step * problem.width));
       columns.prefetch(problem.grad_output, at + (step * problem.width));
     }
-    const Statistics statistics{problem.mean != nullptr ? problem.mean[row] : 0, problem.rstd[row]};
+    const auto statistics =
+        Statistics::of(problem.mean != nullptr ? problem.mean[row] : 0, problem.rstd[row]);
     Tile<pack> tile;
     const Sums<float> sums = worker.read_row(tile, row, active, statistics);
-    if (problem.grad_input.data != nullptr) tile.write(problem, at, sums, statistics.rstd, columns);
+    if (problem.grad_input.data == nullptr) continue;
+    tile.write(problem, at, sums, statistics.own_rstd(), columns);
   }
 
   const std::int64_t at = (part * problem.width) + worker.first_column(own);

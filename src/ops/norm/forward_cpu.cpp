@@ -32,13 +32,14 @@ template <class Input, class Residual>
 }
 
 template <class X>
-[[gnu::flatten]] Sums<double> sum_around(const Job& job, std::int64_t at, float shift, Span span) {
+[[gnu::flatten]] Sums<double> sum_around(const Job& job, std::int64_t at, float scale, float shift,
+                                         Span span) {
   const Row<X> x(job.x, at);
   return sweep_sums<4>(
       span,
       [=]<class F>(Sums<F>& sums, std::int64_t column) {
-        const F deviation = x.template get<F>(column) - shift;
-        sums.add(deviation, deviation);
+        const F term = deviation(x.template get<F>(column), scale, shift);
+        sums.add(term, term);
       },
       [](std::int64_t /*column*/) {});
 }
@@ -94,15 +95,15 @@ Sweeps choose_sweeps(const Job& job) {
 
 Statistics measure_row(const Job& job, const Sweeps& sweeps, const Segments& segments,
                        std::int64_t row) {
-  const auto sum_row = [&](float shift) {
-    return segments.sum([&](Span span) { return sweeps.sum(job, row * job.width, shift, span); });
+  const auto sum_row = [&](float scale, float shift) {
+    return segments.sum(
+        [&](Span span) { return sweeps.sum(job, row * job.width, scale, shift, span); });
   };
-  const Moments<double> moments = row_moments(job.centered, static_cast<double>(job.width), sum_row,
-                                              [](bool condition) { return condition; });
-  const Statistics statistics{static_cast<float>(moments.mean),
-                              static_cast<float>(1 / __builtin_sqrt(moments.variance + job.eps))};
-  if (job.mean != nullptr) job.mean[row] = statistics.mean;
-  if (job.rstd != nullptr) job.rstd[row] = statistics.rstd;
+  const Statistics statistics =
+      row_statistics(job.centered, static_cast<double>(job.width), job.eps, sum_row,
+                     [](bool condition) { return condition; });
+  if (job.mean != nullptr) job.mean[row] = statistics.own_mean();
+  if (job.rstd != nullptr) job.rstd[row] = statistics.own_rstd();
   return statistics;
 }
 

@@ -35,25 +35,26 @@ PUMICE_DEVICE_INLINE void prefetch_tile(const norm::Forward& problem, std::int64
 }
 
 template <int pack>
-PUMICE_DEVICE_INLINE Sums<float> sum_around(const RowFragment<pack>& x, float shift,
+PUMICE_DEVICE_INLINE Sums<float> sum_around(const RowFragment<pack>& x, float scale, float shift,
                                             Columns<pack> columns) {
   Sums<float> sums{};
   PUMICE_UNROLL
   for (int i = 0; i < RowFragment<pack>::held; ++i) {
-    if (columns.has(i)) sums.add(x[i] - shift, x[i] - shift);
+    const float term = deviation(x[i], scale, shift);
+    if (columns.has(i)) sums.add(term, term);
   }
   return sums;
 }
 
-// `sum_row(shift)` gives the team's sums. Teams that share a warp sweep again together.
+// `sum_row(scale, shift)` gives the team's sums. Teams that share a warp sweep again together.
 template <class SumRow>
 PUMICE_DEVICE_INLINE Statistics measure_row(const norm::Forward& problem, std::int64_t row,
                                             bool records, const SumRow& sum_row) {
-  const Moments<float> moments = row_moments(problem.centered, static_cast<float>(problem.width),
-                                             sum_row, [](bool vote) { return warp_any(vote); });
-  const Statistics statistics{moments.mean, 1 / sqrt(moments.variance + problem.eps)};
-  if (records && problem.mean != nullptr) problem.mean[row] = statistics.mean;
-  if (records && problem.rstd != nullptr) problem.rstd[row] = statistics.rstd;
+  const Statistics statistics =
+      row_statistics(problem.centered, static_cast<float>(problem.width), problem.eps, sum_row,
+                     [](bool vote) { return warp_any(vote); });
+  if (records && problem.mean != nullptr) problem.mean[row] = statistics.own_mean();
+  if (records && problem.rstd != nullptr) problem.rstd[row] = statistics.own_rstd();
   return statistics;
 }
 
@@ -100,9 +101,9 @@ __global__ void __launch_bounds__(max_block_threads)
     if (row + step < problem.rows) prefetch_tile(problem, (row + step) * width, columns);
     RowFragment<pack> x;
     read_tile(x, problem, row * width, columns);
-    const Statistics statistics =
-        measure_row(problem, row, active && columns.member == 0,
-                    [&](float shift) { return team.sum(sum_around(x, shift, columns)); });
+    const Statistics statistics = measure_row(
+        problem, row, active && columns.member == 0,
+        [&](float scale, float shift) { return team.sum(sum_around(x, scale, shift, columns)); });
     write_tile(x, problem, row, 0, statistics, columns);
   }
 }
@@ -124,20 +125,21 @@ __global__ void __launch_bounds__(max_block_threads)
     const std::int64_t start = row * problem.width;
     RowFragment<pack> x;
     bool fresh = true;
-    const Statistics statistics = measure_row(problem, row, threadIdx.x == 0, [&](float shift) {
-      Sums<float> sums{};
-      for (std::int64_t first = 0; first < problem.width; first += tile_width) {
-        if (fresh) {
-          prefetch_tile(problem, start + first + tile_width, columns_from(first + tile_width));
-          read_tile(x, problem, start + first, columns_from(first));
-        } else {
-          x.load(stored, start + first, columns_from(first), 0);
-        }
-        sums += sum_around(x, shift, columns_from(first));
-      }
-      fresh = false;
-      return team.sum(sums);
-    });
+    const Statistics statistics =
+        measure_row(problem, row, threadIdx.x == 0, [&](float scale, float shift) {
+          Sums<float> sums{};
+          for (std::int64_t first = 0; first < problem.width; first += tile_width) {
+            if (fresh) {
+              prefetch_tile(problem, start + first + tile_width, columns_from(first + tile_width));
+              read_tile(x, problem, start + first, columns_from(first));
+            } else {
+              x.load(stored, start + first, columns_from(first), 0);
+            }
+            sums += sum_around(x, scale, shift, columns_from(first));
+          }
+          fresh = false;
+          return team.sum(sums);
+        });
     if (row + gridDim.x < problem.rows) {
       prefetch_tile(problem, start + (gridDim.x * problem.width), columns_from(0));
     }

@@ -23,7 +23,6 @@ struct Forward {
 struct Backward {
   std::int64_t rows, width;
   bool centered, from_output;
-  float weight_floor;
   Operand grad_output, grad_sum, saved, weight, bias, grad_input, grad_weight, grad_bias;
   const float *mean, *rstd;
 };

@@ -41,7 +41,6 @@ norm::Backward problem_of(const NormBackward& arguments) {
           .width = arguments.width,
           .centered = arguments.kind == NormKind::layer,
           .from_output = arguments.from_output,
-          .weight_floor = static_cast<float>(arguments.weight_floor),
           .grad_output = operand_of(arguments.grad_output),
           .grad_sum = operand_of(arguments.grad_sum),
           .saved = operand_of(arguments.saved),

@@ -117,7 +117,6 @@ void validate(const NormBackward& arguments) {
   const TensorView& saved = arguments.saved;
   const Buffer& grad_input = arguments.grad_input;
   Checker check(name_of(arguments), "saved", saved, arguments.width);
-  check.non_negative("weight_floor", arguments.weight_floor);
   check.view("grad_output", arguments.grad_output);
   if (arguments.from_output) check.dtype("grad_output", arguments.grad_output.dtype, saved.dtype);
   check.parameter("weight", arguments.weight, false);
@@ -143,7 +142,7 @@ void validate(const NormBackward& arguments) {
 
 void check_output_is_invertible(const NormBackward& arguments) {
   const Buffer& weight = arguments.weight;
-  if (!arguments.from_output || arguments.weight_floor > 0 || !weight.present()) return;
+  if (!arguments.from_output || !weight.present()) return;
   const std::int64_t zero = weight.dtype == DType::float32 ? first_zero<std::uint32_t>(weight)
                                                            : first_zero<std::uint16_t>(weight);
   if (zero >= 0) {

@@ -59,14 +59,14 @@ def test_opcheck(centered, with_residual, with_weight, memory_efficient, place):
     x, weight, bias = (each.requires_grad_() for each in draw("layer", (2, 3, 8), device=place))
     residual = torch.randn_like(x).requires_grad_() if with_residual else None
     parameters = (weight if with_weight else None, bias if centered else None)
-    arguments = (x, residual, *parameters, 1, EPS, centered, F32, memory_efficient, False, 0.0)
+    arguments = (x, residual, *parameters, 1, EPS, centered, F32, memory_efficient, False)
     torch.library.opcheck(torch.ops.pumice.norm_forward.default, arguments)
 
     with torch.no_grad():
         output, _, statistics = torch.ops.pumice.norm_forward(*arguments)
     tensors = (torch.randn_like(x), residual, None, output if memory_efficient else x, statistics)
     tensors = [None if each is None else each.detach() for each in (*tensors, *parameters)]
-    options = (1, centered, memory_efficient, 0.0, F32, BF16, None)
+    options = (1, centered, memory_efficient, F32, BF16, None)
     torch.library.opcheck(torch.ops.pumice.norm_backward.default, (*tensors, *options))
 
 

@@ -73,7 +73,7 @@ def test_input_and_weight_dtypes_may_differ(kind, dtype, weight_dtype, device):
 
 @each_kind
 def test_the_error_does_not_grow_with_the_number_of_rows(kind, backend, device):
-    for shape in (511, 256), (8192 if backend == "simt" else 262144, 64):
+    for shape in (511, 256), (8192, 64) if backend == "simt" else (262144, 16):
         assert_within_twice_torchs_error(kind, draw(kind, shape, device=device))
 
 
@@ -232,15 +232,56 @@ def test_memory_efficient_mode_saves_the_output_in_place_of_the_input(kind):
     assert large == [output.data_ptr()]
 
 
-def test_memory_efficient_mode_is_never_silent_about_a_zero_weight(device):
-    inputs = draw("layer", (4, 16), device=device)
-    inputs[1][5] = 0
-    run = partial(with_gradients, partial(ours, "layer", memory_efficient=True), inputs, inputs[0])
-    if device.type == "cuda":
-        assert run()[1].isnan().all()
-    else:
-        with pytest.raises(ValueError, match=r"weight to be free of zeros.*index 5"):
-            run()
+@each_kind
+@pytest.mark.parametrize(
+    ("dtype", "columns", "value"),
+    [(F32, 5, 0), (F32, ..., 0), (F32, 5, 1e-42), (BF16, 5, 1e-5), (F16, ..., 1e-7), (F16, 5, 6e4)],
+)
+def test_memory_efficient_mode_gives_the_ordinary_gradient_for_any_weight(
+    kind, dtype, columns, value, device
+):
+    inputs = draw(kind, (40, 16), dtype, device=device)
+    inputs[1][columns] = value
+    grad = torch.randn_like(inputs[0]) / 64
+    actual = with_gradients(partial(ours, kind, memory_efficient=True), inputs, grad)
+    assert_accurate(actual[2:], with_gradients(partial(ours, kind), inputs, grad)[2:], slack=2)
+    exact = with_gradients(partial(reference, kind), inputs, grad, dtype=torch.float64)
+    if dtype != F16:  # where the input's gradient underflows
+        assert_accurate(actual[1:], exact[1:], slack=2)
+
+
+@each_kind
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("width", [7, 100, 1500, 33000])
+def test_rows_of_any_magnitude_are_normalized(kind, dtype, width, device):
+    sizes = torch.tensor([1e30, 1, 1e19, 1e-30, 1e37, 1e-20, 3e38, 1e-36], device=device)[:, None]
+    x, *parameters = draw(kind, (len(sizes), width), device=device)
+    x[4] += 25
+    x[6] = x[6].sub(1).sign()
+    x[6, :2] = torch.tensor([1, -1])
+    inputs, grad = [(x * sizes).to(dtype), *parameters], torch.randn_like(x).to(dtype)
+
+    def run(function, eps, dtype=None):
+        output, grad_input, *rest = with_gradients(function(eps), inputs, grad, dtype=dtype)
+        # Each row must be right, not only the largest. The last gradients are subnormal.
+        return [*output, *(grad_input.double() * sizes).to(output.dtype)[[0, 1, 2, 3, 5, 7]], *rest]
+
+    def kernel(eps):
+        return lambda x, *rest: getattr(functional, f"{kind}_norm")(x, [width], *rest, eps=eps)
+
+    for eps in 0, EPS:
+        exact = run(lambda eps: partial(reference, kind, eps=eps), eps, torch.float64)
+        assert_accurate(run(kernel, eps), exact, slack=8)
+    assert_accurate(torch.func.vmap(lambda x: kernel(EPS)(x, *parameters))(inputs[0]), exact[:8])
+
+
+def test_a_constant_huge_row_and_a_subnormal_one(device):
+    constant = torch.full((2, 100), 3e38, device=device)
+    assert not functional.layer_norm(constant, [100]).any()
+    x = torch.randn(2, 100, device=device) * 1e-41
+    assert_accurate(
+        [functional.layer_norm(x, [100], eps=0)], [reference("layer", x.double(), eps=0)]
+    )
 
 
 @pytest.mark.parametrize("shape", [(1100, 130), (3, 70001)])

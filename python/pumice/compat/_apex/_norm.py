@@ -27,7 +27,6 @@ def apex_norm(
     *,
     centered: bool,
     like_weight: bool = False,
-    floors_weight: bool = True,
 ) -> Tensor:
     """The output has the input's dtype, or with `like_weight` the weight's."""
     device = input.device.type
@@ -43,8 +42,7 @@ def apex_norm(
         if centered:
             return functional.layer_norm(input, shape, weight, bias, eps).to(dtype)
         return functional.rms_norm(input, list(shape), weight, eps).to(dtype)
-    floor = eps if floors_weight else 0.0
     output: Tensor = normalize(
-        input, None, shape, weight, bias, eps, centered, dtype, memory_efficient, True, floor
+        input, None, shape, weight, bias, eps, centered, dtype, memory_efficient, True
     )
     return output

@@ -10,7 +10,7 @@ def ln_fwd(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[Tens
     """Returns z, in gamma's dtype, and each row's mean and reciprocal deviation."""
     _check_matrix("ln_fwd", x)
     z, _, statistics = norm_forward(
-        x, None, gamma, beta, 1, epsilon, True, gamma.dtype, False, True, 0.0
+        x, None, gamma, beta, 1, epsilon, True, gamma.dtype, False, True
     )
     return z, statistics[0], statistics[1]
 
@@ -40,7 +40,7 @@ def ln_bwd(
             )
     statistics = torch.stack([mu.detach(), rsigma.detach()])
     dx, dgamma, dbeta = norm_backward(
-        dz, None, None, x_or_z, statistics, gamma, beta, 1, True, memory_efficient, 0.0,
+        dz, None, None, x_or_z, statistics, gamma, beta, 1, True, memory_efficient,
         x_or_z.dtype, torch.float32, torch.float32,
     )  # fmt: skip
     assert dx is not None

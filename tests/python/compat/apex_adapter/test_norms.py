@@ -105,13 +105,14 @@ def test_autocast_follows_the_inputs_device(module_type, dtype, device):
     assert_same_bits([output], [module.to(dtype)(x.to(dtype))])
 
 
-def test_fused_norms_floor_a_zero_weight(device):
-    module = normalization.FusedLayerNorm(16, memory_efficient=True).to(device)
-    module.weight.data[3] = 0
-    x = torch.randn(4, 16, device=device, requires_grad=True)
-    module(x).backward(torch.randn_like(x))
-    assert x.grad.isfinite().all()
-    assert (module.weight.grad != 0).tolist() == [column != 3 for column in range(16)]
+@pytest.mark.parametrize("module_type", MODULES)
+def test_a_zero_weight_gets_the_ordinary_gradient(module_type, device):
+    x, gradients = torch.randn(4, 16, device=device, requires_grad=True), []
+    for memory_efficient in False, True:
+        module = module_type(16, memory_efficient=memory_efficient).to(device)
+        module.weight.data[3] = 0
+        gradients.append(torch.autograd.grad(module(x), [x, module.weight], x.detach().cos()))
+    assert_same_bits(*gradients)
 
 
 def test_functional_forms_default_eps_to_a_millionth():

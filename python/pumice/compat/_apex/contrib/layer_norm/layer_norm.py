@@ -11,7 +11,7 @@ def _fast_layer_norm(
 ) -> Tensor:
     return apex_norm(
         x, weight, bias, weight.shape, epsilon, memory_efficient,
-        centered=True, like_weight=True, floors_weight=False,
+        centered=True, like_weight=True,
     )  # fmt: skip
 
 
