@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
-from torch.utils._pytree import tree_map_only
+from torch.utils import _pytree
 
 # Dispatch modes, such as make_fx's and FlopCounterMode, see only registered operators.
 count_dispatch_modes = _C._len_torch_dispatch_stack
@@ -110,7 +110,10 @@ def change_metadata(operator: Any, *args: Any, **kwargs: Any) -> Any:
 call_without_overrides: Any = _C._disabled_torch_function_impl
 
 # Subclasses must find themselves in nested arguments, and torch's tree functions are private.
-map_instances: Any = tree_map_only
+map_instances: Any = _pytree.tree_map_only
+
+# DDP and FSDP2 find the tensors inside a class only if it is registered, which is private too.
+register_pytree_node: Any = _pytree.register_pytree_node
 
 # `torch.compiler.disable` would import the compiler as soon as it decorates a function.
 outside_compiler: Any = _disable_dynamo

@@ -1,5 +1,6 @@
 """What the rest of Pumice may use from this package, beyond its public names."""
 
+from pumice.sparse._carrier import Carrier, teach_deepspeed
 from pumice.sparse._checkpoints import VOXEL_COUNT, check_layout, in_current_layout
 from pumice.sparse._convolve import convolve
 from pumice.sparse._dense import from_dense, to_dense

@@ -7,6 +7,9 @@ stream's layer makes and another's may find in the cache.
 import torch
 from torch import Tensor
 
+# A CUDA graph reads these at every replay, and torch does not say when a graph is freed.
+_captured: set["StreamGuard"] = set()
+
 
 class StreamGuard:
     """For tensors of one device that the current stream fills, and that then never change."""
@@ -27,8 +30,11 @@ class StreamGuard:
         if self._maker is None:
             return
         stream = _current_stream(self._tensors[0])
-        # A capture may not wait for work outside it, and torch finishes all such work first.
-        if stream is None or stream in self._readers or _is_capturing():
+        if _is_capturing():
+            # It may not wait for work outside it, and torch finishes all such work first.
+            _captured.add(self)
+            return
+        if stream is None or stream in self._readers:
             return
         stream.wait_stream(self._maker)
         for tensor in self._tensors:

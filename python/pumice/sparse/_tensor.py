@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pumice.sparse import _dense
+from pumice.sparse._carrier import Carrier, teach_deepspeed
 from pumice.sparse._sites import Sites, outside_graph
 
 Duplicates = Literal["error", "first", "sum", "mean"]
@@ -29,6 +30,7 @@ class _Coordinates:
 
     @outside_graph
     def sites(self) -> Sites:
+        teach_deepspeed()
         grid = (self.spatial_shape, self.batch_size)
         if self._indices is not None and not self._sites.matches(self._indices, *grid):
             self._sites = Sites.index(self._indices, *grid)
@@ -40,7 +42,7 @@ class _Coordinates:
         return self if indices is self._indices else _Coordinates(self._sites, indices)
 
 
-class SparseTensor:
+class SparseTensor(Carrier):
     """One row of features for each occupied cell of a batch of grids.
 
     Args:
@@ -145,6 +147,7 @@ def _admit(
             f"SparseTensor: expected duplicates to be one of {get_args(Duplicates)}, "
             f"got {duplicates!r}"
         )
+    teach_deepspeed()
     sites = Sites.index(indices, spatial_shape, batch_size, duplicates != "error")
     _check_features(features, len(sites), indices.device)
     if sites.duplicates:

@@ -1,6 +1,8 @@
 """What a cached map asks of CUDA's streams, with stand-ins. test_card.py has real ones."""
 
+import gc
 import pickle
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -28,6 +30,7 @@ class Stream:
 def cuda(monkeypatch):
     state = SimpleNamespace(stream=Stream(), capturing=False)
     monkeypatch.setattr(_streams, "_current_stream", lambda _: state.stream)
+    monkeypatch.setattr(_streams, "_captured", set())
     monkeypatch.setattr(_streams, "_is_capturing", lambda: state.capturing)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda t, s: s.recorded.add(t.data_ptr()))
     return state
@@ -57,6 +60,18 @@ def test_a_layers_new_cells_follow_its_result_to_another_stream(cuda, use):
     cuda.stream = Stream()
     use(y)
     assert cuda.stream.awaited == [maker]
+
+
+def test_the_maps_that_a_capture_read_outlive_their_sparse_tensor(cuda):
+    x, layer = random_tensor(), sparse.SubmanifoldConv3d(4, 4, 3, algorithm="implicit_gemm")
+    layer(x)
+    route = _maps.submanifold_map(x._sites(), _maps.Window.of("", 3, 3)).route("implicit_gemm")
+    kept = [weakref.ref(each) for each in (x._sites().indices, *route.tables, *route.orders)]
+    cuda.capturing = True
+    layer(x)
+    del x, route
+    gc.collect()
+    assert all(each() is not None for each in kept)
 
 
 def test_a_capture_reuses_maps_and_makes_none(cuda):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pumice.compat._spconv.core import ConvAlgo
 from pumice.sparse._internal import (
+    Carrier,
     NeighbourMap,
     Sites,
     Spread,
@@ -20,6 +21,7 @@ from pumice.sparse._internal import (
     merge_duplicates,
     outside_graph,
     per_axis,
+    teach_deepspeed,
     to_dense,
 )
 
@@ -66,7 +68,7 @@ class _Checked:
     sites: Sites | None = None
 
 
-class SparseConvTensor:
+class SparseConvTensor(Carrier):
     def __init__(
         self,
         features: Tensor,
@@ -174,6 +176,7 @@ class SparseConvTensor:
 
         `spread_of` a spatial shape is what the calling layer will need of new sites.
         """
+        teach_deepspeed()
         entry = self.find_indice_pair(key)
         grid = (self.indices, self.spatial_shape, self.batch_size)
         for sites in self._checked.sites, None if entry is None else entry._map.output:
