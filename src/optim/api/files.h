@@ -10,7 +10,8 @@ namespace pumice::optim {
 
 std::string read_at_most(const std::filesystem::path& file, std::int64_t bytes);
 
-// Written beside `file`, which it replaces on `commit`. Without that it leaves nothing behind.
+// Written beside `file`, which it replaces on `commit`. Without that it leaves nothing behind,
+// and the draft of a killed process is removed by the next Replacement of that file.
 class Replacement {
  public:
   explicit Replacement(std::filesystem::path file);

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "optim/api/checksum.h"
+#include "optim/api/files.h"
 #include "optim/api/model.h"
 #include "optim/api/resealed.h"
 #include "support/backends.h"
@@ -172,6 +173,20 @@ TEST_F(Refusal, ByTheSystemNamesTheFileAndLeavesNoDraft) {
   const std::filesystem::path taken = folder.path / "folder";
   std::filesystem::create_directory(taken);
   EXPECT_THROW(optimizer.save(taken), std::system_error);
+  EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder.path), {}), 2);
+}
+
+TEST(Replacement, RemovesTheDraftsOfDeadWritersOnly) {
+  const Folder folder;
+  const std::filesystem::path file = folder.path / "state";
+  for (const char* name : {"state.partial0", "state.partial7", "state.partial-notes"}) {
+    write_file(folder.path / name, "left behind");
+  }
+  optim::Replacement live(file);
+  live.append("first");
+  optim::Replacement(file).commit();
+  live.commit();
+  EXPECT_EQ(optim::read_at_most(file, 100), "first");
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder.path), {}), 2);
 }
 
