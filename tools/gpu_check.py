@@ -9,6 +9,7 @@ import importlib.util
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import signal
@@ -28,6 +29,8 @@ CARD_CHECK = BUILD / "tests/cpp/simt/pumice_card_check"
 SCAN = Path(os.environ.get("PUMICE_TEST_DATA", ROOT.parent / "shared/data"), "spconv_scene.npz")
 CONFORMANCE = Path(os.environ.get("CONFORMANCE", ROOT.parent / "shared/conformance"), "run")
 PART_SECONDS = 470
+# By its path, since this runs before Pumice is built.
+replacing = runpy.run_path(str(ROOT / "python/pumice/_files.py"))["replacing"]
 REPORTED_LINES = 80
 # The tests of each folder of src/ with kernels. All the rest are run as the family `others`.
 TESTS = {
@@ -218,10 +221,15 @@ def all_parts() -> dict[str, Callable[[Part], None]]:
     return parts
 
 
+def write_whole(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
 def run_part(part: Part, body: Callable[[Part], None]) -> bool:
     print(f"{part.name}: ", end="", flush=True)
     part.file("log").write_text("")
-    part.file("result").write_text(json.dumps({"verdict": "FAILED: interrupted", "seconds": ""}))
+    write_whole(part.file("result"), json.dumps({"verdict": "FAILED: interrupted", "seconds": ""}))
     start = time.monotonic()
     try:
         body(part)
@@ -231,7 +239,7 @@ def run_part(part: Part, body: Callable[[Part], None]) -> bool:
     except (PartFailedError, OSError) as error:
         verdict = f"FAILED: {error}"
     seconds = round(time.monotonic() - start)
-    part.file("result").write_text(json.dumps({"verdict": verdict, "seconds": seconds}))
+    write_whole(part.file("result"), json.dumps({"verdict": verdict, "seconds": seconds}))
     print(f"{verdict} ({seconds} s)", flush=True)
     return not verdict.startswith("FAILED")
 
@@ -258,9 +266,7 @@ def write_report(folder: Path, names: list[str]) -> None:
     if left_out:
         table += ["", "## Tests left out", ""]
         table += [f"- {what} ({', '.join(where)})" for what, where in sorted(left_out.items())]
-    draft = folder / "report.md.partial"
-    draft.write_text("\n".join(table + logs) + "\n")
-    draft.replace(folder / "report.md")
+    write_whole(folder / "report.md", "\n".join(table + logs) + "\n")
 
 
 def main() -> int:

@@ -3,15 +3,14 @@
 import contextlib
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from pumice._files import discard, replacing_path
 from pumice.distributed import _checksums
-from pumice.distributed._checksums import on_each_rank, on_first_rank
+from pumice.distributed._checksums import on_each_rank, on_first_rank, rank_and_count
 
 _COMPLETE = re.compile(r"save-(\d{6,})")
-_UNFINISHED = re.compile(r"save-\d{6,}\.partial")
 
 
 def latest_checkpoint(folder: str | os.PathLike[str], *, verify: bool = True) -> Path | None:
@@ -39,13 +38,54 @@ def new_checkpoint(folder: str | os.PathLike[str], *, keep: int = 1) -> Iterator
     if not isinstance(keep, int) or keep < 1:
         raise ValueError(f"new_checkpoint: expected keep to be at least 1, got {keep!r}")
     root = Path(folder)
-    partial = root / on_first_rank(lambda: _begin(root))
-    if not all(on_each_rank(partial.is_dir)):
-        raise OSError(f"new_checkpoint: expected every rank to see {partial}; use a shared folder")
-    yield partial
-    on_each_rank(lambda: None)  # Returns once all have written.
-    _checksums.record(partial, on_first_rank(lambda: _written_sizes(partial)))
-    on_first_rank(lambda: _commit(partial, keep))
+    on_first_rank(lambda: root.mkdir(parents=True, exist_ok=True))
+    number = on_first_rank(lambda: max(_complete(root), default=0) + 1)
+    with replacing_together(root / f"save-{number:06}") as (draft, is_maker):
+        if sum(on_each_rank(lambda: is_maker)) > 1:
+            raise OSError(f"new_checkpoint: expected every rank to see {root}; use a shared folder")
+        yield draft
+        on_each_rank(lambda: None)  # Returns once all have written.
+        _checksums.record(draft, on_first_rank(lambda: _written_sizes(draft)))
+    on_first_rank(lambda: _discard_all_but(keep, root))
+
+
+@contextlib.contextmanager
+def replacing_together(path: Path) -> Iterator[tuple[Path, bool]]:
+    """`replacing_path` for a folder into which every rank writes. Every rank enters.
+
+    Ranks that share a disk share an empty draft. Each is told whether it is the one that made it.
+    """
+    rank, parent = rank_and_count()[0], path.absolute().parent
+    draft: Path | None = None
+    is_maker = False
+    with contextlib.ExitStack() as stack:
+
+        def make() -> Path:
+            parent.mkdir(parents=True, exist_ok=True)
+            new = stack.enter_context(replacing_path(path))
+            new.mkdir()
+            return new.relative_to(parent)
+
+        def nothing() -> None:
+            pass
+
+        def lacks_draft() -> bool:
+            return draft is None
+
+        while True in (lacking := on_each_rank(lacks_draft)):
+            maker = lacking.index(True)
+            is_maker |= rank == maker
+            made = parent / on_each_rank(make if rank == maker else nothing)[maker]
+            draft = made if draft is None and made.is_dir() else draft
+        assert draft is not None
+        yield draft, is_maker
+        on_each_rank(nothing)  # Returns once all have written.
+        on_each_rank(stack.close)
+
+
+def _discard_all_but(keep: int, root: Path) -> None:
+    for _, old in sorted(_complete(root).items())[:-keep]:
+        discard(old)
 
 
 def _latest(root: Path) -> Path | None:
@@ -58,44 +98,16 @@ def _complete(root: Path) -> dict[int, Path]:
     return {int(name[1]): root / name[0] for name in names if name}
 
 
-def _begin(root: Path) -> str:
-    root.mkdir(parents=True, exist_ok=True)
-    for path in root.iterdir():
-        if _UNFINISHED.fullmatch(path.name):
-            shutil.rmtree(path)
-    name = f"save-{max(_complete(root), default=0) + 1:06}.partial"
-    (root / name).mkdir()
-    return name
-
-
-def _written_sizes(partial: Path) -> dict[str, int]:
-    written = list(partial.rglob("*"))
+def _written_sizes(draft: Path) -> dict[str, int]:
+    written = list(draft.rglob("*"))
     # torch.distributed.checkpoint writes its metadata last.
     begun = {path.parent for path in written if path.suffix == ".distcp"}
     finished = {path.parent for path in written if path.name.endswith(".metadata")}
     if not written or begun - finished:
         raise OSError(
-            f"new_checkpoint: {partial} is empty or still being written, so the previous "
+            "new_checkpoint: the directory is empty or still being written, so the previous "
             "checkpoint stays the latest; wait for async_save's result inside the block"
         )
     # A copy of an earlier checkpoint brings a record along, which is about to be replaced.
-    files = [path for path in written if path.is_file() and path != partial / _checksums.RECORD]
-    return {path.relative_to(partial).as_posix(): path.stat().st_size for path in files}
-
-
-def _commit(partial: Path, keep: int) -> None:
-    for path in (*partial.rglob("*"), partial):
-        _sync(path)
-    partial.rename(partial.with_suffix(""))
-    _sync(partial.parent)
-    for _, old in sorted(_complete(partial.parent).items())[:-keep]:
-        # Renamed first, so that what a crash leaves of it does not pass for a checkpoint.
-        shutil.rmtree(old.rename(old.with_suffix(".partial")))
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    files = [path for path in written if path.is_file() and path != draft / _checksums.RECORD]
+    return {path.relative_to(draft).as_posix(): path.stat().st_size for path in files}

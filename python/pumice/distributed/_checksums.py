@@ -71,16 +71,16 @@ def on_each_rank(action: Callable[[], Any]) -> list[Any]:
 
 def on_first_rank(action: Callable[[], Any]) -> Any:
     """Every rank gets the result, or the error."""
-    return on_each_rank(action if _rank_and_count()[0] == 0 else lambda: None)[0]
+    return on_each_rank(action if rank_and_count()[0] == 0 else lambda: None)[0]
 
 
-def _rank_and_count() -> tuple[int, int]:
+def rank_and_count() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
 def _measure(folder: Path, sizes: dict[str, int]) -> _Sums:
     """Each file is read by one rank. Those that are missing are left out."""
-    rank, count = _rank_and_count()
+    rank, count = rank_and_count()
     owners = assign_owners(list(sizes.values()), count)
     own = [name for name, owner in zip(sizes, owners, strict=True) if owner == rank]
     shares = on_each_rank(lambda: {name: _sums_of(folder / name) for name in own})

@@ -81,8 +81,8 @@ class LossScale:
         self._applied = self._value.to(device, copy=True)
         return loss * self._applied
 
-    def _update(self, overflowed: Tensor) -> None:
-        """In place, so that the replays of a CUDA graph carry it on."""
+    def _update(self, overflowed: Tensor, spared: bool = False) -> None:
+        """In place, so that a CUDA graph's replays carry it on. If `spared`, it is not lowered."""
         if not self.dynamic:
             return
         value, overflowed = self._value, overflowed.to(self._value.device)
@@ -90,7 +90,8 @@ class LossScale:
         due = clean_steps >= self.window
         raised = value * self.factor
         raised = torch.where(due & raised.isfinite(), raised, value)
-        value.copy_(torch.where(overflowed, (value / self.factor).clamp(min=self.minimum), raised))
+        lowered = value if spared else (value / self.factor).clamp(min=self.minimum)
+        value.copy_(torch.where(overflowed, lowered, raised))
         self._clean_steps.copy_(torch.where(due, 0, clean_steps))
 
 

@@ -40,7 +40,8 @@ def test_killing_a_rank_during_a_save_leaves_the_previous_checkpoint(tmp_path, v
     with pytest.raises(ranks.RankFailure) as failure:
         ranks.run(save, 2, tmp_path, 2.0, victim, moment)
     assert failure.value.exit_codes[victim] == -signal.SIGKILL
-    assert list((tmp_path / "save-000002.partial").iterdir())
+    # The first rank removes the draft if it lives to hear of the death.
+    assert victim or list(tmp_path.glob(".pumice-draft-*/new/save-000002/*"))
     assert ranks.run(load, 2, tmp_path) == [{1.0}, {1.0}]
 
     ranks.run(save, 2, tmp_path, 3.0)
@@ -58,7 +59,7 @@ def test_one_process_keeps_the_last_few_and_leaves_other_files(tmp_path):
     with pytest.raises(ZeroDivisionError), new_checkpoint(folder):
         raise ZeroDivisionError
     assert (latest_checkpoint(folder) / "number").read_text() == "2"
-    names = ["save-000002", "save-000003", "save-000004.partial", "save-notes"]
+    names = ["save-000002", "save-000003", "save-notes"]
     assert sorted(os.listdir(folder)) == names
     with pytest.raises(ValueError, match="keep to be at least 1"), new_checkpoint(folder, keep=0):
         pass

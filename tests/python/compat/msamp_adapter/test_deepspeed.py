@@ -1,8 +1,10 @@
 """Starting the DeepSpeed engine, and training under it."""
 
 import argparse
+import copy
 import json
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -310,3 +312,41 @@ def test_what_cannot_work_is_refused_by_name():
 @pytest.mark.slow
 def test_a_script_runs_beside_every_other_adapter():
     assert "trained" in scripts.run(HERE, "as_a_user.py")
+
+
+def gets_and_sets_full_values():
+    from deepspeed import utils
+
+    for stage, more in (0, {}), (2, {"bf16": {"enabled": True}}):
+        engine = engine_at(stage, **more)
+        assert not utils.safe_get_full_optimizer_state(next(engine.parameters()), "exp_avg").any()
+        train(engine, range(2))
+        for half in range(2):
+            engine.backward(loss_of(engine, 2, half, 2))
+            engine.step() if half == 0 else None
+        close = partial(torch.testing.assert_close, rtol=0.07, atol=1e-3)
+        assert utils.safe_get_full_grad(engine.module.idle.weight) is None
+        for each in engine.module.body.parameters():
+            close(utils.safe_get_full_fp32_param(each), each.detach().float() + 0)
+            assert utils.safe_get_full_grad(each).float().any()
+            assert utils.safe_get_full_optimizer_state(each, "exp_avg_sq").any()
+            # Finer than the weight can hold.
+            value = torch.linspace(1, 1.05, each.numel()).view(each.shape)
+            utils.safe_set_full_fp32_param(each, value)
+            utils.safe_set_full_optimizer_state(each, -value, "exp_avg")
+            utils.safe_set_full_optimizer_state(each, value, "exp_avg_sq")
+            utils.safe_set_full_grad(each, torch.zeros(each.shape))
+            close(each.detach().float() + 0, value)
+            close(utils.safe_get_full_fp32_param(each), value, rtol=1e-3)
+        engine.step()
+        for each in engine.module.body.parameters():
+            value = torch.linspace(1, 1.05, each.numel()).view(each.shape)
+            # E4M3 is rounded stochastically, so only the mean is close.
+            moment = utils.safe_get_full_optimizer_state(each, "exp_avg")
+            close(moment.mean(), -0.9 * value.mean(), rtol=0.01)
+            close(utils.safe_get_full_fp32_param(each), value, rtol=3e-3)
+        assert torch.equal(values_of(copy.deepcopy(engine.module)), values_of(engine))
+
+
+def test_deepspeeds_safe_get_and_set_functions():
+    run(gets_and_sets_full_values, 2)

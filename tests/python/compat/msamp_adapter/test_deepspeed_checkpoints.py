@@ -1,12 +1,16 @@
 """The DeepSpeed engine's save_checkpoint and load_checkpoint."""
 
 import argparse
+import os
+import resource
+import signal
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
+import ranks
 from archives import with_a_flipped_bit
 from compat.msamp_adapter.engines import engine_at, snapshot, train
 from compat.msamp_adapter.support import Network, assert_tracks, values_of
@@ -116,6 +120,54 @@ def test_a_tag_holds_the_shards_of_one_save(tmp_path):
     run(saves_over_a_tag, 2, str(tmp_path))
 
 
+def fails_to_save_over_a_tag(folder):
+    engine = engine_at(1)
+    engine.save_checkpoint(folder, "last")
+    engine.save_16bit_model(folder)
+    saved = values_of(engine)
+    torch.save(saved, Path(folder, "last", f"notes-{dist.get_rank()}.pt"))
+    train(engine, range(2))
+    dist.barrier()
+    before = {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    # The disk fills under one rank's shard, and then under the model's file.
+    for rank, size, ballast in (1, 100, 0), (0, 1 << 20, 1 << 19):
+        if dist.get_rank() == rank:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+        with pytest.raises(OSError, match=r"too large|cannot write"):
+            engine.save_checkpoint(folder, "last", {"ballast": torch.zeros(ballast)})
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    if dist.get_rank() == 0:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+        with pytest.raises((OSError, RuntimeError)):
+            engine.save_16bit_model(folder)
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    dist.barrier()
+    assert {path: path.read_bytes() for path in before} == before
+
+    # The shards are written by now, and the model is not.
+    engine.checkpoint_engine.save = lambda **_: os.kill(os.getpid(), signal.SIGKILL)
+    engine.save_checkpoint(folder, "last")
+
+
+def resumes_and_saves_again(folder):
+    engine = engine_at(1, seed=5)
+    engine.load_checkpoint(folder)
+    assert engine.global_steps == engine.optimizer.cur_iter == 0
+    engine.save_checkpoint(folder, "last")
+    assert torch.equal(values_of(engine), torch.load(Path(folder, "last", "notes-0.pt")))
+    assert sorted(os.listdir(folder)) == ["last", "latest", "pytorch_model.bin"]
+
+
+def test_a_full_disk_or_a_kill_leaves_the_earlier_save_under_the_tag(tmp_path):
+    with pytest.raises(ranks.RankFailure) as failure:
+        run(fails_to_save_over_a_tag, 2, str(tmp_path))
+    assert failure.value.exit_codes[0] == -signal.SIGKILL, failure.value
+    run(resumes_and_saves_again, 2, str(tmp_path))
+
+
 def refuses_an_interrupted_save(folder):
     source = engine_at(1)
     source.save_checkpoint(folder, "last")
@@ -141,8 +193,16 @@ def saves_written_weights(folder):
         for each in model.parameters():
             each.mul_(each.float().abs() > 0.05)
 
+    def prune_data(model):
+        for each in model.parameters():
+            each.data.mul_(each.float().abs() > 0.05)
+
     for more in ({}, {"bf16": {"enabled": True}}):
-        for write in (prune, lambda model: model.load_state_dict(Network(9).state_dict())):
+        for write in (
+            prune,
+            prune_data,
+            lambda model: model.load_state_dict(Network(9).state_dict()),
+        ):
             engine, resumed = engine_at(1, **more), engine_at(1, seed=5, **more)
             train(engine, range(3))
             with torch.no_grad():

@@ -42,6 +42,9 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "hybrid_engine.enabled": (),
     "compile.deepcompile": (),
     "checkpoint.load_universal": (),
+    "checkpoint.writer.decoupled": (),
+    "nebula.enabled": (),
+    "datastates.enabled": (),
 }
 
 

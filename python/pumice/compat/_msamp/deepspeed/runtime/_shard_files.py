@@ -3,7 +3,9 @@
 They stand apart from the engine's own file, which may hold any object and so cannot be read safely.
 """
 
+import os
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +14,31 @@ import torch
 from pumice._files import replacing
 from pumice.distributed._internal import check_archive, on_each_rank
 
+MODEL_SUFFIX = "_model_states.pt"
 _OP = "load_checkpoint"
 _NAME = re.compile(r"fp8_optimizer_\d+_of_(\d+)\.pt")
 
 
 def write(folder: Path, state: dict[str, Any], rank: int, count: int) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
     with replacing(_path(folder, rank, count)) as file:
         torch.save(state, file)
-    # An earlier save under this tag may have had another number of shards.
-    for path, saved_count in _counts(folder).items():
-        if saved_count != count:
-            path.unlink(missing_ok=True)
+
+
+def carry_over_others(old: Path, new: Path) -> None:
+    """Whatever else the user keeps under a tag outlives a new save under it."""
+
+    def saved_files(folder: str, names: list[str]) -> list[str]:
+        ours = (name for name in names if _NAME.fullmatch(name) or name.endswith(MODEL_SUFFIX))
+        return list(ours) if Path(folder) == old else []
+
+    def link(source: str, target: str) -> None:
+        try:
+            os.link(source, target)
+        except OSError:  # Not every file system has links.
+            shutil.copy2(source, target)
+
+    if old.is_dir():
+        shutil.copytree(old, new, True, saved_files, link, dirs_exist_ok=True)
 
 
 def read(folder: Path, rank: int, count: int) -> list[dict[str, Any]]:
@@ -46,12 +61,12 @@ def read(folder: Path, rank: int, count: int) -> list[dict[str, Any]]:
 
 
 def check_one_save(shards: list[dict[str, Any]]) -> None:
-    """Every rank calls this. Each file is replaced whole, but not all of them at once."""
+    """Every rank calls this. Machines that share no disk cannot replace a tag at one moment."""
     by_rank = on_each_rank(lambda: {shard["cur_iter"] for shard in shards})
     if len(steps := set().union(*by_rank)) > 1:
         raise ValueError(
-            f"{_OP}: the optimizer's shards were saved at steps {sorted(steps)}, as when a save "
-            "over an earlier one is interrupted; load another tag"
+            f"{_OP}: the optimizer's shards were saved at steps {sorted(steps)}, so they are of "
+            "different saves; load another tag"
         )
 
 

@@ -13,10 +13,16 @@ import torch.distributed as dist
 from deepspeed import DeepSpeedEngine
 from torch import Tensor
 
+from pumice._files import remove_drafts, replacing, replacing_path
 from pumice.compat._msamp.deepspeed._config import Settings
 from pumice.compat._msamp.deepspeed.runtime import _shard_files
 from pumice.compat._msamp.deepspeed.runtime.fp8.fused_optimizer import FP8Optimizer
-from pumice.distributed._internal import average_gradients, check_archive, on_each_rank
+from pumice.distributed._internal import (
+    average_gradients,
+    check_archive,
+    on_each_rank,
+    replacing_together,
+)
 from pumice.fp8._internal import Layer
 
 
@@ -73,17 +79,54 @@ class MSAMPDeepSpeedEngine(DeepSpeedEngine):  # type: ignore[misc]
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
     ) -> Any:
+        """The tag's folder is replaced as a whole, and only then named as the latest."""
+        if not save_dir:
+            raise ValueError(f"save_checkpoint: expected save_dir to be a folder, got {save_dir!r}")
         masters = self.optimizer._masters
-        tag = f"global_step{self.global_steps}" if tag is None else tag
-        if save_dir and (masters.rank_count > 1 or self.save_non_zero_checkpoint):
-            # First the shards, since the engine ends by marking the checkpoint as the latest.
-            folder, state = Path(save_dir, str(tag)), self.optimizer.state_dict()
-            _shard_files.write(folder, state, masters.rank, masters.rank_count)
+        tag = f"global_step{self.global_steps}" if tag is None else str(tag)
         # This keeps a second copy out of the engine's own file.
         client_state = {**(client_state or {}), "optimizer": None}
-        return super().save_checkpoint(
-            save_dir, tag, client_state, save_latest, exclude_frozen_parameters
-        )
+        folder, state = Path(save_dir, tag), self.optimizer.state_dict()
+
+        def write_shard() -> None:
+            if is_maker:
+                _shard_files.carry_over_others(folder, draft)
+            if masters.rank_count > 1 or self.save_non_zero_checkpoint:
+                _shard_files.write(draft, state, masters.rank, masters.rank_count)
+
+        def write_latest() -> None:
+            if save_latest and is_maker:
+                with replacing(Path(save_dir, "latest")) as file:
+                    file.write(tag.encode())
+
+        with replacing_together(folder) as (draft, is_maker):
+            on_each_rank(write_shard)
+            super().save_checkpoint(
+                str(draft.parent), draft.name, client_state, False, exclude_frozen_parameters
+            )
+        on_each_rank(write_latest)
+        return True
+
+    def _save_checkpoint(self, *args: Any, **options: Any) -> None:
+        """One rank writes the model. If it fails, the others must not be left at a barrier."""
+        save = super()._save_checkpoint
+
+        def write() -> None:
+            try:
+                save(*args, **options)
+            except RuntimeError as error:  # how torch reports a full disk
+                raise OSError(f"save_checkpoint: cannot write the model: {error}") from error
+
+        on_each_rank(write)
+
+    def save_16bit_model(
+        self, save_dir: str, save_filename: str = "pytorch_model.bin", *args: Any, **options: Any
+    ) -> Any:
+        if self.global_rank > 0:
+            return super().save_16bit_model(save_dir, save_filename, *args, **options)
+        os.makedirs(save_dir, exist_ok=True)
+        with replacing_path(Path(save_dir, save_filename)) as new:
+            return super().save_16bit_model(str(new.parent), new.name, *args, **options)
 
     def load_checkpoint(
         self,
@@ -95,6 +138,7 @@ class MSAMPDeepSpeedEngine(DeepSpeedEngine):  # type: ignore[misc]
         load_module_only: bool = False,
         custom_load_fn: Any = None,
     ) -> tuple[Any, Any]:
+        on_each_rank(lambda: remove_drafts(load_dir))
         # DeepSpeed fills the model before the optimizer's turn, so all is checked beforehand.
         shards: list[dict[str, Any]] = []
         on_each_rank(
@@ -124,7 +168,7 @@ class MSAMPDeepSpeedEngine(DeepSpeedEngine):  # type: ignore[misc]
         if tag is None and not (root / "latest").is_file():
             return []
         folder = root / str((root / "latest").read_text().strip() if tag is None else tag)
-        model_files = list(folder.glob("*_model_states.pt"))
+        model_files = list(folder.glob(f"*{_shard_files.MODEL_SUFFIX}"))
         for path in model_files:
             check_archive("load_checkpoint", path)
         if module_only or not model_files:

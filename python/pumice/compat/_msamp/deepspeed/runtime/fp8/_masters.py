@@ -25,6 +25,26 @@ class MasterSlot:
     def is_scaled(self) -> bool:
         return isinstance(self.weight, ScaledTensor)
 
+    @torch.no_grad()
+    def follow_weight(self, always: bool = False) -> None:
+        """Elements that were given new values, as by `load_state_dict`, renew their master."""
+        if self.master is None or _is_alias(self.master, self.weight):
+            return
+        # A write through `.data` leaves no trace in an ordinary tensor's version.
+        if self.is_scaled and not always and self.version == _version_of(self.weight):
+            return
+        rounded: Tensor
+        if isinstance(self.master, ScaledTensor):
+            rounded = self.master.recast("e4m3")
+        else:
+            rounded = self.master.to(self.weight.dtype)
+        # A mask applied at every step must not cost the other elements their small updates.
+        values = self.weight.float()
+        renewed = torch.where(rounded.float() != values, values, self.master.float())
+        if not (self.is_scaled and torch.equal(renewed, self.master.float())):
+            self.master.copy_(renewed)
+        self.version = _version_of(self.weight)
+
 
 class Masters:
     """Points `param_groups` at master weights, then narrows the scaled weights to E4M3.
@@ -76,34 +96,25 @@ class Masters:
                 gradient = quantize(gradient, "float16") if slot.is_scaled else gradient
             slot.master.grad = gradient.to(slot.master.dtype)
 
-    @torch.no_grad()
-    def follow_weights(self, only_written: bool) -> None:
-        """Elements that were given new values, as by `load_state_dict`, renew their masters."""
+    def follow_weights(self, always: bool = False) -> None:
         for slot in self.trained:
-            if slot.master is None or (only_written and slot.version == _version_of(slot.weight)):
-                continue
-            rounded: Tensor
-            if isinstance(slot.master, ScaledTensor):
-                rounded = slot.master.recast("e4m3")
-            else:
-                rounded = slot.master.to(slot.weight.dtype)
-            # A mask applied at every step must not cost the other elements their small updates.
-            values = slot.weight.float()
-            if (changed := rounded.float() != values).any():
-                slot.master.copy_(torch.where(changed, values, slot.master.float()))
-            slot.version = _version_of(slot.weight)
+            slot.follow_weight(always)
 
     @torch.no_grad()
-    def publish(self) -> None:
-        """Rounds each master into its weight, on every rank."""
-        for slot in self.trained:
+    def publish(self, slots: Sequence[MasterSlot] = ()) -> None:
+        """Rounds masters, by default all, into their weights on every rank."""
+        slots = slots or self.trained
+        for slot in slots:
             if slot.master is not None and not _is_alias(slot.master, slot.weight):
                 slot.weight.copy_(slot.master)
-        for owner in range(self.rank_count) if self.rank_count > 1 else ():
-            weights = [slot.weight for slot in self.trained if slot.owner == owner]
-            broadcast(weights, owner, self.shard_group)
-        for slot in self.trained:
+        for owner in range(self.rank_count):
+            self.share([slot.weight for slot in slots if slot.owner == owner], owner)
+        for slot in slots:
             slot.version = _version_of(slot.weight)
+
+    def share(self, tensors: Sequence[Tensor], owner: int | None) -> None:
+        if self.rank_count > 1 and owner is not None:
+            broadcast(tensors, owner, self.shard_group)
 
     def held_by_group(self, scaled: bool) -> list[list[Tensor]]:
         return [
@@ -113,7 +124,7 @@ class Masters:
 
     def state_dict(self) -> dict[str, Any]:
         # Loading makes the weights from the masters, which would undo a write since the last step.
-        self.follow_weights(only_written=True)
+        self.follow_weights()
         return {
             "fp8_master_groups": self.held_by_group(scaled=True),
             "fp32_groups_flat": [

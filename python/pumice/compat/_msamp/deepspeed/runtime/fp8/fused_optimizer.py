@@ -10,47 +10,49 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pumice import _C, _engine
+from pumice.compat._msamp.deepspeed.runtime.fp8 import _full_values
 from pumice.compat._msamp.deepspeed.runtime.fp8._masters import Masters
 from pumice.compat._msamp.optim import LBAdamW
+from pumice.fp8 import LossScale
 
 _FORMAT_VERSION = 1
-# A float32 loss may never overflow, and its scale would grow until float32 could not hold it.
+# A float32 loss may never overflow, and would lose a step whenever its scale outgrew float32.
 _LARGEST_SCALE = 2.0**64
-_Range = tuple[str, Callable[[Any], bool]]
-_FLAG: _Range = ("a bool", lambda value: value in (0, 1))
-_FINITE: _Range = ("a finite number", math.isfinite)
-_POSITIVE: _Range = ("a positive, finite number", lambda value: 0 < value < math.inf)
-_SCALE_STATE: dict[str, _Range] = {
-    "dynamic_loss_scale": _FLAG,
-    "cur_scale": _POSITIVE,
-    "cur_iter": _FINITE,
-    "last_overflow_iter": _FINITE,
-    "scale_factor": _POSITIVE,
-    "scale_window": ("a positive number", lambda value: value > 0),
-    "min_loss_scale": _FINITE,
-    "delayed_shift": _FINITE,
-    "consecutive_hysteresis": _FLAG,
-    "cur_hysteresis": _FINITE,
-    "clip_grad": ("a number", lambda value: not math.isnan(value)),
-}
+# What a checkpoint holds, in DeepSpeed's terms: of the `LossScale`, and of the optimizer itself.
+_SCALE_KEYS = (
+    "cur_scale", "dynamic_loss_scale", "scale_factor", "scale_window", "min_loss_scale",
+    "last_overflow_iter",
+)  # fmt: skip
+_OWN_KEYS = ("cur_iter", "delayed_shift", "consecutive_hysteresis", "cur_hysteresis", "clip_grad")
 
 
-def _of_inner(name: str) -> Any:
+def _of(part: str, name: str) -> Any:
     return property(
-        lambda self: getattr(self.optimizer, name),
-        lambda self, value: setattr(self.optimizer, name, value),
+        lambda self: getattr(getattr(self, part), name),
+        lambda self, value: setattr(getattr(self, part), name, value),
     )
+
+
+def _loss_scale(value: Any, dynamic: Any, factor: Any, window: Any, minimum: Any) -> LossScale:
+    """DeepSpeed also allows a minimum of zero or above the value, and a window that is a float."""
+    minimum = max(min(minimum, value), torch.finfo(torch.float32).tiny)
+    window = int(min(window, 2**62))
+    return LossScale(value, dynamic=dynamic, factor=factor, window=window, minimum=minimum)
 
 
 class FP8Optimizer(Optimizer):
     """Keeps E4M3 weights in the model and float16 masters here; scales the loss and clips."""
 
     # Optimizer's constructor is not called: these are the inner optimizer's.
-    param_groups = _of_inner("param_groups")
-    state = _of_inner("state")
-    defaults = _of_inner("defaults")
-    _optimizer_step_pre_hooks = _of_inner("_optimizer_step_pre_hooks")
-    _optimizer_step_post_hooks = _of_inner("_optimizer_step_post_hooks")
+    param_groups = _of("optimizer", "param_groups")
+    state = _of("optimizer", "state")
+    defaults = _of("optimizer", "defaults")
+    _optimizer_step_pre_hooks = _of("optimizer", "_optimizer_step_pre_hooks")
+    _optimizer_step_post_hooks = _of("optimizer", "_optimizer_step_post_hooks")
+    dynamic_loss_scale = _of("_scale", "dynamic")
+    scale_factor = _of("_scale", "factor")
+    scale_window = _of("_scale", "window")
+    min_loss_scale = _of("_scale", "minimum")
 
     def __init__(
         self,
@@ -83,23 +85,20 @@ class FP8Optimizer(Optimizer):
         }
         if given := [name for name, value in unsupported.items() if value]:
             raise ValueError(f"{op}: {given[0]} is not supported")
-        self.dynamic_loss_scale = dynamic_loss_scale
-        self.cur_scale = float(initial_dynamic_scale if dynamic_loss_scale else static_loss_scale)
-        if not 0 < self.cur_scale < math.inf:
-            raise ValueError(f"{op}: expected a positive loss scale, got {self.cur_scale}")
         arguments = dynamic_loss_args or {}
-        self.scale_factor = 2
-        self.scale_window = arguments.get("scale_window", 1000)
-        self.min_loss_scale = arguments.get("min_scale", 1)
+        value = initial_dynamic_scale if dynamic_loss_scale else static_loss_scale
+        window, minimum = arguments.get("scale_window", 1000), arguments.get("min_scale", 1)
+        self._scale = _loss_scale(value, dynamic_loss_scale, 2, window, minimum)
         self.delayed_shift = self.cur_hysteresis = arguments.get("delayed_shift", 1)
         self.consecutive_hysteresis = arguments.get("consecutive_hysteresis", False)
-        self.cur_iter, self.last_overflow_iter = 0, -1
+        self.cur_iter = 0
         self.clip_grad = clip_grad
         self.overflow = False
         self._global_grad_norm = 0.0
 
         self.optimizer = init_optimizer
         self._masters = Masters(self.param_groups, shard_group)
+        _full_values.link(self._masters, init_optimizer)
         vars(init_optimizer)["_has_masters"] = True
         for slot in self._masters.slots:
             state = self.state.pop(slot.weight, None)
@@ -107,8 +106,19 @@ class FP8Optimizer(Optimizer):
                 self.state[slot.master] = state
 
     @property
-    def loss_scale(self) -> float:
-        return self.cur_scale
+    def cur_scale(self) -> float:
+        return self._scale.value
+
+    @cur_scale.setter
+    def cur_scale(self, value: float) -> None:
+        self._scale._value.fill_(value)
+
+    loss_scale = cur_scale
+
+    @property
+    def last_overflow_iter(self) -> int:
+        """The last step that overflowed or ended a window."""
+        return self.cur_iter - 1 - int(self._scale._clean_steps)
 
     @property
     def fp8_master_groups(self) -> list[list[Tensor]]:
@@ -144,7 +154,7 @@ class FP8Optimizer(Optimizer):
         self.overflow = bool(controls.skipped)
         if not self.overflow:
             factor = float(controls.clip_factors.get("default", 1))
-            self._masters.follow_weights(only_written=True)
+            self._masters.follow_weights()
             # As under a GradScaler, the kernel divides each gradient as it reads it.
             divisor = torch.tensor(self.cur_scale / factor, dtype=torch.float32)
             vars(self.optimizer)["grad_scale"] = divisor
@@ -158,14 +168,14 @@ class FP8Optimizer(Optimizer):
         return self.overflow
 
     def refresh_fp32_params(self) -> None:
-        self._masters.follow_weights(only_written=False)
+        self._masters.follow_weights(always=True)
 
     def state_dict(self) -> dict[str, Any]:
         """Under ZeRO, this rank's shard."""
         return {
             "pumice_format": _FORMAT_VERSION,
             "optimizer_state_dict": self.optimizer.state_dict(),
-            **{name: getattr(self, name) for name in _SCALE_STATE},
+            **{name: getattr(self, name) for name in _SCALE_KEYS + _OWN_KEYS},
             **self._masters.state_dict(),
         }
 
@@ -181,7 +191,9 @@ class FP8Optimizer(Optimizer):
         if load_optimizer_states:
             # It comes first, since it may still refuse; it then changes nothing itself.
             self.optimizer.load_state_dict(self._inner_state_dict(shards))
-        vars(self).update({name: shards[0][name] for name in _SCALE_STATE})
+        vars(self).update(
+            {name: shards[0][name] for name in _OWN_KEYS}, _scale=_scale_in(shards[0])
+        )
         for master, saved in masters:
             master.copy_(saved.to(master.device))
         self._masters.publish()
@@ -196,12 +208,7 @@ class FP8Optimizer(Optimizer):
                     f"FP8Optimizer: expected a checkpoint of Pumice's format {_FORMAT_VERSION}, "
                     f"got {found}"
                 )
-            for name, (expected, holds) in _SCALE_STATE.items():
-                if not isinstance(value := shard.get(name), Real) or not holds(value):
-                    raise ValueError(
-                        f"FP8Optimizer: expected the checkpoint's {name} to be {expected}, "
-                        f"got {value!r}"
-                    )
+            _scale_in(shard)
         return self._masters.matched(shards)
 
     def _inner_state_dict(self, shards: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -239,21 +246,37 @@ class FP8Optimizer(Optimizer):
         for master in masters.held:
             if master.grad is not None:
                 batch.add(op, _engine.Slot(master), master.grad)
-        scale = torch.tensor(self.cur_scale, dtype=torch.float64)
         peers = masters.shard_group if masters.rank_count > 1 else None
-        return _engine.measure(op, [batch], scale, always=True, peers=peers)
+        return _engine.measure(op, [batch], self._scale._value, always=True, peers=peers)
 
     def _update_scale(self) -> None:
-        if self.dynamic_loss_scale and self.overflow:
-            if self.cur_hysteresis > 1:
-                self.cur_hysteresis -= 1
-            else:
-                self.cur_scale = max(self.cur_scale / self.scale_factor, self.min_loss_scale)
-            self.last_overflow_iter = self.cur_iter
-        elif self.dynamic_loss_scale:
-            grows = (self.cur_iter - self.last_overflow_iter) % self.scale_window == 0
-            if grows and self.cur_scale < _LARGEST_SCALE:
-                self.cur_scale *= self.scale_factor
-            if grows or self.consecutive_hysteresis:
-                self.cur_hysteresis = self.delayed_shift
+        """DeepSpeed's hysteresis spares the scale the first `delayed_shift - 1` overflows."""
         self.cur_iter += 1
+        spared, largest = self.cur_hysteresis > 1, max(self.cur_scale, _LARGEST_SCALE)
+        self._scale._update(torch.tensor(self.overflow, device="cpu"), spared)
+        self._scale._value.clamp_(max=largest)
+        if self.overflow:
+            self.cur_hysteresis -= spared
+        elif self.consecutive_hysteresis or not self._scale._clean_steps:
+            self.cur_hysteresis = self.delayed_shift
+
+
+def _scale_in(shard: dict[str, Any]) -> LossScale:
+    """Also checks the checkpoint's other numbers."""
+    for name in _SCALE_KEYS + _OWN_KEYS:
+        value, may_be_infinite = shard.get(name), name in ("clip_grad", "scale_window")
+        if (
+            not isinstance(value, Real)
+            or math.isnan(value)
+            or (math.isinf(value) > may_be_infinite)
+        ):
+            raise ValueError(
+                f"FP8Optimizer: expected the checkpoint's {name} to be a number, got {value!r}"
+            )
+    settings = {name: shard[name] for name in _SCALE_KEYS[:-1]}
+    try:
+        scale = _loss_scale(*settings.values())
+    except ValueError as error:
+        raise ValueError(f"FP8Optimizer: the checkpoint has {settings}; {error}") from error
+    scale._clean_steps.fill_((shard["cur_iter"] - 1 - shard["last_overflow_iter"]) % scale.window)
+    return scale
