@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from common import InputError, replacing
+from common import InputError
+from pumice import replacing
 from pumice.distributed import latest_checkpoint
 
 FORMAT = 2

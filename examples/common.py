@@ -1,11 +1,10 @@
 """What the examples share."""
 
 import math
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import BinaryIO
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 MAX_GRAD_NORM = 1.0
 
@@ -25,19 +24,17 @@ def from_the_extra() -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file to write. What was at `path` stays whole until the new contents are on the disk."""
-    partial = path.with_suffix(".partial")
+def handling(number: signal.Signals, handler: Callable[[int, Any], object]) -> Iterator[None]:
+    previous = signal.signal(number, handler)
     try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, RuntimeError) as error:  # torch reports a full disk as the latter
-        raise InputError(f"cannot write {path}: {error}") from error
+        yield
     finally:
-        partial.unlink(missing_ok=True)
+        signal.signal(number, previous)
+
+
+def sigterm_as_ctrl_c() -> AbstractContextManager[None]:
+    """Job schedulers, containers and torchrun stop a program with SIGTERM."""
+    return handling(signal.SIGTERM, signal.default_int_handler)
 
 
 def warmup_and_decay(step: int, steps: int) -> float:

@@ -1,6 +1,5 @@
 """Reads the training text and cuts its tokens into batches."""
 
-import codecs
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,12 +10,6 @@ from torch import Tensor
 
 from common import InputError
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-BYTE_ORDER_MARKS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-    (codecs.BOM_UTF8,): "utf-8",
-}
 VALIDATION_TOKENS = 8192
 
 
@@ -27,19 +20,16 @@ def python_reference() -> str:
 
 
 def read_text(path: Path, encoding: str = "utf-8") -> str:
-    """A byte-order mark overrides `encoding`. Line endings and accents get one spelling."""
+    """Line endings and accents get one spelling."""
+    advice = "if it is plain text, name its encoding, as in --encoding cp1252 or --encoding utf-16"
     try:
-        data = path.read_bytes()
+        text = path.read_bytes().decode(encoding)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    encoding = next((e for mark, e in BYTE_ORDER_MARKS.items() if data.startswith(mark)), encoding)
-    advice = "if it is plain text, name its encoding, as in --encoding cp1252 or utf-16-le"
-    try:
-        text = data.decode(encoding)
     except LookupError as error:
         raise InputError(f"{encoding!r} is not a text encoding") from error
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}, is not valid {encoding}; {advice}") from error
     if "\0" in text.rstrip("\0"):
         raise InputError(f"{path} holds NUL characters; {advice}")

@@ -2,8 +2,8 @@
 
 With no arguments, a small Llama learns the language reference that ships with Python. With
 --model HuggingFaceTB/SmolLM2-135M-Instruct --text FILE, a Hugging Face model is fine-tuned on your
-text. Ctrl-C saves, and the same command resumes. To use several processes, start it with torchrun
-and give --parallel.
+text. Ctrl-C or SIGTERM saves, and the same command resumes. To use several processes, start it with
+torchrun and give --parallel.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from torch import nn
 import checkpoint
 import engines
 import pumice.optim
-from common import MAX_GRAD_NORM, InputError, from_the_extra
+from common import MAX_GRAD_NORM, InputError, from_the_extra, sigterm_as_ctrl_c
 from corpus import Corpus, python_reference, read_text
 from memory import PeakMemory
 from models import ByteModel, PretrainedModel
@@ -211,7 +211,8 @@ def main(argv: Sequence[str] | None = None, hand_over: Callable[[], None] | None
         if options.handed_over or hand_over:
             sides = ["torch" if options.handed_over else "pumice"]
         alone = nullcontext(torch.device(options.device))
-        with engines.joined(options.device, sides[0]) if options.parallel else alone as device:
+        place = engines.joined(options.device, sides[0]) if options.parallel else alone
+        with sigterm_as_ctrl_c(), place as device:
             run(options, device, sides)
         if hand_over:
             hand_over()

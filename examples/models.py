@@ -1,8 +1,6 @@
 """The two kinds of model that the example trains, behind one interface."""
 
 import copy
-import shutil
-import tempfile
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,6 +8,7 @@ import torch
 from torch import nn
 
 from common import InputError, from_the_extra
+from pumice import replacing_path
 
 SMALL_LLAMA = {
     "hidden_size": 256,
@@ -90,13 +89,9 @@ class PretrainedModel:
 
     def export(self, model: Any, folder: Path) -> None:
         """Writes what `from_pretrained(folder)` reads. The folder is never seen half written."""
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            new = Path(scratch, "new")
+        with replacing_path(folder) as new:
             model.save_pretrained(new)
             self.tokenizer.save_pretrained(new)
-            if folder.exists():
-                shutil.move(folder, Path(scratch, "old"))
-            new.rename(folder)
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from checkpoint import History, Settings
-from common import replacing
+from pumice import replacing
 
 
 def table(histories: dict[str, History], settings: dict[str, Settings]) -> str:

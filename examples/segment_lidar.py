@@ -14,7 +14,8 @@ from pathlib import Path
 
 import torch
 
-from common import InputError, from_the_extra, replacing
+from common import InputError, from_the_extra, sigterm_as_ctrl_c
+from pumice import replacing
 
 with from_the_extra():
     import numpy as np
@@ -28,7 +29,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("cloud", nargs="?", type=Path, help="a labelled .las, .laz or .npz file")
-    add("--unit", type=float, help="of coordinates, in metres (default: 1; 0.01 for npz integers)")
+    add("--unit", type=float, help="of coordinates, in metres (default: as the file says, or 1)")
     add("--hold-out", type=int, nargs="+", metavar="TILE", help="for an npz file that has tiles")
     add("--voxel-size", type=float, default=0.5, help="in metres (default: %(default)s)")
     add("--steps", type=int, default=600, help="default: %(default)s")
@@ -92,7 +93,8 @@ def run(options: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        run(parse_arguments(argv))
+        with sigterm_as_ctrl_c():
+            run(parse_arguments(argv))
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

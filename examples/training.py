@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from checkpoint import History, Settings
-from common import InputError, warmup_and_decay
+from common import InputError, handling, warmup_and_decay
 from corpus import Corpus
 from engines import Engine, OptimizerFactory
 from memory import PeakMemory, return_freed_memory
@@ -155,15 +155,15 @@ def measured(history: History, device: torch.device, memory: PeakMemory | None) 
 
 @contextmanager
 def deferred_interrupt() -> Iterator[threading.Event]:
-    """The first Ctrl-C only sets the event, so that the step can finish. A second one raises."""
+    """Ctrl-C and SIGTERM only set the event, so that the step can finish.
+
+    A second Ctrl-C raises. A second SIGTERM does not: a scheduler and torchrun may each send one.
+    """
     interrupted = threading.Event()
 
     def defer(*_: object) -> None:
         interrupted.set()
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    previous = signal.signal(signal.SIGINT, defer)
-    try:
+    with handling(signal.SIGINT, defer), handling(signal.SIGTERM, defer):
         yield interrupted
-    finally:
-        signal.signal(signal.SIGINT, previous)

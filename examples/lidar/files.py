@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common import InputError
+from lidar import las
 from lidar.cloud import Cloud
 
 OPTIONAL = ("intensity", "return_number", "number_of_returns")
@@ -20,12 +21,14 @@ Arrays = dict[str, NDArray[Any]]
 
 def read(path: Path, unit: float | None) -> Cloud:
     """`unit` is that of the file's coordinates, in metres."""
-    reader = {".las": read_las, ".laz": read_las, ".npz": read_npz}.get(path.suffix.lower())
-    if reader is None:
+    if path.suffix.lower() not in (".las", ".laz", ".npz"):
         raise InputError(f"{path} is not a .las, .laz or .npz file")
     if not path.is_file():
         raise InputError(f"there is no file {path}")
-    arrays = reader(path)
+    if path.suffix.lower() == ".npz":
+        arrays = read_npz(path)
+    else:
+        arrays, unit = las.read(path, unit), 1.0
     check(path, arrays)
     xyz = arrays["xyz"]
     unit = unit or (0.01 if xyz.dtype.kind in "iu" else 1.0)
@@ -52,23 +55,6 @@ def read_npz(path: Path) -> Arrays:
     if not {"xyz", "label"} <= arrays.keys():
         raise InputError(f"{path} needs the arrays xyz and label, and has {names}")
     return arrays
-
-
-def read_las(path: Path) -> Arrays:
-    try:
-        import laspy
-    except ImportError:
-        raise InputError("LAS and LAZ files need laspy: pip install 'pumice[examples]'") from None
-    try:
-        with laspy.open(path) as reader:
-            promised = reader.header.point_count
-            points = reader.read()
-    except Exception as error:  # laspy, its decompressor and NumPy each raise their own
-        raise InputError(f"cannot read {path} as LAS or LAZ: {error}") from error
-    if len(points) != promised:
-        raise InputError(f"{path} is cut short: it has {len(points):,} of {promised:,} points")
-    arrays = {name: np.asarray(points[name]) for name in OPTIONAL}
-    return {**arrays, "xyz": points.xyz, "label": np.asarray(points.classification)}
 
 
 def check(path: Path, arrays: Arrays) -> None:

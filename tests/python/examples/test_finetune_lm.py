@@ -144,7 +144,7 @@ def test_the_loss_is_the_next_tokens_whether_or_not_the_model_shifts_labels(fami
 
 
 @pytest.mark.parametrize("name", ["pumice", "torch"])
-def test_resuming_after_ctrl_c_gives_the_uninterrupted_result(name, pretrained, monkeypatch):
+def test_resuming_after_a_signal_gives_the_uninterrupted_result(name, pretrained, monkeypatch):
     arguments = [*pretrained, "--only", name]
     assert run(*arguments, "--out", "whole") == 0
 
@@ -152,7 +152,9 @@ def test_resuming_after_ctrl_c_gives_the_uninterrupted_result(name, pretrained, 
 
     def interrupt_at_step_5(step, steps):
         if step == 5:
-            signal.raise_signal(signal.SIGINT)
+            # A job scheduler and torchrun may each send one.
+            for each in [signal.SIGINT] if name == "torch" else [signal.SIGTERM] * 2:
+                signal.raise_signal(each)
         return schedule(step, steps)
 
     monkeypatch.setattr(training, "warmup_and_decay", interrupt_at_step_5)

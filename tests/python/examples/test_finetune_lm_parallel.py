@@ -85,7 +85,7 @@ def test_two_ranks_match_one_process_and_resume_after_a_kill(engine, alone, tmp_
     with pytest.raises(ranks.RankFailure) as failure:
         run(engine, 2, split, "--only", "pumice", fault="kill")
     assert failure.value.exit_codes[1] == -signal.SIGKILL
-    assert (split / "pumice.shards/save-000002.partial").is_dir()
+    assert list(split.glob("pumice.shards/.pumice-draft-*/new/save-000002"))
     assert run(engine, 2, split, "--only", "pumice") == 0
     assert "has 3 of 6 steps done" in capsys.readouterr().out
     for losses in ("training_loss", "validation_loss"):

@@ -1,5 +1,8 @@
+import errno
 import os
 import re
+import signal
+import struct
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -29,7 +32,7 @@ def arrays():
     return {name: array for name, array in asdict(scene.generate(0)).items() if array is not None}
 
 
-def write_las(path, arrays):
+def write_las(path, arrays, keys=None, wkt=None):
     import laspy
 
     points = laspy.create(point_format=6, file_version="1.4")
@@ -38,6 +41,13 @@ def write_las(path, arrays):
     points.classification = arrays["label"]
     for name in files.OPTIONAL:
         points[name] = arrays[name].astype(np.uint16 if name == "intensity" else np.uint8)
+    if keys:
+        entries = [(1, 1, 0, len(keys)), *((key, 0, 1, value) for key, value in keys.items())]
+        data = np.array(entries, "<u2").tobytes()
+        points.vlrs.append(laspy.VLR("LASF_Projection", 34735, record_data=data))
+    if wkt:
+        points.header.global_encoding.wkt = True
+        points.evlrs = laspy.vlrs.vlrlist.VLRList([laspy.vlrs.known.WktCoordinateSystemVlr(wkt)])
     points.write(path)
 
 
@@ -82,6 +92,70 @@ def test_each_format_keeps_map_coordinates(name, arrays):
     area = cloud.Area(survey, np.ones(len(survey.xyz), dtype=bool), 0.5)
     expected = arrays["xyz"][area.rows] - arrays["xyz"].min(0)
     assert np.abs(area.xyz.numpy() - expected).max() < 0.011
+
+
+FOOT, SURVEY_FOOT = 0.3048, 1200 / 3937
+
+
+def wkt_of(system, version="WKT1_GDAL"):
+    import pyproj
+
+    return pyproj.CRS(system).to_wkt(version)
+
+
+def test_a_las_file_is_read_in_the_units_that_it_declares(arrays):
+    heights = 'VERT_CS["NAVD88",VERT_DATUM["NAVD88",2005],UNIT["metre",1],AXIS["Up",UP]]'
+    bare = 'PROJCS["State plane",UNIT["US survey foot",0.3048006096012192]]'
+    for declared, horizontal, vertical in [
+        ({"keys": {3076: 9002}}, FOOT, FOOT),
+        ({"keys": {3072: 2263}}, SURVEY_FOOT, SURVEY_FOOT),
+        ({"keys": {3072: 26915, 3076: 9003, 4096: 5103, 4099: 9001}}, SURVEY_FOOT, 1),
+        ({"keys": {3072: 26915, 4096: 6360}}, 1, SURVEY_FOOT),
+        ({"keys": {3072: 2154, 4096: 5103}}, 1, 1),
+        ({"wkt": wkt_of("EPSG:2992"), "keys": {3076: 9001}}, FOOT, FOOT),
+        ({"wkt": wkt_of("EPSG:2263+5703")}, SURVEY_FOOT, 1),
+        ({"wkt": wkt_of("EPSG:26915+6360", "WKT2_2019")}, 1, SURVEY_FOOT),
+        ({"wkt": wkt_of("EPSG:26915+6360", "WKT1_ESRI")}, 1, SURVEY_FOOT),
+        ({"wkt": f"{wkt_of('EPSG:2263')[:-1]},{heights}]"}, SURVEY_FOOT, 1),
+        ({"wkt": bare}, SURVEY_FOOT, SURVEY_FOOT),
+    ]:
+        write_las("survey.las", arrays, **declared)
+        expected = (arrays["xyz"] + OFFSET) * [horizontal, horizontal, vertical]
+        assert np.abs(files.read(Path("survey.las"), None).xyz - expected).max() < 0.011, declared
+    overridden = files.read(Path("survey.las"), 2.0).xyz
+    assert np.abs(overridden - 2 * (arrays["xyz"] + OFFSET)).max() < 0.011
+
+
+def test_a_las_file_whose_unit_is_in_doubt_is_refused(arrays, capsys):
+    for declared, message in [
+        ({"keys": {1024: 2, 2048: 4326}}, "project degrees first"),
+        ({"wkt": wkt_of("EPSG:4326")}, "project degrees first"),
+        ({"keys": {3076: 1234}}, "unknown unit 1234; give --unit"),
+        ({"keys": {4099: 9002}}, "not that of x and y; give --unit"),
+        ({"wkt": "feet, probably"}, "give --unit"),
+    ]:
+        write_las("survey.las", arrays, **declared)
+        assert message in refusal(capsys, "survey.las")
+
+
+@pytest.mark.parametrize("name", ["absurd.las", "absurd.laz"])
+def test_a_header_with_absurd_counts_is_refused_at_once(name, arrays, capsys):
+    write_las(name, arrays, wkt=wkt_of("EPSG:2154"))
+    whole = Path(name).read_bytes()
+    # The points' offset, and the numbers of records, of extended records and of points.
+    fields = [96, 100, 243, 247, 251]
+    if name.endswith("z"):
+        (table,) = struct.unpack_from("<q", whole, *struct.unpack_from("<I", whole, 96))
+        fields.append(table + 4)
+    for offset in fields:
+        Path(name).write_bytes(whole[:offset] + struct.pack("<I", 2**31) + whole[offset + 4 :])
+        assert name in refusal(capsys, name), offset
+
+
+def test_sigterm_is_as_ctrl_c(capsys, monkeypatch):
+    monkeypatch.setattr(segment_lidar, "train", lambda *_: signal.raise_signal(signal.SIGTERM))
+    assert segment_lidar.main([]) == 130
+    assert "Interrupted" in capsys.readouterr().err
 
 
 def test_tiles_are_held_out_whole(arrays):
@@ -148,11 +222,11 @@ def test_bad_files(arrays, capsys, monkeypatch):
 def test_a_failed_write_keeps_the_earlier_file(capsys, monkeypatch):
     def fill_the_disk(contents, file):
         file.write(b"half")
-        raise OSError("No space left on device")
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     Path("model.pt").write_bytes(b"earlier")
     monkeypatch.setattr(torch, "save", fill_the_disk)
-    assert "cannot write model.pt: No space" in refusal(capsys, "--out", ".")
+    assert "No space left on device: 'model.pt'" in refusal(capsys, "--out", ".")
     assert {path.name: path.read_bytes() for path in Path().iterdir()} == {"model.pt": b"earlier"}
 
 
