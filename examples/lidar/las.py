@@ -18,6 +18,10 @@ POINTS_AT_ONCE = 1_000_000
 MODEL, PROJECTION, LINEAR_UNIT, LINEAR_UNIT_SIZE = 1024, 3072, 3076, 3077
 VERTICAL_SYSTEM, VERTICAL_UNIT = 4096, 4099
 GEOGRAPHIC, GEOCENTRIC, USER_DEFINED = 2, 3, 32767
+# WKT's keywords, in its first and second versions.
+SYSTEMS = dict.fromkeys(["PROJCS", "PROJCRS", "LOCAL_CS", "ENGCRS"], "horizontal")
+SYSTEMS |= dict.fromkeys(["VERT_CS", "VERTCS", "VERTCRS"], "vertical")
+NOT_ON_A_MAP = "the file's coordinates are not on a map; project degrees first"
 
 
 class Units(NamedTuple):
@@ -114,14 +118,29 @@ def metres_along_axes(path: Path, header: Any) -> tuple[float, float, float]:
 
 
 def units_in_wkt(records: dict[str, Any]) -> Units:
-    from pyproj import CRS
-
-    text = getattr(records.get("WktCoordinateSystemVlr"), "string", "").strip("\0 \r\n'\"")
-    units = units_of(CRS.from_wkt(text)) if text else Units()
-    # Some survey software puts the heights' system inside the map's, where PROJ passes over it.
-    if nested := re.search(r'VERT_?CS\[.*?UNIT\["[^"]*",\s*([\d.eE+-]+)', text, re.DOTALL):
-        return units._replace(vertical=units.vertical or float(nested[1]))
-    return units
+    """Not by PROJ, which refuses the loose WKT of some survey software, or misses its heights."""
+    text = getattr(records.get("WktCoordinateSystemVlr"), "string", "")
+    text = re.sub(r'"[^"]*"', "", text.upper()).strip("\0 \r\n'")
+    found: dict[str, float] = {}
+    around: list[str] = []
+    for keyword, values in re.findall(r"(\w+)\s*[\[(]([\s,]*[\d.]+(?:E[+-]?\d+)?)?|[\])]", text):
+        if not keyword:
+            del around[-1:]
+            continue
+        # A system's other units, such as those of its ellipsoid, lie deeper.
+        owner = next((each for each in reversed(around) if each != "AXIS"), "")
+        if keyword in ("UNIT", "LENGTHUNIT") and owner in SYSTEMS:
+            found.setdefault(SYSTEMS[owner], float(values.strip(", \r\n\t")))
+        around.append(keyword)
+    if (
+        "horizontal" not in found
+        and re.search(r"GEO(GCS|CCS|GCRS|DCRS)", text)
+        and "PROJ" not in text
+    ):
+        raise InputError(NOT_ON_A_MAP)
+    if text and not found:
+        raise ValueError("its WKT names no unit")
+    return Units(**found)
 
 
 def units_in_keys(records: dict[str, Any]) -> Units:
@@ -132,7 +151,7 @@ def units_in_keys(records: dict[str, Any]) -> Units:
     keys = {each.id: each.value_offset for each in entries}
     doubles = getattr(records.get("GeoDoubleParamsVlr"), "doubles", [])
     if keys.get(MODEL) in (GEOGRAPHIC, GEOCENTRIC) and not keys.get(PROJECTION):
-        raise InputError("the coordinates are not on a map; project degrees first")
+        raise InputError(NOT_ON_A_MAP)
     known = database.get_units_map("EPSG", "linear").values()
     metres = {int(unit.code): unit.conv_factor for unit in known}
 
@@ -146,16 +165,11 @@ def units_in_keys(records: dict[str, Any]) -> Units:
 
     horizontal, vertical = named_by(LINEAR_UNIT), named_by(VERTICAL_UNIT)
     if horizontal is None and 0 < keys.get(PROJECTION, 0) < USER_DEFINED:
-        horizontal = units_of(CRS.from_epsg(keys[PROJECTION])).horizontal
+        if not (projection := CRS.from_epsg(keys[PROJECTION])).is_projected:
+            raise InputError(NOT_ON_A_MAP)
+        horizontal = projection.axis_info[0].unit_conversion_factor
     # Older files name a datum here, which has no unit.
     system = str(keys.get(VERTICAL_SYSTEM))
     if vertical is None and system in database.get_codes("EPSG", "VERTICAL_CRS", True):
-        vertical = units_of(CRS.from_epsg(system)).vertical
+        vertical = CRS.from_epsg(system).axis_info[0].unit_conversion_factor
     return Units(horizontal, vertical)
-
-
-def units_of(system: Any) -> Units:
-    if system.is_geographic or system.is_geocentric:
-        raise InputError("the coordinates are not on a map; project degrees first")
-    units = {axis.direction == "up": axis.unit_conversion_factor for axis in system.axis_info}
-    return Units(units.get(False), units.get(True))

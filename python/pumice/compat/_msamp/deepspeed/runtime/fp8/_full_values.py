@@ -87,7 +87,8 @@ class _FullValues:
         weight = self.slot.weight
         full = torch.zeros(weight.shape, dtype=torch.float32, device=weight.device)
         if value is not None:
-            full.copy_(value)
+            # A scaled tensor is decoded to its nominal dtype, which may be coarser.
+            full.copy_(value.float())
         self.masters.share([full], self.slot.owner)
         return full
 
