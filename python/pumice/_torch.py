@@ -1,5 +1,6 @@
 """The private parts of torch that the operators use, each with its reason."""
 
+import weakref
 from functools import partial
 from typing import Any
 
@@ -117,3 +118,36 @@ register_pytree_node: Any = _pytree.register_pytree_node
 
 # `torch.compiler.disable` would import the compiler as soon as it decorates a function.
 outside_compiler: Any = _disable_dynamo
+
+
+def is_in_backward() -> bool:
+    """A forward pass that runs inside a backward pass is a checkpoint's recomputation."""
+    return _C._current_graph_task_id() != -1
+
+
+def will_accumulate(node: Any) -> bool:
+    """Whether a gradient is bound for `.grad`, and not for the caller of `torch.autograd.grad`."""
+    try:
+        return bool(_C._will_engine_execute_node(node))  # type: ignore[attr-defined, unused-ignore]
+    except RuntimeError:  # It does not answer for the leaves that `grad` was asked about.
+        return False
+
+
+def is_inside_ddp() -> bool:
+    """DDP leaves no mark on the modules that it wraps."""
+    return torch.nn.parallel.DistributedDataParallel._active_ddp_module is not None
+
+
+def has_aliases(tensor: torch.Tensor) -> bool:
+    """Whether another tensor shares this one's memory. The storage object counts as one user."""
+    storage = tensor.untyped_storage()
+    return _C._storage_Use_Count(storage._cdata) > 2
+
+
+def is_replaceable(parameter: torch.Tensor) -> bool:
+    """Whether `swap_tensors` can give it other contents, and would lose no hook in doing so.
+
+    Data-parallel wrappers hold the tensor, or hang their hooks on a node that holds it.
+    """
+    has_hooks = parameter._backward_hooks or parameter._post_accumulate_grad_hooks
+    return not has_hooks and parameter._use_count() == 1 and not weakref.getweakrefs(parameter)

@@ -81,6 +81,9 @@ def broadcast(tensors: Sequence[Tensor], source: int, group: Group) -> None:
     for each in tensors:
         parts += (each.payload, each.scale, each.amax) if isinstance(each, ScaledTensor) else [each]
     _broadcast_coalesced(group or _get_default_group(), parts, _BROADCAST_BYTES, source)
+    for each in tensors:
+        if isinstance(each, ScaledTensor):
+            each._store.note_encoded()
     torch.autograd.graph.increment_version(tensors)
 
 

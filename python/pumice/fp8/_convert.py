@@ -1,21 +1,25 @@
 """Moves a model's linear layers to FP8, and its state back to ordinary tensors."""
 
 import copy
-import functools
+import warnings
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from pumice._swap import original_class
 from pumice.fp8._kernels import DTYPES
 from pumice.fp8._linear import HISTORIES, Layer, Linear, check_recipe, conv1d_class
 from pumice.fp8._recipe import DEFAULT_RECIPE, Recipe
 from pumice.fp8._tensor import ScaledTensor
-from pumice.fp8._weight import scaled_parameter
 
 _Model = TypeVar("_Model", bound=Module)
+# A position table or a convolutional stem is not worth a warning.
+_REPORTED_SHARE = 0.1
 
 
 def convert(
@@ -27,11 +31,18 @@ def convert(
     """Converts every `torch.nn.Linear` and Hugging Face `Conv1D` in place, and returns `model`.
 
     Modules and parameters stay the same objects, so hooks, tied and frozen weights and existing
-    optimizers are unaffected. A weight that another kind of module shares, as an embedding may,
-    stays ordinary. Subclasses of those layers are left alone. A bare layer is copied first.
+    optimizers are unaffected. Weights stay ordinary until `pumice.fp8.AdamW` takes them, unless the
+    recipe asks for E4M3. Subclasses of those layers are left alone. A bare layer is copied first.
 
     Args:
+        recipe: How the layers store their weights and scale their operands.
         skip: Takes a layer's name and the layer, and says whether to leave it alone.
+
+    Warns:
+        If over a tenth of the weights in matrices, embeddings aside, lie in other modules.
+
+    Example:
+        >>> model = convert(torch.nn.Sequential(torch.nn.Linear(64, 64)))
     """
     if not isinstance(model, Module):
         raise TypeError(
@@ -40,67 +51,68 @@ def convert(
     check_recipe("convert", recipe)
     if _replacement(model) is not None:
         model = copy.deepcopy(model)
-    layers = {}
+    layers, skipped = {}, set()
     for name, module in model.named_modules():
         if type(getattr(module, "weight", None)).__name__ == "DTensor" and _is_linear(module):
             raise ValueError(f"convert: layer {name!r} is sharded; convert the model before that")
-        replacement = _replacement(module)
-        if replacement is not None and not (skip is not None and skip(name, module)):
+        if (replacement := _replacement(module)) is None:
+            continue
+        if skip is not None and skip(name, module):
+            skipped.add(module)
+        else:
             _check_layer(name, module)
             layers[module] = replacement
+    _report_what_is_left(model, {*layers, *skipped})
 
-    if recipe.weight_format is not None:
-        weights = _own_weights(model, layers)
-        for name, weight in weights.items():
-            _check_replaceable(name, weight)
-        for weight in weights.values():
-            scaled = scaled_parameter(weight, recipe.weight_format, weight.requires_grad)
-            vars(scaled).update(vars(weight))
-            scaled.grad = weight.grad
-            torch.utils.swap_tensors(weight, scaled)
+    # An embedding would have to decode all of a weight that it shares.
+    shared = {
+        id(parameter)
+        for module in model.modules()
+        for name, parameter in module._parameters.items()
+        if module not in layers or name != "weight"
+    }
     for layer, replacement in layers.items():
+        own = replace(recipe, weight_format=None) if id(layer.weight) in shared else recipe
         layer.__class__ = replacement
-        Layer._adopt(layer, recipe)
-    for module in model.modules():
-        if any(_is_from_transformers(kind, "PreTrainedModel") for kind in type(module).__mro__):
-            vars(module)["save_pretrained"] = functools.partial(_save_pretrained, module)
+        Layer._adopt(layer, own)
     return model
 
 
 def export_state_dict(model: Module) -> dict[str, Any]:
-    """The state dict in ordinary tensors, as the unconverted model and safetensors take it."""
+    """The state dict as the unconverted model takes it: in its dtypes, and without histories."""
     state = model.state_dict()
-    for prefix, module in model.named_modules(remove_duplicate=False):
-        for name in HISTORIES if isinstance(module, Layer) else ():
-            state.pop(f"{prefix}.{name}" if prefix else name, None)
-    return _decoded(state)
+    for path, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, Layer):
+            prefix = f"{path}." if path else ""
+            for name in HISTORIES:
+                state.pop(prefix + name, None)
+            if prefix + "weight" in state:
+                state[prefix + "weight"] = state[prefix + "weight"].to(module.weight.dtype)
+    return state
 
 
-def _decoded(state: dict[str, Any]) -> dict[str, Any]:
-    """Tied weights stay one tensor."""
-    result = copy.copy(state)
-    seen: dict[object, torch.Tensor] = {}
-    for name, value in state.items():
-        if isinstance(value, ScaledTensor):
-            key = (value._store, value.shape, value.stride(), value.storage_offset())
-            if key not in seen:
-                seen[key] = value.detach().dequantize()
-            result[name] = seen[key]
-    return result
-
-
-def _save_pretrained(model: Any, *args: Any, state_dict: Any = None, **kwargs: Any) -> Any:
-    """Trainer saves through this method, and safetensors takes only ordinary tensors."""
-    state = export_state_dict(model) if state_dict is None else _decoded(state_dict)
-    return type(model).save_pretrained(model, *args, state_dict=state, **kwargs)
-
-
-def _is_from_transformers(kind: type, name: str) -> bool:
-    return kind.__name__ == name and kind.__module__.startswith("transformers.")
+def _report_what_is_left(model: Module, considered: set[Module]) -> None:
+    left: Counter[str] = Counter()
+    total = 0
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
+            continue
+        own = (each for each in module.parameters(recurse=False) if not is_lazy(each))
+        size = sum(each.numel() for each in own if each.dim() > 1)
+        total += size
+        if size and module not in considered and not isinstance(module, Layer):
+            left[type(module).__name__] += size
+    if left.total() > _REPORTED_SHARE * total:
+        kinds = ", ".join(f"{name} ({size / total:.0%})" for name, size in left.most_common())
+        warnings.warn(
+            f"convert: {left.total() / total:.0%} of the weights outside embeddings are left "
+            f"unconverted, since they are not in a plain Linear or Conv1D: {kinds}",
+            stacklevel=3,
+        )
 
 
 def _is_conv1d(kind: type) -> bool:
-    return _is_from_transformers(kind, "Conv1D")
+    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
 
 
 def _is_linear(module: Module) -> bool:
@@ -128,29 +140,3 @@ def _check_layer(name: str, module: Module) -> None:
     else:
         return
     raise ValueError(f"convert: cannot convert layer {name!r}: {problem}; leave it out with skip=")
-
-
-def _own_weights(model: Module, layers: dict[Module, type]) -> dict[str, Any]:
-    """The ordinary weights that only `layers` hold, each once."""
-    own = {id(layer.weight) for layer in layers}
-    for module in model.modules():
-        for name, parameter in module._parameters.items():
-            if module not in layers or name != "weight":
-                own.discard(id(parameter))
-    return {
-        name: parameter
-        for name, parameter in model.named_parameters()
-        if id(parameter) in own and not isinstance(parameter, ScaledTensor)
-    }
-
-
-def _check_replaceable(name: str, weight: torch.Tensor) -> None:
-    if weight._backward_hooks or weight._post_accumulate_grad_hooks:
-        raise ValueError(f"convert: {name!r} has gradient hooks; register them after converting")
-    try:
-        torch.utils.swap_tensors(weight, weight)
-    except RuntimeError as error:
-        raise RuntimeError(
-            f"convert: {name!r} is held by a view, a graph or a wrapper such as DDP; "
-            "convert the model before using or wrapping it"
-        ) from error

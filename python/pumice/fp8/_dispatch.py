@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from pumice.fp8 import _kernels
 from pumice.fp8._kernels import DTYPES, Encoded
 from pumice.fp8._store import Store, StoreView
 
@@ -27,8 +26,8 @@ def is_scaled(value: object) -> TypeGuard[StoreView]:
 def copied_store(tensor: StoreView, copy: Callable[[Tensor], Tensor]) -> Store:
     """Holds just the tensor's own elements. With scales by row they must be all."""
     store = tensor._store
-    own = _kernels.Cast(store.payload_of(tensor).contiguous(), store.scale, store.amax)
-    return Store.of(own, store.format).mapped(copy)
+    payload, scale, amax = map(copy, (tensor.payload.contiguous(), store.scale, store.amax))
+    return Store(payload, scale, amax, store.format, store.keeps_writes)
 
 
 def on_decoded(func: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -58,12 +57,10 @@ def _refuse(func: Any, /, *args: Any, **kwargs: Any) -> None:
     raise RuntimeError(f"{func} cannot be applied to a ScaledTensor; call dequantize() first")
 
 
-def _refuse_bytes(func: Any, /, *args: Any, **kwargs: Any) -> None:
-    raise RuntimeError(
-        "a ScaledTensor cannot be viewed as another dtype; call dequantize() first. If this is "
-        "deepspeed.initialize, use msamp.deepspeed.initialize, or convert with "
-        "Recipe(weight_format=None)"
-    )
+def _view_as_bytes(func: Any, tensor: StoreView, dtype: torch.dtype) -> Any:
+    if not tensor._store.keeps_writes:
+        _refuse(func)
+    return func(tensor._store.lend(tensor, tensor.dtype), dtype)
 
 
 def _view(func: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -104,11 +101,28 @@ def _copy_out(func: Any, tensor: StoreView, /, *args: Any, **options: Any) -> An
     """clone, a move, a change of dtype, or pinning."""
     dtype = options.get("dtype") or tensor.dtype
     plain_order = (None, torch.preserve_format, torch.contiguous_format)
-    separable = not tensor.per_row or tensor._store.is_whole(tensor)
+    store = tensor._store
+    separable = store.plain is None and (not store.per_row or store.is_whole(tensor))
     if dtype not in DTYPES or options.get("memory_format") not in plain_order or not separable:
         return on_decoded(func, tensor, *args, **options)
     options.pop("dtype", None)
     return tensor._wrap(copied_store(tensor, lambda part: func(part, *args, **options)), dtype)
+
+
+def _clone(func: Any, tensor: StoreView, /, **options: Any) -> Any:
+    """Momenta and moving averages start as clones of gradients and weights."""
+    return (on_decoded if tensor._store.keeps_writes else _copy_out)(func, tensor, **options)
+
+
+def _set(func: Any, tensor: Any, source: Tensor) -> Any:
+    tensor.data = source
+    return tensor
+
+
+def _new_empty(func: Any, tensor: StoreView, /, *args: Any, **options: Any) -> Any:
+    """`dcp.async_save` stages a tensor without memory by this alone, and saves the result."""
+    result = func(tensor._store.payload.new_empty(0, dtype=tensor.dtype), *args, **options)
+    return result.copy_(tensor) if result.shape == tensor.shape and not tensor.is_meta else result
 
 
 def _on_parts(func: Any, tensor: StoreView, /, *args: Any, **kwargs: Any) -> Any:
@@ -121,7 +135,8 @@ def _copy(func: Any, target: Any, source: Any, non_blocking: bool = False) -> An
         return func(target, _decoded(source), non_blocking)
     store = target._store
     source = source.to(target.device)
-    if not is_scaled(source) or source._store is store or source.per_row or store.per_row:
+    has_payload = is_scaled(source) and source._store.plain is None and not source.per_row
+    if not has_payload or source._store is store or store.per_row:
         values = _decoded(source)
         values = values if values.dtype in DTYPES else values.float()
         store.write(target, Encoded(values.resolve_neg().expand(target.shape)))
@@ -140,9 +155,13 @@ def _zero(func: Any, tensor: StoreView) -> Any:
     return tensor
 
 
+def _is_scalable(tensor: StoreView) -> bool:
+    return tensor._store.plain is None and tensor._store.is_covered_by(tensor)
+
+
 def _multiply(func: Any, tensor: Any, factor: Any) -> Any:
     one_number = not isinstance(factor, Tensor) or factor.numel() == 1
-    if not (is_scaled(tensor) and one_number and tensor._store.is_covered_by(tensor)):
+    if not (is_scaled(tensor) and one_number and _is_scalable(tensor)):
         return _in_place(func, tensor, factor)
     if isinstance(factor, Tensor):
         factor = _decoded(factor).reshape(()).float()
@@ -165,7 +184,7 @@ def _check_and_unscale(
     for tensor in tensors:
         if not is_scaled(tensor):
             checked.append(tensor)
-        elif tensor._store.is_covered_by(tensor):
+        elif _is_scalable(tensor):
             tensor.scale.mul_(inverse_scale.reshape(()))
             checked.append(tensor.amax)
         else:
@@ -216,11 +235,13 @@ _SPECIAL: dict[Any, Handler] = {
     aten.detach.default: _detach,
     aten.alias.default: _detach,
     aten.as_strided.default: _as_strided,
-    aten.view.dtype: _refuse_bytes,
+    aten.view.dtype: _view_as_bytes,
     aten._neg_view.default: _refuse,
-    aten.clone.default: _copy_out,
+    aten.clone.default: _clone,
     aten._to_copy.default: _copy_out,
     aten._pin_memory.default: _copy_out,
+    aten.new_empty.default: _new_empty,
+    aten.set_.source_Tensor: _set,
     aten.is_pinned.default: _on_parts,
     aten.record_stream.default: _on_parts,
     aten.copy_.default: _copy,

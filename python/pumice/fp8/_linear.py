@@ -2,23 +2,34 @@
 
 import functools
 import math
+import weakref
+from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
-from torch._compile import _disable_dynamo
-from torch.nn.parallel import DistributedDataParallel
 
+from pumice._torch import is_inside_ddp, outside_compiler
 from pumice._tracing import refuse_tracing
 from pumice.fp8 import _products
 from pumice.fp8._autograd import LinearFunction, Plan
-from pumice.fp8._kernels import DTYPES
+from pumice.fp8._kernels import DTYPES, Format
 from pumice.fp8._recipe import DEFAULT_RECIPE, Recipe
 from pumice.fp8._tensor import ScaledTensor
-from pumice.fp8._weight import GatheredWeight, scaled_parameter
+from pumice.fp8._weight import TAKEN, can_scale, scale_in_place
 
 HISTORIES = ("input_history", "grad_history")
+# How many forward passes of one layer can wait for their recomputation under delayed scaling.
+_REMEMBERED_CALLS = 256
+# An optimizer is given only parameters, and finds their recipes here.
+_layers: "weakref.WeakKeyDictionary[Layer, None]" = weakref.WeakKeyDictionary()
+
+
+def layers_by_weight() -> dict[int, "Layer"]:
+    """Every live layer, by the `id` of its weight."""
+    return {id(layer._parameters.get("weight")): layer for layer in list(_layers)}
 
 
 class Layer(torch.nn.Module):
@@ -30,46 +41,93 @@ class Layer(torch.nn.Module):
     input_history: Tensor | None
     grad_history: Tensor | None
     _inputs_first = False
+    # It is remembered, since a checkpoint recomputes the layer outside DDP's forward pass.
+    _is_replicated = False
 
     def _adopt(self, recipe: Recipe) -> None:
         self.recipe = recipe
+        self._enlist()
         for name in HISTORIES:
             history = None
             if recipe.scaling == "delayed":
                 history = torch.zeros(recipe.window, dtype=torch.float32, device=self.weight.device)
             self.register_buffer(name, history)
+        if recipe.weight_format == "e4m3":
+            self._scale_weight()
 
-    @_disable_dynamo
-    def _project(self, x: Tensor) -> Tensor:
+    def _enlist(self) -> None:
+        _layers[self] = None
+        self._calls: deque[tuple[Tensor, Tensor]] = deque(maxlen=_REMEMBERED_CALLS)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"_calls": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._enlist()
+
+    def _scale_weight(self) -> None:
+        """Stores the weight in the recipe's format, where that is smaller and can be done."""
+        weight, format = self._parameters.get("weight"), self.recipe.weight_format
+        if weight is None or format is None or weight.dtype not in DTYPES:
+            return
+        if (format == "e4m3" or weight.dtype == torch.float32) and can_scale(weight):
+            scale_in_place(weight, format)
+
+    @outside_compiler
+    def _project(self, x: Tensor, bias: Tensor | None) -> Tensor:
         refuse_tracing("fp8.Linear")
         weight, recipe = self.weight, self.recipe
         _check_input(x, weight, weight.shape[0 if self._inputs_first else 1])
+        is_taken = weight.requires_grad and TAKEN in vars(weight)
+        if is_taken and type(weight) is torch.nn.Parameter:
+            # The optimizer took it before it was converted or unfrozen, or while it was held.
+            self._scale_weight()
+        rounds_weight = True
+        if isinstance(weight, ScaledTensor):
+            weight._store.take_back()
+            # An E4M3 weight would round back to itself, and lose a merged adapter.
+            is_edited = weight._store.plain is not None and weight.format == "e4m3"
+            rounds_weight = is_taken or not is_edited
         device = x.device
         autocasts = not x.is_meta and torch.is_autocast_enabled(device.type)
         multiplier = _products.Multiplier(
-            native=_products.has_fp8(device) and x.numel() > 0 and weight.numel() > 0,
+            native=_products.has_fp8(device) and rounds_weight and x.numel() * weight.numel() > 0,
             per_row=recipe.scaling == "row",
             dtype=torch.get_autocast_dtype(device.type) if autocasts else x.dtype,
         )
-        # A gradient that is about to be reduced across ranks is not rounded first.
-        reduced = isinstance(weight, GatheredWeight) or _is_inside_ddp()
         plan = Plan(
             multiplier,
             self._inputs_first,
             trains_weight=weight.requires_grad and torch.is_grad_enabled(),
-            grad_format=(
-                recipe.grad_format if isinstance(weight, ScaledTensor) and not reduced else None
-            ),
+            rounds_weight=rounds_weight,
+            grad_format=self._grad_format(weight),
             accumulation_format=recipe.accumulation_format,
             input_history=self.input_history if self.training else None,
             grad_history=self.grad_history if self.training else None,
+            calls=self._calls,
         )
         apply: Callable[..., Tensor] = LinearFunction.apply
         if x.dim() == 2:
-            return apply(x, weight, self.bias, plan)
+            return apply(x, weight, bias, plan)
         rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-        output = apply(rows, weight, self.bias, plan)
+        output = apply(rows, weight, bias, plan)
         return output.view(*x.shape[:-1], output.shape[1])
+
+    def _grad_format(self, weight: Tensor) -> Format | None:
+        if is_inside_ddp():
+            self._is_replicated = True
+        is_wanted = self.recipe.weight_format is not None and (
+            isinstance(weight, ScaledTensor) or TAKEN in vars(weight)
+        )
+        if not is_wanted or not weight.is_leaf or weight.grad_dtype != weight.dtype:
+            return None
+        return None if self._is_replicated or self._may_be_averaged() else self.recipe.grad_format
+
+    def _may_be_averaged(self) -> bool:
+        """Whatever averages a gradient across ranks must get it unrounded."""
+        return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`half()` and its kin would decode the weight and round the histories."""
@@ -79,27 +137,23 @@ class Layer(torch.nn.Module):
             if tensor is self.input_history or tensor is self.grad_history:
                 if result is tensor:
                     return tensor
+                self._calls.clear()
                 if tensor.is_meta:
                     return torch.zeros_like(tensor, device=result.device)
                 return tensor.to(result.device)
             if isinstance(tensor, ScaledTensor) and not isinstance(result, ScaledTensor):
-                if result.dtype not in DTYPES:
-                    raise ValueError(
-                        "fp8.Linear: expected a conversion to float32, bfloat16 or float16, "
-                        f"got {result.dtype}"
-                    )
                 return tensor.to(result.device, result.dtype)
             return result
 
-        apply: Callable[..., Any] = super()._apply
-        weight = self._parameters.get("weight")
-        if not isinstance(weight, ScaledTensor) or not _convert_in_place(weight, keeping_formats):
-            return apply(keeping_formats, recurse)
-        self._parameters["weight"] = None
-        try:
-            return apply(keeping_formats, recurse)
-        finally:
-            self._parameters["weight"] = weight
+        return super()._apply(keeping_formats, recurse)
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        """Ordinary tensors that share the model's memory, as those of any state dict do."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if isinstance(weight := destination.get(prefix + "weight"), ScaledTensor) and not keep_vars:
+            destination[prefix + "weight"] = weight._store.lend(weight)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
@@ -110,11 +164,20 @@ class Layer(torch.nn.Module):
             if history is not None and prefix + "weight" in state_dict:
                 device = state_dict[prefix + "weight"].device
                 state_dict.setdefault(prefix + name, torch.zeros_like(history, device=device))
-        scaled = isinstance(self.weight, ScaledTensor) and self.weight.format
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        if scaled and not isinstance(self.weight, ScaledTensor):
-            # `assign=True` has put an ordinary weight in its place.
-            self.weight = scaled_parameter(self.weight, scaled, self.weight.requires_grad)
+        weight = self._parameters.get("weight")
+        if weight is None or prefix + "weight" not in state_dict:
+            return
+        if isinstance(weight, ScaledTensor):
+            weight._store.take_back()
+        if self._rounds_on_loading():
+            self._scale_weight()
+            if isinstance(weight, ScaledTensor) and weight.format == "e4m3":
+                weight.recast_("e4m3")
+
+    def _rounds_on_loading(self) -> bool:
+        """A weight that trains keeps the finer values, which its optimizer wants."""
+        return self.recipe.weight_format == "e4m3" and not self.weight.requires_grad
 
     def extra_repr(self) -> str:
         sizes = self.weight.shape if self._inputs_first else self.weight.shape[::-1]
@@ -125,8 +188,9 @@ class Layer(torch.nn.Module):
 
 
 class Linear(Layer, torch.nn.Linear):
-    """`torch.nn.Linear` with FP8 operands, a low-bit weight and gradient, and FP8 saved inputs.
+    """`torch.nn.Linear` with FP8 operands and FP8 saved inputs.
 
+    Its weight and gradient become low-bit when `pumice.fp8.AdamW` takes them.
     The output has the autocast dtype, or else the input's. The bias is not quantized.
     """
 
@@ -142,12 +206,10 @@ class Linear(Layer, torch.nn.Linear):
     ) -> None:
         check_recipe("Linear", recipe)
         torch.nn.Linear.__init__(self, in_features, out_features, bias, device, dtype)
-        if recipe.weight_format is not None:
-            self.weight = scaled_parameter(self.weight, recipe.weight_format)
         self._adopt(recipe)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._project(input)
+        return cast(Tensor, self._project(input, self.bias))
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -160,7 +222,7 @@ def conv1d_class(original: type) -> type:
     """A subclass of Hugging Face's Conv1D, since transformers and PEFT look for that type."""
 
     def forward(self: Layer, x: Tensor) -> Tensor:
-        return self._project(x)
+        return cast(Tensor, self._project(x, self.bias))
 
     def reduce(self: Layer, protocol: int) -> tuple[Any, ...]:
         return _blank_conv1d, (original,), self.__getstate__()
@@ -185,23 +247,6 @@ def check_recipe(op: str, recipe: object) -> None:
         raise TypeError(f"{op}: expected recipe to be a pumice.fp8.Recipe, got {recipe!r}")
 
 
-@torch.no_grad()
-def _convert_in_place(weight: ScaledTensor, convert: Callable[[Tensor], Tensor]) -> bool:
-    """As torch converts ordinary parameters. Subclasses it swaps, which a weak reference stops."""
-    result = convert(weight)
-    if not isinstance(result, ScaledTensor) or result.is_meta != weight.is_meta:
-        return False
-    if result is not weight:
-        weight.data = result
-    if weight.grad is not None:
-        weight.grad = convert(weight.grad)
-    return True
-
-
-def _is_inside_ddp() -> bool:
-    return DistributedDataParallel._active_ddp_module is not None
-
-
 def _check_input(x: Tensor, weight: Tensor, width: int) -> None:
     def refuse(expected: str, received: object) -> None:
         raise ValueError(f"fp8.Linear: expected input to be {expected}, got {received}")
@@ -210,5 +255,9 @@ def _check_input(x: Tensor, weight: Tensor, width: int) -> None:
         refuse(f"of shape [..., {width}]", list(x.shape))
     if x.dtype not in DTYPES:
         refuse("float32, bfloat16 or float16", x.dtype)
+    if weight.dtype not in DTYPES:
+        raise ValueError(
+            f"fp8.Linear: expected weight to be float32, bfloat16 or float16, got {weight.dtype}"
+        )
     if x.device != weight.device:
         refuse(f"on {weight.device}", x.device)

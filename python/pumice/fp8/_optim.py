@@ -13,10 +13,12 @@ from pumice._engine import Batch, Clipping, Controls, Slot, formats, rules
 from pumice._engine.formats import State
 from pumice._engine.rules import Moment
 from pumice.fp8 import _optim_checkpoint
+from pumice.fp8._linear import layers_by_weight
 from pumice.fp8._loss_scale import LossScale
 from pumice.fp8._optim_checkpoint import MASTER
 from pumice.fp8._quantize import quantize
 from pumice.fp8._tensor import ScaledTensor
+from pumice.fp8._weight import TAKEN
 from pumice.optim.base import Group, settings
 from pumice.optim.checkpoint.common import Converted
 from pumice.optim.native import NativeOptimizer
@@ -41,8 +43,9 @@ def _operand(gradient: ScaledTensor) -> Any:
 class AdamW(NativeOptimizer):
     """AdamW for converted models. Weights and gradients may each be scaled or ordinary.
 
-    A float16 weight is stepped in place, and an FP8 one through a float16 master in the state.
-    Weights and moments are rounded stochastically.
+    It gives the weights of FP8 layers their recipe's formats, unless DDP or FSDP already holds
+    them. A float16 weight is stepped in place, and an FP8 one through a float16 master in the
+    state. Weights and moments are rounded stochastically.
 
     Args:
         decoupled_weight_decay: If False, the decay is added to the gradient, as in Adam.
@@ -87,6 +90,16 @@ class AdamW(NativeOptimizer):
         self._recast_versions = {}
         # torch has put copies into the groups.
         self.loss_scale = self.loss_scale
+        for parameter in self._parameters():
+            vars(parameter)[TAKEN] = True
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        layers = layers_by_weight()
+        for parameter in param_group["params"]:
+            vars(parameter)[TAKEN] = True
+            if parameter.requires_grad and id(parameter) in layers:
+                layers[id(parameter)]._scale_weight()
 
     @property
     def loss_scale(self) -> LossScale | None:
@@ -170,28 +183,35 @@ class AdamW(NativeOptimizer):
 
     def _scaled(self, slot: Slot, new_states: dict[Tensor, State]) -> Slot:
         """The kernel updates float16 payloads: a scaled weight's own, or its master's."""
-        if not isinstance(weight := slot.weight, ScaledTensor):
+        weight, master = slot.weight, slot.state.get(MASTER)
+        if master is not None and getattr(weight, "format", "float16") == "float16":
+            parameter = weight if slot.shard is None else slot.shard.parameter
+            new_states[parameter] = {k: each for k, each in slot.state.items() if k != MASTER}
+        if not isinstance(weight, ScaledTensor):
             return slot
         if weight.per_row or not weight._store.is_covered_by(weight):
             raise ValueError(
                 f"{self._name}: expected a scaled parameter to have one scale of its own, got "
                 + ("one for each row" if weight.per_row else "a view of a larger tensor")
             )
-        parameter = weight if slot.shard is None else slot.shard.parameter
-        master = slot.state.get(MASTER)
+        plain = weight._store.plain
         if weight.format == "float16":
-            if master is not None:
-                new_states[parameter] = {k: each for k, each in slot.state.items() if k != MASTER}
             master = None
-        elif master is None or self._recast_versions.get(parameter) != _version_of(weight):
+            if plain is not None and not weight._store.encodes_exactly():
+                _round_stochastically(plain, hash((slot.noise_key, int(slot.step))))
+                weight._store.encoded()
+        elif (
+            master is None
+            or plain is not None
+            or self._recast_versions.get(weight) != _version_of(weight)
+        ):
             # The weight may have been loaded or edited, and that must not be undone.
             master = _master_for(weight, master)
-            new_states[parameter] = slot.state | {MASTER: master}
+            new_states[weight] = slot.state | {MASTER: master}
         stepped = weight if master is None else master
-        scale = (stepped.scale, stepped.amax)
-        return replace(
-            slot, weight=stepped.payload, weight_scale=scale, parameter=weight, master=master
-        )
+        store = stepped._store
+        payload, scale = store.payload_of(stepped), (store.scale, store.amax)
+        return replace(slot, weight=payload, weight_scale=scale, parameter=weight, master=master)
 
     def _measure(
         self, batches: list[Batch], grad_scale: Tensor | None, found_inf: Tensor | None
@@ -214,10 +234,19 @@ class AdamW(NativeOptimizer):
         if self.loss_scale is not None and controls.skipped is not None:
             self.loss_scale._update(controls.skipped)
         for slot in (slot for batch in batches for slot in batch.slots):
-            if slot.master is not None and isinstance(slot.parameter, ScaledTensor):
-                parameter = slot.parameter if slot.shard is None else slot.shard.parameter
-                self._recast_versions[parameter] = _version_of(slot.parameter)
+            if isinstance(weight := slot.parameter, ScaledTensor):
+                weight._store.note_encoded()
+                self._recast_versions[weight] = _version_of(weight)
         return controls
+
+
+def _round_stochastically(values: Tensor, seed: int) -> None:
+    """To float16's 11 bits. To nearest, small edits between the steps would never add up."""
+    if values.dtype == torch.float32:
+        noise = torch.Generator(values.device).manual_seed(seed % 2**63)
+        bits, dropped = values.view(torch.int32), 2**13
+        noisy = torch.empty_like(bits).random_(dropped, generator=noise).add_(bits)
+        torch.where(values.isfinite(), noisy.bitwise_and_(-dropped), bits, out=bits)
 
 
 def _master_for(weight: ScaledTensor, old: ScaledTensor | None) -> ScaledTensor:

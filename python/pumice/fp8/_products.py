@@ -1,12 +1,14 @@
 """Matrix products of FP8 operands: by `torch._scaled_mm`, or of the same values decoded."""
 
 import functools
-import threading
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from pumice import _memory
 from pumice.fp8 import _kernels
 from pumice.fp8._kernels import Format
 from pumice.fp8._quantize import encoded
@@ -14,10 +16,8 @@ from pumice.fp8._tensor import ScaledTensor
 
 _FLOAT8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _ALIGNMENT = 16
-# Blocks of these sizes malloc keeps returning to the system, and faulting them in again costs more
-# than casting them. Larger ones get huge pages.
-_REUSED_BYTES = range(2**20, 2**25)
-_thread = threading.local()
+# malloc reuses smaller blocks well. Larger ones, such as an output head's, it returns at once.
+_POOLED_BYTES = range(2**17, 2**25)
 
 
 @functools.cache
@@ -58,12 +58,8 @@ class Multiplier(NamedTuple):
         transposed: bool,
         history: Tensor | None = None,
         keep: bool = False,
-        slot: str = "activation",
     ) -> Operands:
-        """Makes only the operands asked for. With `keep` the transposed one has a payload.
-
-        Decoded values last only until `slot` is next used, here or by `multiply`.
-        """
+        """Makes only the operands asked for. With `keep` the transposed one has a payload."""
         source = encoded(x)
         if self.per_row:
             other = source._replace(values=source.values.t())
@@ -73,19 +69,18 @@ class Multiplier(NamedTuple):
             return Operands(rows or absent, columns or absent, x)
 
         known_amax = None
-        if isinstance(x, ScaledTensor) and not x.per_row and history is None:
+        if isinstance(x, ScaledTensor) and source.format is not None and history is None:
             if self.native and not transposed and x.format == format:
                 stored = Operand(source.values.contiguous(), x.scale, format)
                 return Operands(stored, Operand(None, x.scale, format), x.amax)
             known_amax = x.amax
-        new = source.values.new_empty
         payload = flipped = rounded = None
         if straight if self.native else keep:
-            payload = new(x.shape, dtype=torch.uint8)
+            payload = room(source.values, x.shape, torch.uint8)
         if self.native and transposed:
-            flipped = new(x.shape[::-1], dtype=torch.uint8)
+            flipped = room(source.values, x.shape[::-1], torch.uint8)
         if not self.native:
-            rounded = self._room(source.values, x.shape[0], x.shape[1], slot)
+            rounded = room(source.values, x.shape, self.dtype)
         scale, amax = _kernels.cast_into(
             source,
             format,
@@ -105,42 +100,41 @@ class Multiplier(NamedTuple):
         right: Operand,
         bias: Tensor | None = None,
         wide: bool = False,
-        slot: str | None = None,
     ) -> Tensor:
         """left @ right.T + bias. `wide` asks for float32 where that costs no arithmetic."""
         if self.native:
             with torch.autocast(left.scale.device.type, enabled=False):
                 product = _scaled_product(left, right, torch.float32 if wide else self.dtype)
             return product if bias is None else product.add_(bias)
-        first, second = self._decoded(left, "left"), self._decoded(right, "right").t()
+        first, second = self._decoded(left), self._decoded(right).t()
+        product = room(first, (len(first), second.shape[1]), self.dtype)
         if bias is None:
-            return torch.mm(first, second, out=self._room(first, len(first), second.shape[1], slot))
-        return torch.addmm(bias.to(self.dtype), first, second)
-
-    def _room(self, like: Tensor, rows: int, columns: int, slot: str | None) -> Tensor:
-        size = rows * columns * self.dtype.itemsize
-        if not (slot and like.is_cpu and size in _REUSED_BYTES):
-            return like.new_empty((rows, columns), dtype=self.dtype)
-        scratch: Tensor | None = getattr(_thread, slot, None)
-        if scratch is None or len(scratch) < size:
-            with torch.inference_mode(False):
-                scratch = torch.empty(size, dtype=torch.uint8, device="cpu")
-            setattr(_thread, slot, scratch)
-        return scratch[:size].view(self.dtype).view(rows, columns)
+            return torch.mm(first, second, out=product)
+        return torch.addmm(bias.to(self.dtype), first, second, out=product)
 
     def _by_rows(self, source: _kernels.Encoded, format: Format) -> Operand:
         payload, scale, _ = _kernels.cast(source, format, per_row=True)
         return Operand(payload, scale, format)
 
-    def _decoded(self, operand: Operand, slot: str) -> Tensor:
+    def _decoded(self, operand: Operand) -> Tensor:
         payload, scale, format, decoded = operand
         if decoded is not None:
             return decoded
         assert payload is not None
         stored = payload if payload.is_contiguous() else payload.t()
-        room = self._room(stored, stored.shape[0], stored.shape[1], slot)
-        _kernels.decode(stored, scale, format, out=room)
-        return room if stored is payload else room.t()
+        values = _kernels.decode(stored, scale, format, out=room(stored, stored.shape, self.dtype))
+        return values if stored is payload else values.t()
+
+
+def room(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """From the pool: small payloads among large temporaries would fragment malloc's heap."""
+    count = math.prod(shape)
+    if count * dtype.itemsize not in _POOLED_BYTES or not like.is_cpu:
+        return like.new_empty(shape, dtype=dtype)
+    if dtype.is_floating_point:
+        return _memory.empty(like, shape, dtype)
+    pairs = _memory.empty(like, [(count + 1) // 2], torch.float16)
+    return pairs.view(dtype)[:count].view(shape)
 
 
 def _transpose(matrix: Tensor | None) -> Tensor | None:

@@ -89,4 +89,4 @@ def _quantize(
     )
     if history is not None:
         _kernels.record(history, parts.amax)
-    return ScaledTensor._wrap(Store.of(parts, format), x.dtype)
+    return ScaledTensor._wrap(Store(*parts, format), x.dtype)

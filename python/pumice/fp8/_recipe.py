@@ -9,9 +9,11 @@ class Recipe:
     """How a layer stores its weight and scales its operands.
 
     Attributes:
-        weight_format: "float16" can be trained directly. "e4m3" is for frozen weights, or ones
-            that are refreshed from a master copy. None keeps weights and gradients ordinary.
-        grad_format: Of a scaled weight's gradient; None keeps it ordinary.
+        weight_format: "float16" is what a float32 weight becomes when `AdamW` takes it; a 16-bit
+            weight stays as it is. "e4m3" applies at once, and is for frozen weights or for `AdamW`,
+            which keeps a master copy. None keeps weights and gradients ordinary.
+        grad_format: Of the gradient, if the weight is scaled or `AdamW` has taken it. None
+            keeps it ordinary.
         accumulation_format: What a scaled gradient becomes when another is added to it. A sum in
             E4M3 stops growing after 16 equal terms.
         scaling: "current" measures each operand before casting it. "delayed" scales inputs and

@@ -1,7 +1,7 @@
 """A tensor that is stored as a low-precision payload and a scale."""
 
 import copy
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from pumice.fp8._kernels import DTYPES, STORAGE, Format
 from pumice.fp8._store import Store, StoreView
 
 _FORMAT_VERSION = 1
+# All but the first are a model's, and keep what is written to them.
+_KINDS = ("tensor", "weight", "gradient", "gathered")
 _Scaled = TypeVar("_Scaled", bound="ScaledTensor")
 
 
@@ -19,21 +21,28 @@ class ScaledTensor(StoreView):
 
     Views, clones and moves stay scaled; other operations give ordinary tensors. An operation in
     place decodes, computes and quantizes again, except that multiplying or dividing by one number
-    changes only the scale.
+    changes only the scale. A model's weights and gradients differ: they keep what is written to
+    them unrounded, and their clones are ordinary.
 
     Args:
         payload: Contiguous; uint8 for the FP8 formats, else float16. It is not copied.
         scale: float32, of shape `()`, or `[..., 1]` for one a row.
         amax: The largest magnitude before rounding, like `scale`. It is not finite if a value
             was not.
+        format: "e4m3", "e5m2" or "float16".
+        dtype: That of the values: float32 by default, bfloat16 or float16.
     """
 
-    # Names a class in pickles.
-    _kinds: ClassVar[dict[str, type["ScaledTensor"]]] = {}
-    _kind: ClassVar[str] = "tensor"
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(
+    def __new__(cls, payload: Tensor, *parts: Any, **options: Any) -> "ScaledTensor":
+        if "requires_grad" in options:
+            # Accelerate moves a parameter by calling its class, as if that were `Parameter`.
+            return cast(ScaledTensor, torch.nn.Parameter(payload, options["requires_grad"]))
+        return cls._of_parts(payload, *parts, **options)
+
+    @classmethod
+    def _of_parts(
         cls,
         payload: Tensor,
         scale: Tensor,
@@ -42,15 +51,10 @@ class ScaledTensor(StoreView):
         dtype: torch.dtype = torch.float32,
     ) -> "ScaledTensor":
         _check_parts(payload, scale, amax, format, dtype)
-        return cls._wrap(Store.of(_kernels.Cast(payload, scale, amax), format), dtype)
+        return cls._wrap(Store(payload, scale, amax, format), dtype)
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         pass
-
-    def __init_subclass__(cls, kind: str | None = None) -> None:
-        if kind is not None:
-            cls._kind = kind
-            cls._kinds[kind] = cls
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """An ordinary copy, through which gradients flow."""
@@ -63,18 +67,19 @@ class ScaledTensor(StoreView):
         """A copy in another format, outside autograd."""
         _kernels.check_format("recast", "format", format)
         if format == self.format and self._store.is_whole(self):
-            return ScaledTensor._wrap(self._store.mapped(Tensor.clone), self.dtype)
+            return ScaledTensor._wrap(self._store.encoded().mapped(Tensor.clone), self.dtype)
         known_amax = self._amax_for_recast()
         parts = _kernels.cast(self._encoded(), format, per_row=self.per_row, known_amax=known_amax)
-        return ScaledTensor._wrap(Store.of(parts, format), self.dtype)
+        return ScaledTensor._wrap(Store(*parts, format), self.dtype)
 
     def recast_(self: _Scaled, format: Format) -> _Scaled:
         """Changes the format of this tensor, and of all that share its memory."""
         store = self._store
-        if format != store.format:
+        if format != store.format or store.plain is not None:
             recast = ScaledTensor._wrap(store, self.dtype).recast(format)._store
             store.payload, store.scale, store.amax = recast.parts()
             store.format = format
+            store.note_encoded()
             torch.autograd.graph.increment_version(self)
         return self
 
@@ -85,13 +90,31 @@ class ScaledTensor(StoreView):
     @data.setter
     def data(self, value: Tensor) -> None:
         if not isinstance(value, ScaledTensor):
-            raise TypeError(
-                "a ScaledTensor cannot share memory with an ordinary tensor, so one cannot be "
-                "assigned to its .data; write values with .copy_(), or keep the weights ordinary "
-                "with Recipe(weight_format=None)"
-            )
+            value = self._sharing(value)
         vars(torch._C.TensorBase)["data"].__set__(self, value)
         self._store = value._store
+
+    def _sharing(self, values: Tensor) -> "ScaledTensor":
+        """A tensor of this format whose values lie in the memory of ordinary `values`."""
+        if not self._store.keeps_writes:
+            raise TypeError(
+                "a ScaledTensor cannot share memory with an ordinary tensor, so one cannot be "
+                "assigned to its .data; write values with .copy_()"
+            )
+        _check_dtype(values.dtype)
+        parts = _kernels.cast(values.data, self.format)
+        return self._wrap(Store(*parts, self.format, True, values.data.contiguous()), values.dtype)
+
+    # Savers, Accelerate and NumPy go around the dispatcher, and would find no memory.
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._store.lend(self, self.dtype).untyped_storage()
+
+    def data_ptr(self) -> int:
+        return self._store.lend(self, self.dtype).data_ptr() if self._store.keeps_writes else 0
+
+    def numpy(self, *, force: bool = False) -> Any:
+        values = self._store.lend(self, self.dtype).requires_grad_(self.requires_grad)
+        return values.numpy(force=force)
 
     def share_memory_(self: _Scaled) -> _Scaled:
         self._store.mapped(Tensor.share_memory_)
@@ -110,16 +133,6 @@ class ScaledTensor(StoreView):
     ) -> Any:
         return _dispatch.run(func, args, kwargs or {})
 
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["payload", "scale", "amax"], (self._kind, self.format, self.dtype)
-
-    @staticmethod
-    def __tensor_unflatten__(
-        parts: dict[str, Tensor], context: Any, shape: Any, strides: Any
-    ) -> "ScaledTensor":
-        kind, format, dtype = context
-        return ScaledTensor._kinds[kind]._wrap(Store.of(_kernels.Cast(**parts), format), dtype)
-
     def __deepcopy__(self, memo: dict[int, Any]) -> "ScaledTensor":
         if not self.is_leaf:
             raise RuntimeError("deepcopy: expected a ScaledTensor that is a leaf; detach it first")
@@ -134,13 +147,21 @@ class ScaledTensor(StoreView):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         store = self._store
+        if store.plain is not None:
+            values = store.read(self, store.plain.dtype).requires_grad_(self.requires_grad)
+            if isinstance(self, torch.nn.Parameter):
+                values = torch.nn.Parameter(values.to(self.dtype), self.requires_grad)
+            vars(values).update(
+                {name: each for name, each in vars(self).items() if name != "_store"}
+            )
+            return cast(tuple[Any, ...], values.__reduce_ex__(protocol))
         layout: Any = (tuple(self.shape), self.stride(), self.storage_offset())
         if not store.per_row and not store.is_whole(self):
             store, layout = _dispatch.copied_store(self, Tensor.clone), None
         self._clear_non_serializable_cached_data()
         saved = {
             "version": _FORMAT_VERSION,
-            "kind": self._kind,
+            "kind": "weight" if store.keeps_writes else "tensor",
             "parts": (*store.parts(), self.format, self.dtype),
             "layout": layout,
             "requires_grad": self.requires_grad,
@@ -159,9 +180,6 @@ class ScaledTensor(StoreView):
         return self.dequantize(torch.float32).to(memory_format=memory_format)
 
 
-ScaledTensor._kinds[ScaledTensor._kind] = ScaledTensor
-
-
 class _Dequantize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: ScaledTensor, dtype: torch.dtype) -> Tensor:
@@ -170,6 +188,13 @@ class _Dequantize(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
+
+
+def _check_dtype(dtype: torch.dtype) -> None:
+    if dtype not in DTYPES:
+        raise ValueError(
+            f"ScaledTensor: expected dtype to be float32, bfloat16 or float16, got {dtype}"
+        )
 
 
 def _check_parts(
@@ -184,10 +209,7 @@ def _check_parts(
                 f"got {part.dtype} of shape {list(part.shape)} on {part.device}"
             )
 
-    if dtype not in DTYPES:
-        raise ValueError(
-            f"ScaledTensor: expected dtype to be float32, bfloat16 or float16, got {dtype}"
-        )
+    _check_dtype(dtype)
     fits = payload.dtype == STORAGE[format] and payload.is_contiguous()
     require(fits, "payload", f"contiguous {STORAGE[format]}", payload)
     shape = (*payload.shape[:-1], 1) if scale.dim() > 0 else ()
@@ -210,10 +232,9 @@ def _check_record(saved: dict[str, Any]) -> None:
         if name not in saved or not isinstance(saved[name], expected):
             found = type(saved[name]).__name__ if name in saved else "none"
             raise ValueError(f"ScaledTensor: expected a valid {name} in the record, got {found}")
-    if saved["kind"] not in ScaledTensor._kinds:
+    if saved["kind"] not in _KINDS:
         raise ValueError(
-            f"ScaledTensor: expected the saved kind to be one of {sorted(ScaledTensor._kinds)}, "
-            f"got {saved['kind']!r}"
+            f"ScaledTensor: expected the saved kind to be one of {_KINDS}, got {saved['kind']!r}"
         )
     parts, part_types = saved["parts"], (Tensor, Tensor, Tensor, str, torch.dtype)
     if len(parts) != len(part_types) or not all(map(isinstance, parts, part_types)):
@@ -245,7 +266,8 @@ def _rebuild(saved: dict[str, Any]) -> ScaledTensor:
             f"and this Pumice reads version {_FORMAT_VERSION}"
         )
     _check_record(saved)
-    whole = ScaledTensor._kinds[saved["kind"]](*saved["parts"])
+    whole = ScaledTensor(*saved["parts"])
+    whole._store.keeps_writes = saved["kind"] != "tensor" and not whole.per_row
     if saved["layout"] is not None and not _is_layout_of(whole, saved["layout"]):
         raise ValueError(
             "ScaledTensor: expected the saved layout (shape, strides, offset) to fit a payload of "

@@ -6,6 +6,7 @@ import pytest
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+import pumice.fp8
 import pumice.optim
 import ranks
 from distributed.sharding import fit, on_each_device, small_model, under, wholes
@@ -16,7 +17,11 @@ def adamw(model):
     return pumice.optim.AdamW(model.parameters(), lr=0.01, max_grad_norm=0.1)
 
 
-def prepared(state_dict_type):
+def fp8_model():
+    return pumice.fp8.convert(small_model())
+
+
+def prepared(state_dict_type, build=small_model, optimizer_for=adamw):
     accelerate = importlib.import_module("accelerate")
     plugin = accelerate.FullyShardedDataParallelPlugin(
         fsdp_version=2, state_dict_type=state_dict_type
@@ -27,8 +32,8 @@ def prepared(state_dict_type):
         for state in (accelerator.state, accelerate.PartialState()):
             state.distributed_type = accelerate.DistributedType.FSDP
         accelerator.state.fsdp_plugin = plugin
-    model = small_model()
-    return accelerator, *accelerator.prepare(model, adamw(model))
+    model = build()
+    return accelerator, *accelerator.prepare(model, optimizer_for(model))
 
 
 def weights_of(model):
@@ -56,6 +61,16 @@ def prepare_and_resume(folder, state_dict_type):
     fit(expected, reference, share, 2, first=2)
     fit(model, optimizer, share, 2, first=2)
     assert_identical(weights_of(model), weights_of(expected))
+
+    # Accelerate matches the optimizer's parameters, which are scaled by then, by their addresses.
+    _, model, optimizer = prepared(
+        state_dict_type, fp8_model, lambda model: pumice.fp8.AdamW(model.parameters())
+    )
+    assert list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, model.parameters()))
+    start = [each.clone() for each in weights_of(model)]
+    fit(model, optimizer, share, 1)
+    for before, after in zip(start, weights_of(model), strict=True):
+        assert (after - before).abs().max().item() == pytest.approx(1e-3, rel=0.05)
 
 
 @pytest.mark.slow

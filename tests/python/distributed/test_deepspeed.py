@@ -165,10 +165,6 @@ def refuses(stage):
         with pytest.raises(ValueError, match="a trust ratio needs whole tensors"):
             train(engine, [0])
 
-    model = pumice.fp8.convert(nn.Sequential(nn.Linear(8, 8)))
-    with pytest.raises(RuntimeError, match=r"msamp\.deepspeed.*weight_format=None"):
-        engine_for(model, pumice.fp8.AdamW(model.parameters()), stage)
-
 
 @pytest.mark.parametrize("stage", [1, 3])
 def test_what_needs_whole_tensors_is_refused(stage):
@@ -255,16 +251,22 @@ def test_stage_0_takes_any_rule():
     run(stage_0_takes_any_rule, 2)
 
 
-def trains_fp8_layers_with_ordinary_weights():
-    model, optimizer = build("AdamW")
-    pumice.fp8.convert(model, pumice.fp8.Recipe(weight_format=None))
-    engine = engine_for(model, optimizer, 2, clip=0.5)
-    train(engine, range(20))
-    expected = loss_of(alone("AdamW", 20, max_grad_norm=0.5), 99).item()
-    assert loss_of(engine, 99).item() == pytest.approx(expected, rel=0.03)
-    return weights_of(engine)
+def trains_fp8_layers():
+    expected, results = loss_of(alone("AdamW", 20, max_grad_norm=0.5), 99).item(), []
+    for stage, scaled in ((2, False), (0, True), (2, True), (3, True)):
+        model, optimizer = build("AdamW")
+        pumice.fp8.convert(model)
+        if scaled:
+            optimizer = pumice.fp8.AdamW(
+                model.parameters(), 3e-3, exp_avg_format="float32", exp_avg_sq_format="float32"
+            )
+        engine = engine_for(model, optimizer, stage, clip=0.5)
+        train(engine, range(20))
+        assert loss_of(engine, 99).item() == pytest.approx(expected, rel=0.03), stage
+        results.append(weights_of(engine))
+    return torch.stack(results)
 
 
 @pytest.mark.slow
-def test_trains_fp8_layers_with_ordinary_weights():
-    assert torch.equal(*run(trains_fp8_layers_with_ordinary_weights, 2))
+def test_trains_fp8_layers():
+    assert torch.equal(*run(trains_fp8_layers, 2))

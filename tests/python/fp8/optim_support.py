@@ -22,6 +22,12 @@ def weight(format="float16", device="cpu", values=None):
     return nn.Parameter(stored_as(values.to(device, copy=True), format))
 
 
+def taken(model):
+    """With the weights and gradients that `fp8.AdamW` gives it."""
+    fp8.AdamW(model.parameters())
+    return model
+
+
 def decoded(tensor):
     return tensor.detach().float().to("cpu", copy=True)
 

@@ -6,6 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fp8 import cast_reference as reference
 from fp8.cast_reference import error
+from fp8.optim_support import taken
 from pumice import fp8
 from pumice.fp8 import Recipe, ScaledTensor, _products
 
@@ -41,7 +42,7 @@ def products(request, monkeypatch):
 
 def network(recipe=None, device="cpu"):
     layers = torch.nn.Linear(24, 32), torch.nn.ReLU(inplace=True), torch.nn.Linear(32, 8)
-    return fp8.convert(torch.nn.Sequential(*layers).to(device), recipe or Recipe())
+    return taken(fp8.convert(torch.nn.Sequential(*layers).to(device), recipe or Recipe()))
 
 
 def loss_of(model, seed, device="cpu"):
@@ -61,7 +62,7 @@ def grads_of(model):
 @pytest.mark.parametrize("weight_format", ["float16", "e4m3", None])
 def test_both_passes_match_the_reference(device, products, scaling, weight_format):
     recipe = Recipe(weight_format=weight_format, scaling=scaling)
-    layer = fp8.Linear(40, 21, device=device, recipe=recipe)
+    layer = taken(fp8.Linear(40, 21, device=device, recipe=recipe))
     x = reference.spread(19, 40, device=device).requires_grad_()
     grad = reference.spread(19, 21, device=device)
     output = layer(x)
@@ -84,7 +85,7 @@ def test_both_passes_match_the_reference(device, products, scaling, weight_forma
 @pytest.mark.parametrize("scaling", ["current", "row"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast_gives_its_dtype(products, scaling, dtype):
-    layer = fp8.Linear(32, 20, recipe=Recipe(scaling=scaling, grad_format=None))
+    layer = taken(fp8.Linear(32, 20, recipe=Recipe(scaling=scaling, grad_format=None)))
     x, grad = torch.randn(16, 32, requires_grad=True), torch.randn(16, 20).to(dtype)
     with torch.autocast("cpu", dtype):
         output = layer(x)
@@ -98,7 +99,7 @@ def test_autocast_gives_its_dtype(products, scaling, dtype):
 @pytest.mark.parametrize("scaling", ["current", "row"])
 def test_a_bfloat16_weight_stored_as_in_conv1d(device, products, scaling):
     layer = fp8.Linear(20, 32, False, device, torch.bfloat16, recipe=Recipe(scaling=scaling))
-    layer._inputs_first = True
+    taken(layer)._inputs_first = True
     x, grad = (reference.spread(16, width, device=device).bfloat16() for width in (32, 20))
     output = layer(x)
     output.backward(grad)
@@ -109,7 +110,7 @@ def test_a_bfloat16_weight_stored_as_in_conv1d(device, products, scaling):
 
 @pytest.mark.parametrize("shape", [(8,), (2, 3, 8), (0, 8), (2, 0, 8)])
 def test_any_leading_shape(products, shape):
-    layer, x = fp8.Linear(8, 4), torch.randn(shape, requires_grad=True)
+    layer, x = taken(fp8.Linear(8, 4)), torch.randn(shape, requires_grad=True)
     output = layer(x)
     output.sum().backward()
     assert output.shape == (*shape[:-1], 4)
@@ -135,7 +136,7 @@ def test_backward_keeps_one_byte_an_input_and_none_if_frozen(products):
     "recipe", [Recipe(grad_format="float16"), Recipe(grad_format=None, scaling="row")]
 )
 def test_wide_layers_share_scratch_memory_unharmed(recipe):
-    layers = [fp8.Linear(512, 512, recipe=recipe) for _ in range(2)]
+    layers = [taken(fp8.Linear(512, 512, recipe=recipe)) for _ in range(2)]
     x, grad = torch.randn(512, 512, requires_grad=True), torch.randn(512, 512)
     with torch.inference_mode():
         layers[0](x)
@@ -157,6 +158,13 @@ def test_accumulation_goes_on_growing():
         loss_of(model, 0).backward()
     assert model[0].weight.grad.format == "float16"
     assert error(grads_of(model), 64 * once) < 0.04
+
+
+def test_a_long_sum_goes_on_in_ordinary_memory():
+    layer, x = taken(fp8.Linear(2, 2)), torch.ones(1, 2)
+    for term in [4096.0] + [0.0] * 64 + [1.0] * 8:
+        (term * layer(x)).sum().backward()
+    assert layer.weight.grad.tolist() == [[4104, 4104]] * 2
 
 
 def test_a_zeroed_gradient_is_not_widened():
@@ -185,6 +193,26 @@ def test_activation_checkpointing_changes_no_bit(reentrant):
         checkpoint(twin, x, use_reentrant=reentrant).square().sum().backward()
         assert torch.equal(grads_of(plain), grads_of(twin))
     assert all(map(torch.equal, plain.buffers(), twin.buffers()))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("order", ["f0 f1 b0 b1", "f0 f1 b1 b0", "f0 f1 b0 f2 b1 f3 b2 b3"])
+def test_checkpointing_changes_no_bit_when_passes_interleave(reentrant, order):
+    def run(call):
+        torch.manual_seed(0)
+        model, losses = network(Recipe(scaling="delayed", window=2)), []
+        for step in range(2):
+            loss_of(model, step).backward()
+        for kind, index in order.split():
+            if kind == "f":
+                x = (torch.randn(8, 24) * 8 ** (1 + int(index))).requires_grad_()
+                losses.append(call(model, x).square().sum())
+            else:
+                losses[int(index)].backward()
+        return grads_of(model)
+
+    expected = run(lambda model, x: model(x))
+    assert torch.equal(run(lambda *both: checkpoint(*both, use_reentrant=reentrant)), expected)
 
 
 def test_delayed_scaling_saturates_in_training_but_not_in_eval():
@@ -276,7 +304,7 @@ def test_a_saved_run_goes_on_bit_for_bit(tmp_path):
 
 
 def test_changing_the_weight_before_backward_is_noticed():
-    layer = fp8.Linear(4, 4)
+    layer = taken(fp8.Linear(4, 4))
     output = layer(torch.ones(1, 4, requires_grad=True))
     layer.weight.detach().add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -297,7 +325,8 @@ def test_a_compiled_model_gives_the_same():
     [
         (lambda: fp8.Linear(4, 4)(torch.ones(2, 5)), r"shape \[\.\.\., 4\], got \[2, 5\]"),
         (lambda: fp8.Linear(4, 4)(torch.ones(4).double()), "got torch.float64"),
-        (lambda: fp8.Linear(4, 4).double(), "conversion to .* got torch.float64"),
+        (lambda: fp8.Linear(4, 4).double()(torch.ones(4)), "weight to be .* got torch.float64"),
+        (lambda: taken(fp8.Linear(4, 4)).double(), "dtype to be .* got torch.float64"),
         (lambda: Recipe(scaling="block"), "scaling to be one of"),
         (lambda: Recipe(grad_format="int8"), "grad_format"),
         (lambda: Recipe(window=4), "window needs scaling='delayed'"),
@@ -310,7 +339,7 @@ def test_bad_arguments_are_named(call, message):
 
 
 def test_a_weight_and_its_gradient_take_three_bytes():
-    layer = fp8.Linear(64, 64)
+    layer = taken(fp8.Linear(64, 64))
     layer(torch.randn(4, 64)).sum().backward()
     assert isinstance(layer.weight.grad, ScaledTensor)
     assert layer.weight.payload.nbytes + layer.weight.grad.payload.nbytes == 3 * 64 * 64

@@ -246,8 +246,8 @@ def test_formats_can_change_between_steps():
 def test_a_converted_model_learns_and_an_unused_layer_stays(weight_format):
     model = small_model(weight_format=weight_format)
     unused = fp8.Linear(67, 80)
-    before, first = decoded(unused.weight), float(loss_of(model, 99).detach())
     optimizer = fp8.AdamW([*model.parameters(), *unused.parameters()], lr=0.01, max_grad_norm=1.0)
+    before, first = decoded(unused.weight), float(loss_of(model, 99).detach())
     optimizer.step()
     fit(model, optimizer, 60)
     assert float(loss_of(model, 99).detach()) < 0.3 * first

@@ -84,8 +84,9 @@ def resume(weight_format, folder):
 
 
 @sharding.on_each_device
-@pytest.mark.parametrize("weight_format", ["float16", "e4m3"])
-def test_trains_and_resumes_at_the_same_or_another_size(weight_format, tmp_path, cuda):
+def test_trains_and_resumes_at_the_same_or_another_size(tmp_path, cuda):
+    # Shards are ordinary under any format, and this one is scaled before they are cut.
+    weight_format = "e4m3"
     straight = ranks.run(train_and_save, 2, weight_format, tmp_path, cuda=cuda)
     first, last, _ = straight[0]
     assert last < 0.5 * first

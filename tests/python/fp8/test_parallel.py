@@ -10,11 +10,13 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 )
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
 
 import ranks
 from fp8.cast_reference import error
+from fp8.optim_support import taken
 from pumice import fp8
-from pumice.fp8 import Recipe, ScaledTensor
+from pumice.fp8 import Recipe
 
 
 def network(recipe, seed=0):
@@ -60,8 +62,10 @@ def train(model, make_optimizer, *place):
         return first.cpu(), (values_of(model) - start).cpu(), loss_of(model, 100).cpu()
 
 
-def assert_matches_one_process(results, recipe, make_optimizer):
-    first, change, loss = train(network(recipe), make_optimizer)
+def assert_matches_one_process(results, scaling, make_optimizer):
+    first, change, loss = train(
+        network(Recipe(scaling=scaling, weight_format=None)), make_optimizer
+    )
     for result in results:
         assert all(map(torch.equal, result, results[0]))
         assert error(result[0] * len(results), first) < 1e-5
@@ -70,15 +74,7 @@ def assert_matches_one_process(results, recipe, make_optimizer):
 
 
 def train_sharded(recipe, make_optimizer):
-    model = sharded(network(recipe))
-    result = train(model, make_optimizer, dist.get_rank(), dist.get_world_size())
-    model.reshard()
-    for layer in (model[0], model[2], model[4]):
-        shard = layer.weight.to_local()
-        assert isinstance(shard, ScaledTensor)
-        rows = -(-layer.out_features // dist.get_world_size())
-        assert shard.payload.untyped_storage().nbytes() == 2 * rows * layer.in_features
-    return result
+    return train(sharded(network(recipe)), make_optimizer, dist.get_rank(), dist.get_world_size())
 
 
 @pytest.mark.parametrize(
@@ -91,7 +87,7 @@ def train_sharded(recipe, make_optimizer):
 )
 def test_fsdp_matches_one_process(world_size, scaling, make_optimizer):
     results = ranks.run(train_sharded, world_size, Recipe(scaling=scaling), make_optimizer)
-    assert_matches_one_process(results, Recipe(scaling=scaling, grad_format=None), make_optimizer)
+    assert_matches_one_process(results, scaling, make_optimizer)
 
 
 @pytest.mark.cuda
@@ -103,29 +99,21 @@ def test_fsdp_trains_on_cards():
     assert error(results[0][2], loss) < 0.01
 
 
-def gathered_weight_and_output(scaling, dtype):
-    policy = MixedPrecisionPolicy(param_dtype=dtype)
-    model, seen = sharded(network(Recipe(scaling=scaling)), mp_policy=policy), []
-    model[0].register_forward_pre_hook(lambda layer, _: seen.append(layer.weight.format))
+def output_in_bfloat16():
+    model = sharded(network(Recipe()), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
     output = model(torch.ones(3, 16))
     output.sum().backward()
-    return seen, output.detach()
+    return output.detach()
 
 
-@pytest.mark.parametrize(
-    ("scaling", "dtype", "format"),
-    [("current", torch.bfloat16, "e4m3"), ("row", torch.float32, "float16")],
-)
 @pytest.mark.slow
-def test_fsdp_gathers_low_bit_weights(scaling, dtype, format):
-    expected = network(Recipe(scaling=scaling))(torch.ones(3, 16, dtype=dtype))
-    for seen, output in ranks.run(gathered_weight_and_output, 2, scaling, dtype):
-        assert seen == [format]
-        assert error(output, expected) < torch.finfo(dtype).eps
+def test_fsdp_with_mixed_precision():
+    expected = network(Recipe()).bfloat16()(torch.ones(3, 16, dtype=torch.bfloat16))
+    assert all(torch.equal(output, expected) for output in ranks.run(output_in_bfloat16, 2))
 
 
 def accumulated_gradient(shard):
-    model = network(Recipe(grad_format=None))
+    model = taken(network(Recipe(grad_format=None)))
     model[2].weight.requires_grad_(False)
     model[2].weight.recast_("e4m3")
     apply_activation_checkpointing(model, check_fn=lambda module: module is model[0])
@@ -157,7 +145,6 @@ def load_into_an_empty_model(folder):
     state = model.state_dict()
     dcp.load(state, checkpoint_id=folder)
     model.load_state_dict(state)
-    assert isinstance(model[0].weight.to_local(), ScaledTensor)
     return values_of(model), loss_of(model, 1).detach()
 
 
@@ -171,6 +158,9 @@ def test_sharded_weights_load_at_another_world_size(tmp_path):
 def train_replicated(bucket_views):
     # Rank 0's weights must replace the others'.
     model = network(Recipe(), seed=dist.get_rank())
+    if bucket_views:
+        taken(model)
+        model.load_state_dict(network(Recipe(), seed=dist.get_rank()).state_dict())
     wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=bucket_views)
     result = train(wrapped, torch.optim.AdamW, dist.get_rank(), 2)
     assert type(model[0].weight.grad) is torch.Tensor
@@ -180,7 +170,29 @@ def train_replicated(bucket_views):
 @pytest.mark.parametrize("bucket_views", [False, True])
 def test_ddp_matches_one_process(bucket_views):
     results = ranks.run(train_replicated, 2, bucket_views)
-    assert_matches_one_process(results, Recipe(grad_format=None), torch.optim.AdamW)
+    assert_matches_one_process(results, "current", torch.optim.AdamW)
+
+
+class Recomputed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x.requires_grad_(), use_reentrant=True)
+
+
+def recomputed_gradient(grad_format):
+    model = taken(Recomputed(*network(Recipe(grad_format=grad_format))))
+    wrapped = nn.parallel.DistributedDataParallel(model)
+    loss_of(wrapped, 0, dist.get_rank(), 2).backward()
+    return model[0].weight.grad
+
+
+def recomputed_gradients():
+    return recomputed_gradient("e4m3"), recomputed_gradient(None)
+
+
+def test_ddp_averages_recomputed_gradients_unrounded():
+    for gradient, expected in ranks.run(recomputed_gradients, 2):
+        assert type(gradient) is torch.Tensor
+        assert torch.equal(gradient, expected)
 
 
 class Branches(nn.Module):

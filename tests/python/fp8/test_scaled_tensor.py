@@ -8,6 +8,7 @@ import torch
 
 from fp8 import cast_reference as reference
 from fp8.cast_reference import FORMATS
+from fp8.optim_support import taken
 from pumice import fp8
 from pumice.fp8 import ScaledTensor, _tensor
 
@@ -64,6 +65,17 @@ def test_writes_through_any_view_take_effect(per_row):
             torch.testing.assert_close(
                 scaled.amax, reference.amax(plain, per_row).float(), rtol=1e-3, atol=0
             )
+
+
+def test_a_weight_keeps_what_is_written_through_any_view():
+    for view in VIEWS:
+        for write in WRITES:
+            weight = taken(fp8.Linear(6, 4)).weight.detach()
+            plain = weight.float()
+            for each in (weight, plain):
+                each.add_(1e-6)
+                write(view(each))
+            assert torch.equal(weight.float(), plain)
 
 
 @pytest.mark.parametrize(
@@ -142,10 +154,11 @@ def test_copies_keep_every_bit(duplicate, per_row):
 
 def test_the_first_stored_format_still_loads():
     saved = torch.load(Path(__file__).with_name("scaled_version_1.pt"), weights_only=True)
-    layer = fp8.Linear(3, 2, recipe=fp8.Recipe(scaling="delayed", window=2))
-    layer.load_state_dict(saved["layer"])
-    assert layer.weight.tolist() == [[1, -2, 3], [0.5, 0, 1000]]
-    assert layer.input_history.tolist() == [1, 0]
+    recipe = fp8.Recipe(scaling="delayed", window=2)
+    for layer in (fp8.Linear(3, 2, recipe=recipe), taken(fp8.Linear(3, 2, recipe=recipe))):
+        layer.load_state_dict(saved["layer"])
+        assert layer.weight.tolist() == [[1, -2, 3], [0.5, 0, 1000]]
+        assert layer.input_history.tolist() == [1, 0]
     assert (saved["rows"].format, saved["rows"].tolist()) == ("e5m2", [[1, 2], [-1024, 3072]])
 
 
@@ -192,7 +205,7 @@ class Record:
 )
 def test_a_damaged_record_is_refused_as_it_is_read(per_row, changes, message):
     layer = fp8.Linear(3, 2, bias=False)
-    before = layer.weight.float()
+    before = layer.weight.clone()
     record = Record(fp8.quantize(torch.ones(2, 3), "e4m3", per_row=per_row), **changes)
     with pytest.raises(ValueError, match=message):
         layer.load_state_dict(saved_and_loaded({"weight": record}), strict=False)
@@ -200,8 +213,8 @@ def test_a_damaged_record_is_refused_as_it_is_read(per_row, changes, message):
 
 
 def test_recasting_in_place_reaches_every_alias(device):
-    weight = fp8.Linear(8, 4, device=device).weight
-    master, alias = weight.detach().clone(), weight.detach()[1:]
+    weight = taken(fp8.Linear(8, 4, device=device)).weight
+    master, alias = weight.recast("float16"), weight.detach()[1:]
     assert weight.recast_("e4m3") is weight
     assert isinstance(weight, torch.nn.Parameter)
     assert (weight.payload.dtype, alias.format) == (torch.uint8, "e4m3")

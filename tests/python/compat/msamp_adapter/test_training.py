@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from compat.msamp_adapter.support import Network, assert_tracks, loss_of, train,
 from pumice.compat import _msamp as msamp
 from pumice.compat._apex.optimizers import FusedAdam
 from pumice.compat._msamp.common.dtype import Dtypes
-from pumice.compat._msamp.nn import FP8Linear, LinearReplacer, ScalingParameter
+from pumice.compat._msamp.nn import FP8Linear, LinearReplacer, ScalingModule, ScalingParameter
 from pumice.compat._msamp.optim import DSAdam, LBAdam, LBAdamW
 
 
@@ -39,6 +40,29 @@ def test_the_constructor_takes_ms_amps_arguments():
     assert (layer.bias, layer.weight.qtype) == (None, Dtypes.kfloat8_e4m3)
     with pytest.raises(ValueError, match="weight_qtype"):
         FP8Linear(4, 2, weight_qtype=Dtypes.kfloat8_e5m2)
+
+
+@pytest.mark.parametrize(
+    "qtype", [Dtypes.kfloat16, Dtypes.kfloat8_e4m3, Dtypes.kbfloat16, Dtypes.kfloat32], ids=int
+)
+def test_every_type_of_weight_computes_alike_through_f_linear(qtype):
+    first, x = LinearReplacer.replace(nn.Linear(16, 8), qtype), torch.randn(2, 3, 16)
+    for layer in (first, copy.deepcopy(first), pickle.loads(pickle.dumps(first))):
+        assert isinstance(layer, ScalingModule)
+        assert isinstance(layer.weight, ScalingParameter)
+        assert layer.weight.qtype == qtype
+        output = nn.functional.linear(x, layer.weight, bias=layer.bias)
+        assert torch.equal(output, layer(x))
+        before = layer.weight.detach().float().clone()
+        output.sum().backward()
+        LBAdamW(layer.parameters(), 0.1).step()
+        assert (layer.weight.float() != before).all()
+
+
+def test_a_scaling_module_holds_scaling_parameters():
+    module = ScalingModule()
+    module.weight = ScalingParameter(torch.ones(2).cast(Dtypes.kfloat16))
+    assert [each.qtype for each in module.to("cpu").parameters()] == [Dtypes.kfloat16]
 
 
 def test_tied_frozen_and_marked_layers():

@@ -6,6 +6,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import ParamsT, StateDict
 
 from pumice import fp8
+from pumice.compat._msamp.nn.parameter import scaling_parameters
 from pumice.distributed._internal import average_gradients
 
 _MOMENT_FORMATS = {
@@ -59,8 +60,7 @@ class LBAdamW(fp8.AdamW):
     def all_reduce_grads(self, model: nn.Module) -> None:
         """Averages the scaled weights' gradients over all ranks, unless DDP has done it."""
         if not isinstance(model, DistributedDataParallel):
-            weights = [each for each in model.parameters() if isinstance(each, fp8.ScaledTensor)]
-            average_gradients(weights, None)
+            average_gradients(scaling_parameters(model), None)
 
     def _decouples(self) -> bool:
         return True

@@ -1,0 +1,7 @@
+from torch import nn
+
+
+class ScalingModule(nn.Module):
+    """MS-AMP's base of modules with a ScalingParameter, which here any module can hold."""
+
+    scaling_metas = None
