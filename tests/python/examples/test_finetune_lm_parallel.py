@@ -85,9 +85,10 @@ def test_two_ranks_match_one_process_and_resume_after_a_kill(engine, alone, tmp_
     with pytest.raises(ranks.RankFailure) as failure:
         run(engine, 2, split, "--only", "pumice", fault="kill")
     assert failure.value.exit_codes[1] == -signal.SIGKILL
-    assert list(split.glob("pumice.shards/.pumice-draft-*/new/save-000002"))
+    assert latest_checkpoint(split / "pumice.shards").name == "save-000001"
     assert run(engine, 2, split, "--only", "pumice") == 0
     assert "has 3 of 6 steps done" in capsys.readouterr().out
+    assert len(os.listdir(split / "pumice.shards")) == 1
     for losses in ("training_loss", "validation_loss"):
         assert history(split)[losses] == history(whole)[losses]
 
