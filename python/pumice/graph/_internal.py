@@ -10,6 +10,7 @@ from pumice.graph._train.losses import (
     as_names,
     check_target,
     class_axis,
+    is_scored,
     log_of_probabilities,
     outputs_of,
     scored_labels,

@@ -1,8 +1,11 @@
 """An ONNX model as a torch module."""
 
+import contextlib
+import fnmatch
 import functools
 import os
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,15 +16,16 @@ from torch import Tensor, fx, nn
 
 from pumice.graph import _save
 from pumice.graph._inputs import check_inputs
-from pumice.graph._ir import ModelError, TensorInfo
-from pumice.graph._load import sharing
+from pumice.graph._ir import ModelError, TensorInfo, flattened
+from pumice.graph._load.provenance import Provenance
 from pumice.graph._load.read import Parsed, Source, read
 from pumice.graph._load.roles import Kind, WeightInfo, assign_roles
-from pumice.graph._load.selection import Names, select
+from pumice.graph._load.selection import Names, listed, matching, select
+from pumice.graph._load.ties import aliases, tie_copies
 from pumice.graph._lower.emit import lower
 from pumice.graph._lower.fold import fold
-from pumice.graph._ops import Target
-from pumice.graph._tensors import DEFAULT_LIMIT
+from pumice.graph._ops import Target, random
+from pumice.graph._tensors import DEFAULT_LIMIT, raw_bytes
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _DEEPEST_SCOPE = 32
@@ -32,7 +36,7 @@ def load(
     source: Source,
     *,
     trainable: Names | None = None,
-    split_aliases: bool = False,
+    split_aliases: bool | Names | None = None,
     tie_embeddings: bool = True,
     max_tensor_bytes: int = DEFAULT_LIMIT,
 ) -> "Model":
@@ -41,17 +45,17 @@ def load(
     Args:
         source: A path, the bytes of a file, or a ModelProto, which is left as it is.
         trainable: Names or patterns, as for `Model.set_trainable`. By default all weights train.
-        split_aliases: Whether weights that the exporter merged for being equal train apart.
-        tie_embeddings: Whether a matrix that equals an embedding table trains as that table.
+        split_aliases: Weights that the exporter merged for being equal train apart. Where the file
+            does not show whether a tensor was merged or is really shared, it cannot train until
+            this says: True for merged, False for shared. Names or patterns split exactly those.
+        tie_embeddings: Whether the copies that an exporter made of one matrix train as one, as
+            an output layer does with the embedding table that it equals.
         max_tensor_bytes: A model that declares a larger tensor is refused.
 
     Raises:
         ModelError: The model is damaged or too large, or uses what is not supported.
     """
-    parsed = read(source, max_tensor_bytes)
-    sharing.split_merged(parsed, split_aliases)
-    ties = sharing.tie_copies(parsed) if tie_embeddings else {}
-    model = Model(parsed, ties, max_tensor_bytes)
+    model = Model(read(source, max_tensor_bytes, split_aliases), tie_embeddings, max_tensor_bytes)
     if trainable is not None:
         model.set_trainable(trainable)
     return model.eval()
@@ -59,6 +63,18 @@ def load(
 
 class Scope(nn.Module):
     """Holds the weights whose names share a prefix, so that state_dict's keys are ONNX's names."""
+
+
+class _Calls(nn.Module):
+    """A count that is part of the state dict, and yet stays on the host."""
+
+    count = 0
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.count, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.count = int(state)
 
 
 @dataclass(frozen=True)
@@ -70,23 +86,32 @@ class _Program:
 class Model(nn.Module):
     """An ONNX model; `load` makes one. Its weights are parameters, named as in the file."""
 
-    def __init__(self, parsed: Parsed, ties: dict[str, sharing.Tie], limit: int) -> None:
+    def __init__(self, parsed: Parsed, tie: bool, limit: int) -> None:
         super().__init__()
+        provenance = Provenance(parsed.hollow)
+        ties = tie_copies(parsed, provenance) if tie else {}
         self._graph = parsed.graph
         self._hollow = parsed.hollow.SerializeToString()
         self._files = sorted(parsed.files)
         self._limit = limit
         self._ties = ties
-        self._origins = sharing.aliases(self._graph.nodes, parsed.stored)
+        self._origins = aliases(self._graph.nodes, parsed.stored)
         self._origins |= {name: tie.source for name, tie in ties.items()}
         self._literals = parsed.stored.keys() - {e.name for e in parsed.hollow.graph.initializer}
-        self._roles = assign_roles(self._graph, parsed.stored, self._literals)
+        self._roles = assign_roles(self._graph, parsed.stored, self._literals, provenance)
+        self._undecided, self._notes = parsed.findings.undecided, parsed.findings.guesses
+        # The tensors about which the user has not overruled a guess, nor been told of it.
+        self._guessed = {*self._notes, *(n for n, role in self._roles.items() if role.guessed)}
+        self._has_warned = False
         self._statistics = {n for n, role in self._roles.items() if role.kind is Kind.STATISTIC}
         self._programs: dict[object, _Program] = {}
         # Where each parameter and buffer lies. The other stored tensors are in `_fixed`.
         self._paths: dict[str, tuple[str, ...]] = {}
         self._fixed = dict(parsed.stored)
         self._constants: dict[str, Tensor] = {}
+        # The bytes from which constants were folded, once `weights` has let a caller write to them.
+        self._folded_from: dict[str, bytes] = {}
+        self._refolds = 0
         # In a pipeline: the processes that hold each parameter or buffer, and those not held here.
         self._holders: dict[str, list[int]] = {}
         self._absent: set[str] = set()
@@ -94,6 +119,8 @@ class Model(nn.Module):
         for index, dtype in enumerate(_FLOATS):
             probe = torch.empty(0, dtype=dtype, device="cpu")
             self.register_buffer(f"_probe{index}", probe, persistent=False)
+        is_seeded = any("seed" in node.attributes for node in flattened(self._graph.nodes))
+        self._calls = _Calls() if is_seeded else None
         live = (Kind.WEIGHT, Kind.STATISTIC)
         self._register([name for name, role in self._roles.items() if role.kind in live])
 
@@ -117,6 +144,7 @@ class Model(nn.Module):
         outputs = [outputs] if isinstance(outputs, str) else outputs
         names = tuple(self._graph.outputs if outputs is None else outputs)
         check_inputs(inputs, self.inputs)
+        self._follow_writes()
         target = self._target(self.training)
         program = self._program(names, target)
         arguments = []
@@ -124,7 +152,10 @@ class Model(nn.Module):
             if name not in inputs and name not in self._paths:
                 raise ValueError(f"input {name!r} is missing")
             arguments.append(inputs[name] if name in inputs else self._tensor(name))
-        results = program.module.forward(*arguments)
+        if self._undecided or (self._guessed and not self._has_warned):
+            arguments = self._guarded(program.arguments, arguments)
+        with self._random_streams():
+            results = program.module.forward(*arguments)
         return {
             # The caller may write to an output.
             name: each.clone() if name in self._constants else each.to(target.device)
@@ -151,8 +182,10 @@ class Model(nn.Module):
     @property
     def weights(self) -> dict[str, Tensor]:
         """The present value of every initializer, whether it trains or not."""
-        stored = self._stored().items()
-        return {n: each for n, each in stored if n not in self._literals or n in self._paths}
+        for name, tensor in self._fixed.items():
+            if name not in self._literals and name not in self._folded_from:
+                self._folded_from[name] = bytes(raw_bytes(tensor))
+        return self._initializers()
 
     @property
     def trainable(self) -> dict[str, nn.Parameter]:
@@ -165,8 +198,15 @@ class Model(nn.Module):
         Each is an exact name or a pattern such as "encoder.*". A scalar or a mask trains only if it
         is named exactly. It then becomes a parameter, so make the optimizer afterwards.
         """
-        chosen = select(names, self._roles, self._origins, to_train=True)
-        chosen -= select(exclude, self._roles, self._origins, to_train=False)
+        names, known = listed(names), {**self._roles, **self._origins}
+        excluded = {self._origins.get(name, name) for name in matching(exclude, known)}
+        chosen = select(names, self._roles, self._origins) - excluded
+        patterns = [each for each in names if each not in known]
+        self._guessed = {
+            name
+            for name in self._guessed - excluded - set(names)
+            if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+        }
         if promoted := [name for name in self._fixed if name in chosen]:
             self._register(promoted)
         for name in self._paths:
@@ -175,7 +215,7 @@ class Model(nn.Module):
     def report(self) -> list[WeightInfo]:
         """Lists the stored tensors, and says why each trains or does not."""
         trainable, rows = self.trainable, []
-        for name, tensor in self.weights.items():
+        for name, tensor in self._initializers().items():
             origin = self._origins.get(name, name)
             role, trains = self._roles[origin], origin in trainable
             reason = role.reason if origin == name else f"tied to {origin!r}, which it equals"
@@ -183,7 +223,12 @@ class Model(nn.Module):
                 reason += "; chosen by name" if trains else "; not chosen"
             if sharers := [alias for alias, each in self._origins.items() if each == name]:
                 reason += f"; also serves as {', '.join(map(repr, sharers))}"
-            rows.append(WeightInfo(name, tuple(tensor.shape), tensor.dtype, trains, reason))
+            if name in self._undecided:
+                reason += "; one weight or several? See split_aliases"
+            if name in self._notes:
+                reason += f"; {self._notes[name]}"
+            shape, guessed = tuple(tensor.shape), name in self._guessed
+            rows.append(WeightInfo(name, shape, tensor.dtype, trains, reason, guessed))
         return rows
 
     def to_proto(self) -> ModelProto:
@@ -206,6 +251,71 @@ class Model(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_programs": {}}
 
+    def _begin_training(self, trained: Collection[str]) -> None:
+        """Refuses what the user has to decide, and warns once of what was guessed."""
+        if doubts := [f"{n!r} {how}" for n, how in self._undecided.items() if n in trained]:
+            raise ModelError(
+                "the file does not show whether these are shared weights, or equal ones that the "
+                f"exporter merged:{_first_few(doubts)}\nLoad with split_aliases=True "
+                "(--split-aliases) to train them apart, or split_aliases=False "
+                "(--no-split-aliases) to train each as one."
+            )
+        if self._guessed and not self._has_warned:
+            lines = [str(each) for each in self.report() if each.guessed]
+            lines += [f"{n}: {self._notes[n]}" for n in sorted(self._guessed - self._roles.keys())]
+            self._has_warned = True
+            warnings.warn(
+                f"the file leaves open what should train, so these are guesses:{_first_few(lines)}"
+                "\nreport() (--list) shows all, and set_trainable (--train, --freeze) chooses.",
+                stacklevel=2,
+            )
+
+    def _guarded(self, names: list[str], tensors: list[Tensor]) -> list[Tensor]:
+        """A model can train in eval mode too, which only a gradient shows."""
+        if not torch.is_grad_enabled():
+            return tensors
+        trained, tensors = self.trainable.keys() & names, list(tensors)
+        if self.training and trained:
+            self._begin_training(trained)
+            return tensors
+        for index, name in enumerate(names):
+            if name in trained and (name in self._undecided or not self._has_warned):
+                tensors[index] = tensors[index].view_as(tensors[index])
+                tensors[index].register_hook(lambda _: self._begin_training(trained))
+        return tensors
+
+    def _random_streams(self) -> contextlib.AbstractContextManager[None]:
+        """A node with a seed draws by the number of the call."""
+        if self._calls is None:
+            return contextlib.nullcontext()
+        earlier = self._calls.count
+        self._calls.count += 1
+        return random.streams((earlier,) if earlier else (), every_node=False)
+
+    def _follow_writes(self) -> None:
+        """Compares values, since a write through `data` or NumPy leaves no other trace."""
+        now = {n: bytes(raw_bytes(self._fixed[n])) for n in self._folded_from}
+        if now != self._folded_from:
+            self._fold()
+            self._folded_from = now
+
+    def _fold(self) -> None:
+        self._constants = fold(self._graph.nodes, self._fixed, self._limit)
+        self._programs = {}
+        self._refolds += 1
+
+    def _initializers(self) -> dict[str, Tensor]:
+        stored = self._stored().items()
+        return {n: each for n, each in stored if n not in self._literals or n in self._paths}
+
+    def _require_finite(self) -> None:
+        """So that a run that diverged cannot replace a good file. A mask may hold -inf."""
+        for name in self._paths.keys() - self._absent:
+            tensor = self._tensor(name).detach()
+            is_mask = self._roles[name].kind is Kind.CONSTANT
+            if tensor.isnan().any() if is_mask else not tensor.isfinite().all():
+                raise ModelError(f"{name!r} holds NaN or infinity, so nothing was saved")
+
     def _require_whole(self) -> None:
         if self._absent:
             raise ModelError(
@@ -221,6 +331,7 @@ class Model(nn.Module):
         self, path: str | os.PathLike[str], extra: Mapping[str, Tensor], external_data: bool = False
     ) -> None:
         """`extra` holds further initializers."""
+        self._require_finite()
         _save.save(self._draft(extra), Path(path), self._files, external_data)
 
     def _draft(self, extra: Mapping[str, Tensor]) -> _save.Draft:
@@ -259,13 +370,13 @@ class Model(nn.Module):
             while not last or hasattr(scope, last):
                 last += "_"
             tensor = target.place(self._fixed.pop(name))
+            self._folded_from.pop(name, None)
             if name in self._statistics:
                 scope.register_buffer(last, tensor)
             else:
                 scope.register_parameter(last, nn.Parameter(tensor))
             self._paths[name] = (*path, last)
-        self._constants = fold(self._graph.nodes, self._fixed, self._limit)
-        self._programs = {}
+        self._fold()
 
     def _floats(self) -> dict[torch.dtype, torch.dtype]:
         now = [getattr(self, f"_probe{index}").dtype for index in range(len(_FLOATS))]
@@ -290,3 +401,8 @@ class Model(nn.Module):
             placeholders = module.graph.find_nodes(op="placeholder")
             self._programs[key] = _Program(module, [each.meta["tensor"] for each in placeholders])
         return self._programs[key]
+
+
+def _first_few(lines: Sequence[str], count: int = 8) -> str:
+    more = [f"and {len(lines) - count} more"] if len(lines) > count else []
+    return "".join(f"\n  {line}" for line in (*lines[:count], *more))

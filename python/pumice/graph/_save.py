@@ -11,7 +11,7 @@ import torch
 from onnx import ModelProto, TensorProto
 from torch import Tensor
 
-from pumice._files import replacing
+from pumice._files import replacing_path
 from pumice.graph._ir import ModelError
 from pumice.graph._load.protos import stored_protos
 from pumice.graph._tensors import DTYPES, declare, raw_bytes
@@ -88,21 +88,15 @@ def save(draft: Draft, path: Path, sources: Collection[Path], external: bool) ->
     """Two files cannot be replaced at once. So external data gets a new name each time, and the
     old data goes only after the new model is in place."""
     check_destination(path, sources)
-    stale = [each for each in _own_data_files(path) if each.resolve() not in sources]
-    data_path = path.with_name(f"{path.name}.{secrets.token_hex(4)}.data")
-    if external or not draft.fits_one_file():
-        with replacing(data_path) as file:
-            model = draft.fill(file, data_path.name)
-    else:
-        model = draft.fill()
-    try:
-        with replacing(path) as file:
-            file.write(model.SerializeToString())
-    except Exception:
-        data_path.unlink(missing_ok=True)
-        raise
-    for each in stale:
-        each.unlink(missing_ok=True)
+    stale = [each.name for each in _own_data_files(path) if each.resolve() not in sources]
+    with replacing_path(path, obsolete=stale) as new:
+        if external or not draft.fits_one_file():
+            data_path = new.with_name(f"{path.name}.{secrets.token_hex(4)}.data")
+            with data_path.open("xb") as file:
+                model = draft.fill(file, data_path.name)
+        else:
+            model = draft.fill()
+        new.write_bytes(model.SerializeToString())
 
 
 def _own_data_files(path: Path) -> list[Path]:

@@ -94,11 +94,11 @@ def clear_data(proto: TensorProto) -> None:
 class TensorReader:
     """Reads tensors of supported types, and remembers the files that they came from.
 
-    `folder` is None for a model that has no file.
+    `model` is None for a model that has no file.
     """
 
-    def __init__(self, folder: Path | None, limit: int) -> None:
-        self.folder = folder
+    def __init__(self, model: Path | None, limit: int) -> None:
+        self.model = model
         self.limit = limit
         self.files: set[Path] = set()
 
@@ -149,19 +149,31 @@ class TensorReader:
         return path, offset
 
     def _locate(self, location: str, what: str) -> Path:
-        if self.folder is None:
+        if self.model is None:
             raise ModelError(
                 f"{what} is in the external data file {location!r}; load the model by its path"
             )
+        folder = self.model.parent.resolve()
         try:
-            path = (self.folder / location).resolve()
+            path = (folder / location).resolve()
+            # In Hugging Face's cache, both files are links into one folder.
+            is_sibling = (
+                ".." not in Path(location).parts
+                and self.model.is_symlink()
+                and (folder / location).is_symlink()
+                and _linked_folder(folder / location) == _linked_folder(self.model)
+            )
         except (OSError, RuntimeError, TypeError, ValueError) as error:
             raise ModelError(f"{what} has the invalid external location {location!r}") from error
-        if Path(location).is_absolute() or not path.is_relative_to(self.folder):
+        if Path(location).is_absolute() or not (path.is_relative_to(folder) or is_sibling):
             raise ModelError(
                 f"the external data of {what}, {location!r}, lies outside the model's folder "
-                f"{self.folder}"
+                f"{folder}"
             )
         if not path.is_file():
             raise ModelError(f"the external data file {path} of {what} is missing")
         return path
+
+
+def _linked_folder(link: Path) -> Path:
+    return (link.parent / link.readlink()).parent.resolve()

@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 
 import ranks
 from accuracy import relative_error
@@ -154,10 +155,11 @@ def replaced(array, row, value):
         (["--resume"], {}, "tuned.onnx.checkpoint: No such file"),
         (["--loss", "mse"], {}, r"shape \[200, 6\], got \[200\]"),
         ([], {"x": X[:, :5]}, "data.npz: .*'x'"),
-        ([], {"x": X.astype(np.int32)}, "'x' to hold torch.float32"),
+        ([], {"labels": CLASSES.astype(str)}, "'labels' holds text"),
+        ([], {"labels": np.full(200, -100)}, "'labels' has nothing to score"),
         ([], {"x": replaced(X, 150, np.nan)}, "example 150 of 'x' is not finite"),
         ([], {"x": X[:100]}, "as many examples"),
-        ([], {"x": X.astype(object)}, "holds Python objects"),
+        ([], {"x": X.astype(object)}, "'x' holds text or Python objects"),
         ([], {"labels": replaced(CLASSES, 199, 6)}, r"from 0 to 5.*got 6 at \[199\]"),
         ([], {"labels": CLASSES / 2}, "as integers"),
     ],
@@ -170,11 +172,64 @@ def test_refusals_come_before_training(arguments, arrays, message, capsys, folde
     assert {each: each.read_bytes() for each in folder.iterdir()} == files
 
 
-def test_a_run_that_diverges_writes_no_model(capsys):
+@pytest.mark.parametrize(
+    "more",
+    [
+        ["--steps", "8", "--lr", "1e30"],
+        ["--steps", "1", "--lr", "1e30"],
+        ["--steps", "2", "--lr", "1e6"],
+        ["--optimizer", "sgd", "--lr", "1e6", "--max-grad-norm", "0"],
+    ],
+)
+def test_a_run_that_diverges_keeps_the_earlier_files(more, capsys, folder):
     np.savez("data.npz", x=X, labels=X)
-    more = ["--loss", "mse", "--optimizer", "sgd", "--lr", "1e6", "--max-grad-norm", "0"]
-    assert "diverged" in train(capsys, *BASIC, *more, status=2)
-    assert not os.path.exists("tuned.onnx")
+    train(capsys, *BASIC, "--loss", "mse", "--steps", "1")
+    files = {each: each.read_bytes() for each in folder.iterdir()}
+    assert "diverged" in train(capsys, *BASIC, "--loss", "mse", "--restart", *more, status=2)
+    assert {each: each.read_bytes() for each in folder.iterdir()} == files
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint8, np.uint32])
+def test_a_table_with_text_integer_features_and_float_classes_trains(dtype, capsys):
+    counts, names = np.abs(X * 3).astype(dtype), np.array(["a"] * 200)
+    np.savez("data.npz", x=counts.astype(np.float32), labels=CLASSES)
+    train(capsys, *CLASSIFY, "--steps", "2", "--out", "clean.onnx")
+    np.savez("data.npz", names=names, notes=names.astype(object), table=counts, y=CLASSES * 1.0)
+    text = train(capsys, *CLASSIFY, "--steps", "2")
+    assert "not used: names, notes" in text
+    assert ("not divided by 255" in text) == (dtype == np.uint8)
+    support.assert_identical(weights("tuned.onnx"), weights("clean.onnx"))
+
+
+def test_examples_without_a_label_are_left_out(capsys):
+    np.savez("data.npz", x=X, labels=replaced(CLASSES, slice(10, None), -100))
+    text = train(capsys, *CLASSIFY, "--batch-size", "1", "--epochs", "1")
+    assert "190 examples have no label" in text
+    assert "on 9 examples" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("data.csv", "no .npz file.*savez.*CSV"), ("x.npy", "no .npz file"), ("cut.npz", "damaged")],
+)
+def test_another_kind_of_file_gets_advice(name, message, capsys, folder):
+    np.savetxt("data.csv", X, delimiter=",")
+    np.save("x.npy", X)
+    (folder / "cut.npz").write_bytes((folder / "data.npz").read_bytes()[:999])
+    assert re.search(message, train(capsys, *CLASSIFY, "--data", name, status=2))
+
+
+def test_what_the_file_leaves_open_is_asked_or_reported(capsys):
+    nodes = [("Add", "x shift", "a"), ("Sigmoid", "a", "p"), ("Add", "p shift", "y")]
+    stored = {"shift": np.zeros(6, np.float32)}
+    onnx.save(support.build(nodes, {"x": ["n", 6]}, {"y": ["n", 6]}, stored), "model.onnx")
+    command = [*CLASSIFY, "--steps", "1", "--restart"]
+    assert "--no-from-logits" in train(capsys, *command, status=2)
+    assert "--no-split-aliases" in train(capsys, *command, "--from-logits", status=2)
+    for choice, count in (("--split-aliases", 2), ("--no-split-aliases", 1), ("--split", 1)):
+        text = train(capsys, *command, "--from-logits", choice)
+        assert f"training {count} weights" in text
+        assert re.search("warning: .*\n  trains  shift.*a guess", text)
 
 
 def signal_after(step, number, monkeypatch):
@@ -212,20 +267,31 @@ def test_a_damaged_checkpoint_is_refused_until_restart(capsys, folder):
 def command_in(folder, arguments, killed_at=None):
     os.chdir(folder)
     if killed_at:
-        signal_after(killed_at, signal.SIGKILL, pytest.MonkeyPatch())
+        save = torch.save
+
+        def dying(contents, file, **options):
+            save(contents, file, **options)
+            if isinstance(contents, dict) and contents["progress"]["steps"] == killed_at:
+                signal.raise_signal(signal.SIGKILL)
+
+        torch.save = dying
     return main(["train", *arguments])
 
 
 PRELOAD = ("onnx", "pumice.graph", "torch.distributed.pipelining")
 
 
-def test_two_processes_resume_after_a_kill_and_give_the_weights_of_one(capsys, folder):
+def test_two_processes_resume_after_a_kill_during_a_save_and_give_the_weights_of_one(
+    capsys, folder
+):
     arguments = [*CLASSIFY, "--accumulation", "2", "--save-every", "0"]
     train(capsys, *arguments, "--out", "whole.onnx")
     with pytest.raises(ranks.RankFailure):
         ranks.run(command_in, 2, folder, arguments, killed_at=5, preload=PRELOAD)
+    assert list(folder.glob(".*"))
     assert ranks.run(command_in, 2, folder, arguments, preload=PRELOAD) == [0, 0]
     assert capsys.readouterr().out.count("after step 4") == 1
+    assert not list(folder.glob(".*"))
     support.assert_same_training(weights("tuned.onnx"), weights("whole.onnx"))
 
 

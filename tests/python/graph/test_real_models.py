@@ -35,6 +35,7 @@ def test_an_export_matches_onnxruntime_before_and_after_fine_tuning(name, tmp_pa
     # All weights train, a tied one once. Folding BatchNorm removes a few.
     ours, theirs = (sum(p.numel() for p in each.parameters()) for each in (model, task.model))
     assert 0.999 * theirs <= ours <= theirs
+    assert not [str(each) for each in model.report() if each.guessed]
     if name != "resnet18":
         fused = [node.op_type for node in executed(model) if node.fused]
         assert fused.count("Attention") == 6

@@ -89,3 +89,19 @@ def test_a_failed_save_leaves_the_old_files(source, tmp_path, failing, monkeypat
     with pytest.raises(OSError, match="No space"):
         model.save(path, external_data=True)
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("write", [lambda t: t.fill_(3), lambda t: t.data.numpy().fill(3)])
+@pytest.mark.parametrize("name", ["scale", "mask"])
+def test_a_write_to_a_folded_constant_reaches_the_model_its_session_and_its_file(name, write):
+    model, inputs = graph.load(dense()), {"x": torch.randn(3, 6)}
+    training = graph.TrainingSession(model, "mse", graph.SGD(0.0))
+    inference, batch = graph.InferenceSession(model), inputs | {"labels": torch.zeros(3, 2)}
+    constant, before = model.weights[name], model(**inputs)
+    training.evaluate(batch)
+    write(constant)
+    torch.testing.assert_close(inference.run(inputs)["y"], after := model(**inputs))
+    assert not torch.allclose(after, before)
+    require_same_as_onnxruntime(model, model.to_proto(), inputs)
+    for result in (training.evaluate(batch), training.step(batch)):
+        torch.testing.assert_close(result.loss, after.square().mean())

@@ -1,22 +1,27 @@
 """Reads examples from an .npz file, and checks all of them against the model."""
 
+import contextlib
 import math
-import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pumice import graph
-from pumice.graph._internal import IGNORED, as_tensor, consumers, converted
+from pumice.graph._internal import BY_CLASS, IGNORED, as_tensor, consumers, converted, is_scored
 
-Arrays = dict[str, Tensor]
+Tensors = dict[str, Tensor]
+# None stands for an array that holds no numbers, which matters only if it is needed.
+Arrays = dict[str, Tensor | None]
 
 # The name under which the targets reach the loss, if the data has none for them.
 LABELS = "labels"
+# Tells an array of targets from a tensor of the model that has its name, as "y" often does.
+OF_THE_DATA = " of the data"
 _TARGET_NAMES = (LABELS, "label", "targets", "target", "y")
 _KEEP_VALUES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Cast", "Transpose")
 
@@ -25,13 +30,13 @@ _KEEP_VALUES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Cast"
 class Examples:
     """Rows of arrays, so that a held-out share needs no copy."""
 
-    arrays: Arrays
+    arrays: Tensors
     rows: Tensor
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def take(self, places: Tensor | slice) -> Arrays:
+    def take(self, places: Tensor | slice) -> Tensors:
         return {name: array[self.rows[places]] for name, array in self.arrays.items()}
 
     def split(self, count: int, seed: int) -> tuple["Examples", "Examples"]:
@@ -39,7 +44,7 @@ class Examples:
         rows = self.rows[_shuffled(len(self), seed, 0)]
         return Examples(self.arrays, rows[count:]), Examples(self.arrays, rows[:count])
 
-    def batches(self, size: int, seed: int, first_step: int) -> Iterator[Arrays]:
+    def batches(self, size: int, seed: int, first_step: int) -> Iterator[Tensors]:
         """Without end. An epoch's last batch is filled up from its start."""
         epoch, step = divmod(first_step, math.ceil(len(self) / size))
         while True:
@@ -56,16 +61,30 @@ def _shuffled(count: int, seed: int, draw: int) -> Tensor:
 
 def read(path: Path) -> Arrays:
     with path.open("rb") as file:
-        if not zipfile.is_zipfile(file):
-            raise ValueError(f"{path} is damaged or is no .npz file; write one with numpy.savez")
+        start = file.read(2)
         file.seek(0)
         try:
-            with np.load(file, allow_pickle=False) as archive:
-                arrays = {name: archive[name] for name in archive.files}
+            with np.load(file) if start == b"PK" else contextlib.nullcontext({}) as archive:
+                arrays = {name: _numbers(archive, name) for name in archive}
         except Exception as error:  # the type depends on where the damage is
-            reason = "it holds Python objects" if "pickle" in str(error).lower() else error
-            raise ValueError(f"cannot read {path} as arrays of numbers: {reason}") from None
-    return {name: as_tensor(name, array) for name, array in arrays.items()}
+            raise ValueError(f"{path} is damaged: {error}") from None
+    if all(each is None for each in arrays.values()):
+        raise ValueError(
+            f"{path} is no .npz file of numbers. Give an array for each of the model's inputs and "
+            'one of targets, as in numpy.savez("data.npz", x=table[:, :-1], labels=table[:, -1]); '
+            'numpy.loadtxt(path, delimiter=",", skiprows=1) reads such a table from a CSV file'
+        )
+    return arrays
+
+
+def _numbers(archive: Mapping[str, Any], name: str) -> Tensor | None:
+    try:
+        array = np.asarray(archive[name])
+    except ValueError as error:
+        if "pickle" not in str(error):
+            raise
+        return None
+    return as_tensor(name, array) if array.dtype.kind in "biuf" else None
 
 
 def target_name(arrays: Arrays, model: graph.Model, loss: str, chosen: str | None) -> str:
@@ -78,6 +97,7 @@ def target_name(arrays: Arrays, model: graph.Model, loss: str, chosen: str | Non
     others = [name for name in arrays if name not in model.inputs]
     if usual := [name for name in _TARGET_NAMES if name in others]:
         return usual[0]
+    others = [name for name in others if arrays[name] is not None]
     if loss == "causal_lm":
         return LABELS
     if len(others) != 1 or len(arrays) == 1:
@@ -87,15 +107,21 @@ def target_name(arrays: Arrays, model: graph.Model, loss: str, chosen: str | Non
 
 def examples(
     path: Path,
-    arrays: Arrays,
+    given: Arrays,
     model: graph.Model,
     feeds: Sequence[str],
     loss: graph.Loss | str,
     say: Callable[[str], None],
 ) -> Examples:
     """An array for each of `feeds` and for the loss's target, in the model's types."""
-    arrays = dict(arrays)
     targets = [] if isinstance(loss, str) else [str(loss.target)]
+    given = {targets[0] if n + OF_THE_DATA in targets else n: each for n, each in given.items()}
+    arrays = {name: each for name, each in given.items() if each is not None}
+    for name in (*feeds, *targets):
+        if name in given and name not in arrays:
+            raise ValueError(
+                f"{path}: {name!r} holds text or Python objects; convert it to an array of numbers"
+            )
     language = isinstance(loss, graph.Loss) and loss.function == "causal_lm"
     derivable = ("attention_mask", "position_ids") if language else ()
     missing = [name for name in feeds if name not in arrays and name not in derivable]
@@ -109,11 +135,19 @@ def examples(
         _complete_for_language(arrays, feeds, targets[0])
     if absent := [name for name in targets if name not in arrays]:
         raise ValueError(f"{path} lacks the targets {absent[0]!r}; it has {list(arrays)}")
-    if spare:
+    if spare := [*spare, *(name for name, each in given.items() if each is None)]:
         say(f"{path}: not used: {', '.join(spare)}")
 
     used = {name: arrays[name] for name in targets}
-    used |= {name: converted(name, arrays[name], model.inputs[name].dtype) for name in feeds}
+    classifier = loss if isinstance(loss, graph.Loss) and loss.function in BY_CLASS else None
+    if classifier:
+        used[targets[0]] = _whole(used[targets[0]])
+    for name in feeds:
+        array, dtype = arrays[name], model.inputs[name].dtype or arrays[name].dtype
+        if dtype.is_floating_point and array.dtype == torch.uint8:
+            say(f"{path}: the bytes of {name!r} are used as they are, not divided by 255")
+        is_real = dtype.is_floating_point
+        used[name] = array.to(dtype) if is_real else converted(name, _whole(array), dtype)
     counts = {name: len(array) if array.dim() else 0 for name, array in used.items()}
     if len(set(counts.values())) != 1 or not all(counts.values()):
         raise ValueError(f"{path}: expected as many examples in each array, got {counts}")
@@ -123,7 +157,23 @@ def examples(
             raise ValueError(f"{path}: example {row} of {name!r} is not finite in {array.dtype}")
         if name in feeds and not array.is_floating_point():
             _check_indices(path, model, name, array)
-    return Examples(used, torch.arange(max(counts.values())))
+    rows = torch.arange(max(counts.values()))
+    if classifier:
+        labelled = is_scored(classifier, used[targets[0]])
+        labelled = labelled.reshape(len(rows), -1).any(1) if labelled.dim() > 1 else labelled
+        if not labelled.any():
+            raise ValueError(
+                f"{path}: {targets[0]!r} has nothing to score; {IGNORED} means no label"
+            )
+        if not labelled.all():
+            say(f"{path}: {int((~labelled).sum()):,} examples have no label, and are left out")
+        rows = rows[labelled]
+    return Examples(used, rows)
+
+
+def _whole(array: Tensor) -> Tensor:
+    """A table that was read as a whole has its classes and ids as floats."""
+    return array.long() if array.is_floating_point() and (array.long() == array).all() else array
 
 
 def _tokens_name(inputs: Sequence[str]) -> str:
@@ -131,7 +181,7 @@ def _tokens_name(inputs: Sequence[str]) -> str:
     return "input_ids" if "input_ids" in others else others[0]
 
 
-def _complete_for_language(arrays: Arrays, feeds: Sequence[str], target: str) -> None:
+def _complete_for_language(arrays: Tensors, feeds: Sequence[str], target: str) -> None:
     """Tokens are their own labels, but for padding. A mask and positions follow from them."""
     tokens = arrays[_tokens_name(feeds)]
     mask = arrays.setdefault("attention_mask", torch.ones(tokens.shape, dtype=torch.bool))
@@ -150,7 +200,7 @@ def _complete_for_language(arrays: Arrays, feeds: Sequence[str], target: str) ->
 def _check_indices(path: Path, model: graph.Model, name: str, array: Tensor) -> None:
     """An id beyond its embedding would otherwise end the run only when its batch comes."""
     readers = consumers(model._graph.nodes)
-    weights: Mapping[str, Tensor] = model.weights
+    weights: Mapping[str, Tensor] = model._initializers()
     pending = [name]
     while pending:
         for node, slot in readers[pending.pop()]:

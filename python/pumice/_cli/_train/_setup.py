@@ -33,6 +33,7 @@ _DECISIVE = (
     "loss_scale",
     "seed",
     "eval_mode",
+    "from_logits",
 )
 
 
@@ -55,9 +56,10 @@ class Job:
 
 
 def load_model(options: argparse.Namespace) -> graph.Model:
-    model = graph.load(options.model, split_aliases=options.split_aliases)
+    split = options.split_aliases if options.split is None else options.split
+    model = graph.load(options.model, split_aliases=split)
     if options.train or options.freeze:
-        model.set_trainable(options.train or list(model.trainable), exclude=options.freeze)
+        model.set_trainable(options.train or "*", exclude=options.freeze)
     return model
 
 
@@ -110,7 +112,9 @@ def prepare(options: argparse.Namespace, say: Callable[[str], None]) -> Job:
     for path, examples in checked.items():
         _try_out(session, loss, path, examples, batch_size // accumulation)
     identity = {f"--{name.replace('_', '-')}": getattr(options, name) for name in _DECISIVE} | {
-        "--loss": loss if isinstance(loss, str) else repr(list(vars(loss).values())),
+        "--loss": loss
+        if isinstance(loss, str)
+        else repr([loss.function, loss.output, loss.target, loss.class_axis]),
         "--batch-size": batch_size,
         "--accumulation": accumulation,
         "the training data": digest([training.arrays, training.rows]),
@@ -142,8 +146,10 @@ def _loss(
 ) -> graph.Loss | str:
     loss = resolved_loss(model, options.loss)
     if isinstance(loss, str):
-        if (options.output, options.target, options.class_axis) != (None, None, None):
-            raise ValueError("--output, --target and --class-axis belong to a named loss")
+        if {options.output, options.target, options.class_axis, options.from_logits} != {None}:
+            raise ValueError(
+                "--output, --target, --class-axis and --from-logits belong to a named loss"
+            )
         return loss
     if options.output is None and len(model.outputs) != 1 and "logits" not in model.outputs:
         raise ValueError(f"choose among the outputs {list(model.outputs)} with --output")
@@ -151,8 +157,9 @@ def _loss(
     model._graph.require([output])
     target = _data.target_name(arrays, model, options.loss, options.target)
     if target in model.tensors and target not in model.inputs:
-        raise ValueError(f"the array {target!r} is named like a tensor of the model; rename it")
-    return graph.Loss(options.loss, output=output, target=target, class_axis=options.class_axis)
+        target += _data.OF_THE_DATA
+    choices = {"class_axis": options.class_axis, "from_logits": options.from_logits}
+    return graph.Loss(options.loss, output=output, target=target, **choices)
 
 
 def _batching(

@@ -45,17 +45,22 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("--output", metavar="TENSOR", help="what the loss applies to (default: the only output)")
     add("--target", metavar="ARRAY", help="the array of targets (default: labels, or what is left)")
     add("--class-axis", type=int, metavar="N", help="for cross_entropy, where shapes leave a doubt")
+    either = argparse.BooleanOptionalAction
+    add("--from-logits", action=either, help="whether the output holds scores, where in doubt")
     add("--validate-every", type=positive_integer, metavar="STEPS", help="(default: an epoch)")
     add = group.add_mutually_exclusive_group().add_argument
     add("--validation", type=Path, metavar="FILE.npz", help="examples to validate on")
     add("--holdout", type=_fraction, default=0.1, metavar="X", help="or this share (default: 0.1)")
 
-    add = parser.add_argument_group("what trains").add_argument
+    group = parser.add_argument_group("what trains")
+    add = group.add_argument
     add("--list", action="store_true", help="print the inputs, outputs and weights, and stop")
     add("--train", nargs="+", action="extend", metavar="PATTERN", help="only these weights")
     add("--freeze", nargs="+", action="extend", default=[], metavar="PATTERN", help="not these")
-    add("--split-aliases", action="store_true", help="part weights that the exporter merged")
     add("--eval-mode", action="store_true", help="no dropout, and BatchNorm's stored statistics")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--split-aliases", action=either, help="whether a tensor of several layers was merged")
+    add("--split", nargs="*", metavar="PATTERN", help="or: part exactly these tensors")
 
     group = parser.add_argument_group("training")
     add = group.add_mutually_exclusive_group().add_argument

@@ -6,6 +6,7 @@ import math
 import os
 import signal
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +20,8 @@ from pumice.graph._internal import BY_CLASS, IGNORED, class_axis, scored_labels
 _REPORT_SECONDS = 5
 # The run ends after this many steps in a row whose loss or gradient is not finite.
 _MOST_FAILURES = 10
+# A model whose loss has grown by this factor is not written.
+_MOST_GROWTH = 100
 _VERSION = 1
 
 Say = Callable[[str], None]
@@ -36,9 +39,13 @@ def train(options: argparse.Namespace) -> int:
     if options.list:
         _list(_setup.load_model(options), say)
         return 0
-    job = _setup.prepare(options, say)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+        job = _setup.prepare(options, say)
     session = job.session
     steps = options.steps or options.epochs * job.steps_per_epoch
+    first_loss = _probe(job)
+    limit = first_loss + _MOST_GROWTH * max(abs(first_loss), 1)
     _resume(job, options, steps, say)
     weights = [session.model.trainable[name] for name in session._plan.trained]
     say(
@@ -47,10 +54,11 @@ def train(options: argparse.Namespace) -> int:
     )
     _validate(job, say)
     with _noted_signals() as received:
-        if stopped_by := _run_steps(job, options, steps, received, say):
+        if stopped_by := _run_steps(job, options, steps, limit, received, say):
             say(f"stopped after step {session.steps}; the same command resumes from there")
             return 128 + stopped_by
-    session.export(options.out)
+        _require_sound(job, limit)
+        session.export(options.out)
     say(f"wrote {options.out}")
     return 0
 
@@ -89,7 +97,7 @@ def _resume(job: Job, options: argparse.Namespace, steps: int, say: Say) -> None
 
 
 def _run_steps(
-    job: Job, options: argparse.Namespace, steps: int, received: list[int], say: Say
+    job: Job, options: argparse.Namespace, steps: int, limit: float, received: list[int], say: Say
 ) -> int:
     """Returns the number of the signal that stopped it, or 0."""
     session = job.session
@@ -122,7 +130,9 @@ def _run_steps(
             reported, losses = now, []
         stop, due = _in_any_process(job, max(received), now - saved >= options.save_every)
         if stop or due or step == steps:
-            _save(job, step)
+            # Before the end, a loss that has jumped may still come back.
+            _require_sound(job, limit if step == steps else math.inf)
+            session.save(job.checkpoint, {"pumice train": _VERSION, "run": job.identity})
             saved = time.monotonic()
         if stop:
             return stop
@@ -150,12 +160,16 @@ def _in_any_process(job: Job, *values: int) -> list[int]:
     return [max(each) for each in zip(*everyone, strict=True)]
 
 
-def _save(job: Job, step: int) -> None:
-    model = job.session.model
-    own = [each for name, each in model.trainable.items() if name not in model._absent]
-    if _in_any_process(job, not all(each.isfinite().all() for each in own))[0]:
-        raise _diverged(step)
-    job.session.save(job.checkpoint, {"pumice train": _VERSION, "run": job.identity})
+def _probe(job: Job) -> float:
+    """The loss of a few training examples, always the same, as the model would be used."""
+    size = job.batch_size // job.accumulation
+    return float(job.session.evaluate(job.training.take(slice(size))).loss)
+
+
+def _require_sound(job: Job, limit: float) -> None:
+    """Weights can be finite, and yet so large that the model computes nothing."""
+    if not math.isfinite(loss := _probe(job)) or loss > limit:
+        raise _diverged(job.session.steps)
 
 
 def _validate(job: Job, say: Say, received: list[int] | None = None) -> None:

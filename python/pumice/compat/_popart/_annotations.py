@@ -51,7 +51,7 @@ def serializations(model: graph.Model) -> Mapping[str, graph.Serialization]:
 def variables(model: graph.Model) -> list[str]:
     """PopART trains every initializer that a gradient reaches, scalars and masks too, and never
     the tensor of a Constant node."""
-    initializers = [name for name in model.weights if name not in model._literals]
+    initializers = [name for name in model._initializers() if name not in model._literals]
     return [name for name in initializers if model._roles[name].kind in _VARIABLE_KINDS]
 
 

@@ -25,7 +25,7 @@ class Draft:
                 helper.make_graph([], DEFAULT_GRAPH_NAME, [], []), ir_version=6
             )
         else:
-            self._model = graph.load(source, tie_embeddings=False).to_proto()
+            self._model = graph.load(source, split_aliases=[], tie_embeddings=False).to_proto()
             self._opset = self._onnx_import().version
         self._graph = self._model.graph
         self._producers = {name: node for node in self._graph.node for name in node.output}

@@ -32,9 +32,9 @@ class Session:
         self, source: Any, flow: DataFlow, device: DeviceInfo, options: SessionOptions | None
     ) -> None:
         options = options or SessionOptions()
-        self._flow, self._model = flow, graph.load(source, tie_embeddings=False)
+        self._flow, self._model = flow, graph.load(source, split_aliases=[], tie_embeddings=False)
         self._model.set_trainable(_annotations.variables(self._model))
-        self._weights = self._model.weights
+        self._weights = self._model._initializers()
         self._accumulation, self._replicas = (
             options.accumulationFactor,
             options.replicatedGraphCount,

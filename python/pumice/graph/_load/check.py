@@ -204,8 +204,8 @@ def check(model: ModelProto) -> None:
         raise ModelError(f"the model is not valid: {error}") from error
 
 
-def infer_types(model: ModelProto, strict: bool = True) -> dict[str, TypeProto]:
-    """The types of a skeleton's tensors, where ONNX can tell."""
+def infer_types(model: ModelProto, strict: bool = True) -> tuple[GraphProto, dict[str, TypeProto]]:
+    """A skeleton's graph with the types of its subgraphs' outputs, and those of its own tensors."""
 
     def infer() -> GraphProto:
         return onnx.shape_inference.infer_shapes(model, check_type=strict, strict_mode=strict).graph
@@ -229,7 +229,7 @@ def infer_types(model: ModelProto, strict: bool = True) -> dict[str, TypeProto]:
             raise ModelError(f"the model's types or shapes do not fit: {error}") from error
     types = {each.name: each.type for each in (*graph.value_info, *graph.output, *graph.input)}
     types.update({each.name: _type_of(each) for each in graph.initializer})
-    return types
+    return graph, types
 
 
 def _type_of(tensor: TensorProto) -> TypeProto:

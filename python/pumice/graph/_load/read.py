@@ -14,7 +14,9 @@ from torch import Tensor
 
 from pumice.graph._ir import Graph, ModelError, Node, TensorInfo
 from pumice.graph._load import check
+from pumice.graph._load.merges import Findings, Splitter
 from pumice.graph._load.protos import embedded_protos, hoist_weights, nested_graphs, stored_protos
+from pumice.graph._load.selection import Names, matching
 from pumice.graph._ops import Target, Unsupported, build, is_supported
 from pumice.graph._tensors import (
     DTYPES,
@@ -40,25 +42,27 @@ class Parsed:
         hollow: The file's proto without the values of `stored`.
         stored: The initializers, and the tensors of Constant nodes.
         files: The model's file and its external data.
+        findings: What the file leaves open about its weights.
     """
 
     hollow: ModelProto
     graph: Graph
     stored: dict[str, Tensor]
     files: set[Path]
+    findings: Findings
 
 
-def read(source: Source, limit: int) -> Parsed:
+def read(source: Source, limit: int, split: bool | Names | None) -> Parsed:
     try:
-        return _read(source, limit)
+        return _read(source, limit, split)
     except UnicodeDecodeError as error:
         # Protobuf parses such a name, and refuses it only when it is copied.
         raise ModelError(f"the name {error.object!r} is not UTF-8: the model is damaged") from error
 
 
-def _read(source: Source, limit: int) -> Parsed:
+def _read(source: Source, limit: int, split: bool | Names | None) -> Parsed:
     proto, path = _parse(source)
-    reader = TensorReader(path and path.parent.resolve(), limit)
+    reader = TensorReader(path, limit)
     versions = check.opsets(proto)
     for body in (proto.graph, *nested_graphs(proto.graph.node)):
         for name, count in Counter(each.name for each in body.initializer).items():
@@ -83,13 +87,20 @@ def _read(source: Source, limit: int) -> Parsed:
     # Only a copy frees what protobuf's arena holds.
     hollow = ModelProto.FromString(proto.SerializeToString())
     del proto
+    findings = Findings()
+    if not converter.problems:
+        choice = split if split is None or isinstance(split, bool) else matching(split, stored)
+        findings = Splitter(hollow, stored, choice).run()
 
     skeleton = check.skeleton(hollow, stored)
     # The checker would stop at the first operator that it does not know.
     if not converter.problems and _knows_operators(skeleton.graph):
         check.check(skeleton)
     nodes = [converter.node(each) for each in skeleton.graph.node]
-    types = check.infer_types(skeleton, strict=not converter.problems)
+    inferred, types = check.infer_types(skeleton, strict=not converter.problems)
+    for index, each in enumerate(() if converter.problems else inferred.node):
+        if any(check.subgraphs(each)):
+            nodes[index] = converter.node(each)
     for name, value_type in types.items():
         converter.note_type(name, value_type)
     converter.raise_problems()
@@ -104,7 +115,7 @@ def _read(source: Source, limit: int) -> Parsed:
             require_size(f"tensor {name!r}", least, info.dtype, limit)
     outputs = [each.name for each in hollow.graph.output]
     graph = Graph(hollow.graph.name, nodes, inputs, outputs, tensors)
-    return Parsed(hollow, graph, stored, reader.files | ({path} if path else set()))
+    return Parsed(hollow, graph, stored, reader.files | ({path} if path else set()), findings)
 
 
 def _knows_operators(graph: GraphProto) -> bool:
@@ -213,4 +224,5 @@ class _Converter:
         ]
         nodes = [self.node(each) for each in (*constants, *proto.node)]
         inputs, outputs = ([each.name for each in side] for side in (proto.input, proto.output))
-        return Graph(proto.name, nodes, inputs, outputs, {})
+        declared = {each.name: describe(each.type) for each in proto.output}
+        return Graph(proto.name, nodes, inputs, outputs, declared)

@@ -149,14 +149,13 @@ def _centered(m: Matcher, name: str, axis: int) -> str:
 def attention(m: Matcher, name: str) -> Fusion:
     """dropout(softmax(scale q kᵀ + mask)) v. torch's exporters also set NaN probabilities to 0."""
     weights, value = m.take(name, "MatMul").inputs
-    ratio, zeroes_nan = 0.0, False
+    ratio = 0.0
     if m.made_by(weights, "Dropout"):
         dropout = m.take(weights, "Dropout")
         weights, ratio = dropout.inputs[0], _dropout_ratio(m, dropout)
     if m.made_by(weights, "Where"):
         is_nan, zero, weights = m.take(weights, "Where").inputs
         expect(m.scalar(zero) == 0 and m.take(is_nan, "IsNaN").inputs[0] == weights)
-        zeroes_nan = True
     softmax = m.take(weights, "Softmax")
     axis = softmax.attributes.get("axis", -1 if softmax.opset >= 13 else 1)
     expect(axis == -1 or axis + 1 == m.rank(softmax.inputs[0]))
@@ -174,7 +173,7 @@ def attention(m: Matcher, name: str) -> Fusion:
             continue
         (query, query_scale), (key, key_scale) = map(m.scaled, product.inputs)
         scale *= query_scale * key_scale
-        attributes = {"scale": scale, "dropout": ratio, "zeroes_nan": int(zeroes_nan)}
+        attributes = {"scale": scale, "dropout": ratio}
         return "Attention", [query, key, value, mask, condition], attributes | selection
     raise NoMatch
 

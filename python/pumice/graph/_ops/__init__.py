@@ -13,6 +13,7 @@ from pumice.graph._ops import (  # noqa: F401 (importing registers)
     loss,
     normalization,
     pooling,
+    random,
     recurrent,
     reduction,
     resize,
@@ -40,5 +41,6 @@ __all__ = [
     "definition",
     "is_supported",
     "operator",
+    "random",
     "supported_operators",
 ]

@@ -1,15 +1,14 @@
-"""Activations, softmax and dropout."""
+"""Activations and softmax."""
 
 import functools
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pumice.graph._ops.registry import FUSED, Kernel, Op, build, number, operator, plain
+from pumice.graph._ops.registry import FUSED, Kernel, Op, build, operator, plain
 
 plain("Relu", torch.relu)
 plain("Sigmoid", torch.sigmoid)
@@ -25,7 +24,7 @@ WITH_ALPHA: dict[str, tuple[Kernel, float]] = {
     "Celu": (functional.celu, 1.0),
     "Elu": (functional.elu, 1.0),
     "LeakyRelu": (functional.leaky_relu, 0.01),
-    "ThresholdedRelu": (lambda x, alpha: functional.threshold(x, alpha, 0.0), 1.0),
+    "ThresholdedRelu": (lambda x, alpha: torch.where(x > alpha, x, 0), 1.0),
     "Swish": (lambda x, alpha: functional.silu(x) if alpha == 1 else x * (alpha * x).sigmoid(), 1),
 }
 
@@ -114,7 +113,8 @@ def prelu(op: Op) -> Kernel:
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
-    return torch.zeros_like(x).scatter(axis, x.argmax(axis, keepdim=True), 1)
+    zeros = torch.zeros_like(x)
+    return zeros.scatter(axis, x.argmax(axis, keepdim=True), 1) if x.numel() else zeros
 
 
 def log_softmax(x: Tensor, axis: int) -> Tensor:
@@ -147,29 +147,3 @@ def softmax(op: Op) -> Kernel:
     # Before opset 13, all dimensions from `axis` on count as one.
     first = op.get("axis", 1)
     return lambda x: function(x.flatten(first), -1).reshape(x.shape)
-
-
-@operator("Dropout", host=(1, 2), folds=False)
-def dropout(op: Op) -> Kernel:
-    """The module's mode decides, unless `training_mode` is computed or fed: lowering drops a
-    constant one."""
-    seed = op.get("seed")
-    # NumPy's stream is the one that ONNX's reference draws from.
-    seeded = None if seed is None else np.random.RandomState(seed % 2**32)
-
-    def run(x: Tensor, ratio: Any = None, training: Any = None) -> tuple[Tensor, Tensor | None]:
-        ratio = op.get("ratio", 0.5) if ratio is None else number(ratio)
-        active = op.target.training if training is None else number(training)
-        mask_type = torch.bool if op.opset >= 10 else x.dtype
-        if not active or ratio == 0:
-            return x, torch.ones_like(x, dtype=mask_type) if op.has_output(1) else None
-        if seeded is not None:
-            draws = torch.from_numpy(seeded.uniform(0, 1, math.prod(x.shape)) >= ratio)
-            mask = draws.view(x.shape).to(x.device, non_blocking=True)
-            return x * mask / (1 - ratio), mask.to(mask_type)
-        if not op.has_output(1):
-            return functional.dropout(x, ratio), None
-        output, mask = torch.native_dropout(x, ratio, True)
-        return output, mask.to(mask_type)
-
-    return run

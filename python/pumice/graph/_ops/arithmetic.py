@@ -8,13 +8,16 @@ from torch import Tensor
 
 from pumice.graph._ops.registry import Kernel, Op, operator, plain
 
+_NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
 for _name in (
     *("Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh", "Exp", "Expm1"),
     *("Log", "Log1p", "Neg", "Reciprocal", "Sin", "Sinh", "Sqrt", "Tan"),
 ):
     plain(_name, getattr(torch, _name.lower()))
-for _name in ("Ceil", "Floor", "Round", "Sign"):
+for _name in ("Ceil", "Floor", "Round"):
     plain(_name, getattr(torch, _name.lower()), fixed=None)
+plain("Sign", lambda x: torch.where(x.isnan(), x.detach(), x.sign()), fixed=None)
 plain("Erf", lambda x: x.erf() if x.is_floating_point() else x.erf().to(x.dtype))
 plain("IsNaN", torch.isnan, fixed=None)
 plain("Not", torch.logical_not, fixed=None)
@@ -31,8 +34,18 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _power(base: Tensor, exponent: Tensor | float) -> Tensor:
-    power = torch.pow(base, exponent)
-    return power if isinstance(exponent, float) and base.is_floating_point() else power.to(base)
+    """The two may differ in type, and torch would compute in that of the one with dimensions."""
+    if base.is_floating_point():
+        if not isinstance(exponent, Tensor) or exponent.dtype == base.dtype:
+            return torch.pow(base, exponent)
+        wide = torch.float64 if exponent.dtype not in _NARROW_FLOATS else torch.float32
+        wide = torch.promote_types(wide, base.dtype)
+    else:
+        if not isinstance(exponent, Tensor):
+            wide = torch.int64 if isinstance(exponent, int) else torch.float64
+            exponent = torch.full((), exponent, dtype=wide, device=base.device)
+        wide = torch.float64 if exponent.is_floating_point() else torch.int64
+    return torch.pow(base.to(wide), exponent.to(wide)).to(base.dtype)
 
 
 _ARITHMETIC: dict[str, Kernel] = {

@@ -1,12 +1,15 @@
 """Attention, on torch's fused kernels wherever they apply, and rotary embeddings."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pumice.graph._ops.random import dropped, next_seed
 from pumice.graph._ops.registry import FUSED, Kernel, Op, narrow_finitely, operator
 
 
@@ -44,9 +47,21 @@ def _attend(
     return functional.scaled_dot_product_attention(query, key, value, mask, scale=scale, **options)
 
 
+@contextlib.contextmanager
+def _seeded_card(device: torch.device, seed: int) -> Iterator[None]:
+    generator = torch.cuda.default_generators[device.index]
+    state = generator.get_state()
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        generator.set_state(state)
+
+
 @operator("Attention", domain=FUSED, folds=False)
 def fused_attention(op: Op) -> Kernel:
     scale, ratio = op["scale"], op["dropout"] if op.target.training else 0.0
+    dropout = next((each for each in op.node.fused if each.is_a("Dropout")), op.node)
 
     def select(condition: Tensor, scores: Tensor) -> Tensor:
         # The model may have been converted to a narrower type than the file's.
@@ -61,19 +76,28 @@ def fused_attention(op: Op) -> Kernel:
         mask: Tensor | None,
         condition: Tensor | None,
     ) -> Tensor:
-        if all(_fits_kernel(query, transposed_key, value, each) for each in (mask, condition)):
+        # torch's attention takes no generator. On a CPU, it spells dropout out too.
+        seed = next_seed(dropout) if ratio else None
+        fits = all(_fits_kernel(query, transposed_key, value, each) for each in (mask, condition))
+        if fits and (seed is None or query.is_cuda):
             if condition is not None:
                 wide = torch.promote_types(query.dtype, torch.float32)
                 blocked = select(condition, query.new_zeros((), dtype=wide))
                 mask = blocked if mask is None else blocked + mask
             heads = [x if x.ndim == 4 else x[None] for x in (query, transposed_key.mT, value)]
-            output = _attend(heads[0], heads[1], heads[2], mask, scale, dropout_p=ratio)
+            with contextlib.nullcontext() if seed is None else _seeded_card(query.device, seed):
+                output = _attend(heads[0], heads[1], heads[2], mask, scale, dropout_p=ratio)
             return output if query.ndim == 4 else output[0]
-        scores = query @ transposed_key * scale
+        scores = query * scale @ transposed_key
         scores = scores if condition is None else select(condition, scores)
-        weights = (scores if mask is None else scores + mask).softmax(-1)
-        weights = weights.nan_to_num(0) if op["zeroes_nan"] else weights
-        return functional.dropout(weights, ratio) @ value
+        scores = scores if mask is None else scores + mask
+        # As in torch's kernel, a row that is masked everywhere by -inf gives zeros.
+        hidden = scores.detach().amax(-1, keepdim=True).isneginf() if scores.numel() else None
+        if hidden is None or (scores.is_cpu and not hidden.any()):
+            weights = scores.softmax(-1)
+        else:
+            weights = scores.masked_fill(hidden, 0).softmax(-1).masked_fill(hidden, 0)
+        return (dropped(weights, ratio, seed)[0] if ratio else weights) @ value
 
     return run
 

@@ -58,7 +58,8 @@ def loop(op: Op) -> Kernel:
             going, *results = body(outer, [op.target.place(torch.tensor(trip)), going, *state])
             state = results[:carried]
             history.append(results[carried:])
-        return (*state, *map(torch.stack, _columns(history, len(op.node.outputs) - carried)))
+        layouts = itertools.repeat((0, 0))
+        return (*state, *_stacked(op, history, op["body"].outputs[1 + carried :], layouts))
 
     return run
 
@@ -86,15 +87,20 @@ def scan(op: Op) -> Kernel:
             results = body(outer, [*state, *items])
             state = results[:carried]
             history.append(results[carried:])
-        stacks = zip(
-            _columns(history, len(op.node.outputs) - carried), layouts("output"), strict=False
-        )
-        return (*state, *(torch.stack(x[:: -1 if back else 1], axis) for x, (axis, back) in stacks))
+        return (*state, *_stacked(op, history, op["body"].outputs[carried:], layouts("output")))
 
     return run
 
 
-def _columns(history: list[list[Tensor]], count: int) -> list[list[Tensor]]:
-    if count and not history:
-        raise ValueError("no step ran, so the scan outputs have no shape")
-    return [[step[index] for step in history] for index in range(count)]
+def _stacked(
+    op: Op, history: list[list[Tensor]], names: list[str], layouts: Iterator[tuple[int, int]]
+) -> Iterator[Tensor]:
+    """The scan outputs. If no step ran, a size that the body does not state is 0."""
+    for index, (name, (axis, backwards)) in enumerate(zip(names, layouts, strict=False)):
+        if history:
+            yield torch.stack([step[index] for step in history][:: -1 if backwards else 1], axis)
+            continue
+        info = op["body"].tensors[name]
+        sizes = [size if isinstance(size, int) else 0 for size in info.shape or ()]
+        dtype = op.converted(info.dtype or torch.float32)
+        yield torch.empty([0, *sizes], dtype=dtype, device=op.target.device).movedim(0, axis)

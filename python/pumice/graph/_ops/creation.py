@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-from onnx import TensorProto
 from torch import Tensor
 
 from pumice.graph._ops.registry import Kernel, Op, Target, Unsupported, number, operator
@@ -83,28 +82,5 @@ def one_hot(op: Op) -> Kernel:
             indices = torch.where(indices < 0, indices + depth, indices)
         hot = indices.unsqueeze(-1) == torch.arange(depth, device=indices.device)
         return torch.where(hot, values[1], values[0]).movedim(-1, axis)
-
-    return run
-
-
-@operator(
-    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-    fixed=None,
-    folds=False,
-)
-def random(op: Op) -> Kernel:
-    device, generator = op.target.device, None
-    if op.get("seed") is not None:
-        generator = torch.Generator(device).manual_seed(hash(op["seed"]))
-    stated = op.dtype(op.get("dtype", TensorProto.FLOAT))
-
-    def run(like: Tensor | None = None) -> Tensor:
-        dtype = stated if like is None or op.get("dtype") else like.dtype
-        sizes = op["shape"] if like is None else like.shape
-        op.require_size(sizes, dtype)
-        output = torch.empty(sizes, dtype=dtype, device=device)
-        if "Normal" in op.node.op_type:
-            return output.normal_(op.get("mean", 0.0), op.get("scale", 1.0), generator=generator)
-        return output.uniform_(op.get("low", 0.0), op.get("high", 1.0), generator=generator)
 
     return run

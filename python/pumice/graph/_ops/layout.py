@@ -159,6 +159,9 @@ def pad(op: Op) -> Kernel:
         crop = [min(each, 0) for each in before], [min(each, 0) for each in after]
         op.require_size(map(sum, zip(x.shape, *growth, strict=True)), x.dtype)
         if mode == "constant":
+            if isinstance(value, int) and float(value) != value:
+                # torch takes the value as a double.
+                value = x.new_full((), value)
             if not isinstance(value, Tensor):
                 x = pad_with(x, *growth, value or 0)
             else:
@@ -208,10 +211,10 @@ def space_to_depth(op: Op) -> Kernel:
     block, mode = op["blocksize"], op.choice("mode", "DCR", "CRD")
 
     def run(x: Tensor) -> Tensor:
-        x = functional.pixel_unshuffle(x, block)
-        if mode == "CRD":
-            return x
-        return torch.unflatten(x, 1, (-1, block * block)).transpose(1, 2).flatten(1, 2)
+        blocks = torch.unflatten(x, 3, (x.shape[3] // block, block))
+        blocks = torch.unflatten(blocks, 2, (x.shape[2] // block, block))
+        order = (1, 3, 5) if mode == "CRD" else (3, 5, 1)
+        return blocks.permute(0, *order, 2, 4).flatten(1, 3)
 
     return run
 

@@ -89,6 +89,8 @@ class _Cell:
         return output, tuple(each[0] for each in last)
 
     def run(self, x: Tensor, state: State, lengths: Tensor | None) -> tuple[Tensor, State]:
+        if not len(x):
+            return x.new_zeros(0, *state[0].shape), state
         if lengths is None and self.is_standard():
             return self.run_in_torch(x, state)
         step: Callable[[Tensor, State], State] = getattr(self, self.op.node.op_type.lower())

@@ -30,13 +30,20 @@ def _real(x: Tensor) -> Tensor:
     return x if x.is_floating_point() else x.double()
 
 
+def _mean(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    if x.is_floating_point():
+        return x.mean(axes, keep)
+    count = math.prod(x.shape[axis] for axis in axes)
+    return x.sum(axes, keep).div(count or 1, rounding_mode="trunc")
+
+
 _REDUCTIONS: dict[str, Kernel] = {
     "ReduceL1": lambda x, axes, keep: x.abs().sum(axes, keep),
     "ReduceL2": lambda x, axes, keep: torch.linalg.vector_norm(_real(x), 2, axes, keep),
     "ReduceLogSum": lambda x, axes, keep: _real(x).sum(axes, keep).log(),
     "ReduceLogSumExp": lambda x, axes, keep: _real(x).logsumexp(axes, keep),
     "ReduceMax": lambda x, axes, keep: _extreme(x, axes, keep, True),
-    "ReduceMean": lambda x, axes, keep: _real(x).mean(axes, keep),
+    "ReduceMean": _mean,
     "ReduceMin": lambda x, axes, keep: _extreme(x, axes, keep, False),
     "ReduceProd": _product,
     "ReduceSum": torch.sum,

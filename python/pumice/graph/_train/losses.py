@@ -1,6 +1,6 @@
 """Losses on a model's outputs. Targets are checked, and never broadcast."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 import torch
@@ -15,6 +15,7 @@ _BY_ELEMENT: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "l1": functional.l1_loss,
 }
 NAMES = (*BY_CLASS, *_BY_ELEMENT)
+ON_LOGITS = (*BY_CLASS, "binary_cross_entropy")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Loss:
         output: Tensors of the model; by default its only output, or the one called "logits".
         target: Further entries of a batch, or tensors of the model.
         class_axis: Of "cross_entropy", where the shapes fit both axis 1 and the last.
+        from_logits: Whether the output holds scores, not probabilities. By default the model's
+            last nodes tell, and a session refuses a model where they do not.
     """
 
     function: str | Callable[..., Tensor]
@@ -33,6 +36,7 @@ class Loss:
     output: str | Sequence[str] | None = None
     target: str | Sequence[str] = "labels"
     class_axis: int | None = None
+    from_logits: bool | None = None
 
     def __post_init__(self) -> None:
         named = not callable(self.function)
@@ -44,6 +48,8 @@ class Loss:
             raise ValueError(f"{self.function} takes one output and one target")
         if self.class_axis is not None and self.function != "cross_entropy":
             raise ValueError("class_axis belongs to the loss cross_entropy only")
+        if self.from_logits is not None and self.function not in ON_LOGITS:
+            raise ValueError(f"from_logits belongs to the losses {', '.join(ON_LOGITS)} only")
 
 
 def outputs_of(loss: Loss, declared: Sequence[str]) -> tuple[str, ...]:
@@ -69,8 +75,11 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def compute(loss: Loss, *tensors: Tensor) -> Tensor:
-    """Targets arrive on the device that they were given on: on the host, checks need no wait."""
+def compute(loss: Loss, *tensors: Tensor, is_partial: bool) -> Tensor:
+    """Targets arrive on the device that they were given on: on the host, checks need no wait.
+
+    A partial output has the log-probabilities of only some classes, so it is not normalized again.
+    """
     device = tensors[0].device
     if callable(loss.function):
         return loss.function(*(moved(each, device) for each in tensors))
@@ -83,7 +92,7 @@ def compute(loss: Loss, *tensors: Tensor) -> Tensor:
         )
     logits = output.movedim(class_axis(loss, output.shape, target.shape), -1)
     labels = moved(scored_labels(loss, target), device).reshape(-1)
-    total = functional.cross_entropy(
+    total = (functional.nll_loss if is_partial else functional.cross_entropy)(
         logits.reshape(-1, logits.shape[-1]), labels, ignore_index=IGNORED, reduction="sum"
     )
     return total / (labels != IGNORED).sum().clamp(min=1)
@@ -95,6 +104,25 @@ def scored_labels(loss: Loss, target: Tensor) -> Tensor:
     if loss.function == "causal_lm":
         return functional.pad(labels[..., 1:], (0, 1), value=IGNORED)
     return labels
+
+
+def shares(loss: Loss | str, parts: Sequence[Mapping[str, Tensor]]) -> list[float]:
+    """Each micro-batch's number of targets over their mean, so that all targets weigh alike."""
+    if isinstance(loss, str) or callable(loss.function) or loss.target not in parts[0]:
+        return [1.0] * len(parts)
+    targets = [part[str(loss.target)] for part in parts]
+    counts = [each.numel() for each in targets]
+    if loss.function in BY_CLASS:
+        counts = [int(is_scored(loss, each).sum()) for each in targets]
+    if not any(counts):
+        raise ValueError(
+            f"{loss.function}: {loss.target!r} has nothing to score; {IGNORED} means no label"
+        )
+    return [count * len(counts) / sum(counts) for count in counts]
+
+
+def is_scored(loss: Loss, target: Tensor) -> Tensor:
+    return scored_labels(loss, torch.atleast_1d(target)) != IGNORED
 
 
 def class_axis(loss: Loss, output: Sequence[int], target: Sequence[int]) -> int:
@@ -160,6 +188,11 @@ def _require_within(where: str, values: Tensor, valid: Tensor, expected: str) ->
 def log_of_probabilities(probabilities: Tensor) -> Tensor:
     wide = widened(probabilities)
     return wide.clamp(min=torch.finfo(wide.dtype).tiny).log()
+
+
+def log_of_odds_of_log(logarithms: Tensor) -> Tensor:
+    wide = widened(logarithms)
+    return wide - log_of_probabilities(-wide.expm1())
 
 
 def log_of_odds(probabilities: Tensor) -> Tensor:

@@ -1,14 +1,13 @@
 """Runs a plan's stages on micro-batches, in this process."""
 
-import contextlib
 import functools
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from pumice.graph._ops import random
 from pumice.graph._train.plan import GRADIENT, Signature, Values
 from pumice.graph._train.planner import Plan, Stage
 from pumice.graph._train.processes import Processes
@@ -34,24 +33,10 @@ class Work:
     ) -> Values:
         own = self.plan.stages[stage]
         values = own.stored | self.feeds[micro] | received
-        with self._seeded(stage, micro), torch.set_grad_enabled(self.plan.trains):
+        streams = random.streams((*self.seed, micro), every_node=True)
+        with streams, torch.set_grad_enabled(self.plan.trains):
             own.forward.run(values, seen)
         return values
-
-    @contextlib.contextmanager
-    def _seeded(self, stage: int, micro: int) -> Iterator[None]:
-        """Dropout then needs no saved state, and does not depend on the process that runs it."""
-        generators = [torch.default_generator]
-        if self.device.type == "cuda":
-            generators.append(torch.cuda.default_generators[self.device.index])
-        states = [generator.get_state() for generator in generators]
-        for generator in generators:
-            generator.manual_seed(zlib.crc32(repr((self.seed, stage, micro)).encode()))
-        try:
-            yield
-        finally:
-            for generator, state in zip(generators, states, strict=True):
-                generator.set_state(state)
 
 
 def handed_on(stage: Stage, values: Values) -> Values:

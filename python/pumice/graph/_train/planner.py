@@ -57,6 +57,7 @@ class Plan:
     targets: list[str]
     trains: bool
     value_of: dict[str, str]
+    request: Request
     stages: list[Stage] = field(default_factory=list)
     holders: dict[str, list[int]] = field(default_factory=dict)
     trained: list[str] = field(default_factory=list)
@@ -96,7 +97,7 @@ def make_plan(request: Request) -> Plan:
     for name in request.anchors:
         _add_anchor(divided, name, value_of[name], model.device)
 
-    plan = Plan(lowered.feeds, targets, request.backward, value_of)
+    plan = Plan(lowered.feeds, targets, request.backward, value_of, request)
     reached = {name for node in needed_for(model._graph.nodes, scored) for name in node.inputs}
     reached.update(scored)
     trainable = model.trainable

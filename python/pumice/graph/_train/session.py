@@ -48,6 +48,8 @@ class Session:
         if device is not None:
             (aim_at if spread else Model.to)(self._model, _chosen_device(device, spread))
         self._device = self._model.device
+        self._model._follow_writes()
+        self._refolds = self._model._refolds
         self._processes = Processes(self._device) if spread else None
         self._division: Division | None = None
         self._run_passes = passes.run_here
@@ -66,6 +68,7 @@ class Session:
 
         Given one micro-batch, which is run without any effect, the shapes are exact.
         """
+        self._follow_writes()
         return self._dump({} if batch is None else self._rehearse(self._plan, batch))
 
     def gather_weights(self) -> None:
@@ -101,8 +104,24 @@ class Session:
 
     def _make_plan(self, anchors: str | Sequence[str], **more: Any) -> Plan:
         names = list(dict.fromkeys(as_names(anchors)))
+        return self._planned(Request(self._model, self._stages, self._serialize, names, **more))
+
+    def _follow_writes(self) -> None:
+        """A plan holds folded constants, so a write to what they came from needs a new one."""
+        self._model._follow_writes()
+        if self._refolds != self._model._refolds:
+            self._replan()
+            self._refolds = self._model._refolds
+
+    def _replan(self) -> None:
+        plan = self._planned(self._plan.request)
+        if plan.trains and plan.trained != self._plan.trained:
+            raise ValueError("what trains has changed since the session was made; make a new one")
+        self._plan = plan
+
+    def _planned(self, request: Request) -> Plan:
         with torch.inference_mode(False):
-            plan = make_plan(Request(self._model, self._stages, self._serialize, names, **more))
+            plan = make_plan(request)
         for index, stage in enumerate(plan.stages):
             if self._processes is not None and index != self._processes.rank:
                 stage.stored.clear()
@@ -175,6 +194,7 @@ class InferenceSession(Session):
 
     def run_many(self, batches: Sequence[Mapping[str, Any]]) -> list[dict[str, Tensor]]:
         """`run` for each batch. Stages in different processes work on them at the same time."""
+        self._follow_writes()
         results = self._run_passes(self._work(self._plan, list(batches), None, self._calls))
         self._calls += 1
         return [{name: each[ANCHOR + name] for name in self._outputs} for each in results]

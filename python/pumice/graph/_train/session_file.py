@@ -74,13 +74,14 @@ class SessionFile:
         """Of what training leaves as it is, so that an exported model counts as the same."""
         nodes = [node for node in self._model._graph.nodes if not node.is_a("Constant", "Identity")]
         changing = {*self._changing, *self._model._ties}
-        frozen = {name: each for name, each in self._model.weights.items() if name not in changing}
+        frozen = {n: each for n, each in self._model._initializers().items() if n not in changing}
         return digest([sorted((node.op_type, node.outputs) for node in nodes), frozen])
 
     def write(
         self, path: str | os.PathLike[str], states: Mapping[str, State], progress: Progress
     ) -> None:
         self._model._check_destination(path)
+        self._model._require_finite()
         optimizer = self._updater.optimizer
         contents = {
             "format": _FORMAT,
@@ -94,10 +95,7 @@ class SessionFile:
         }
         contents["sha256"] = digest(contents)
         with replacing(path) as file:
-            try:
-                torch.save(contents, file)
-            except RuntimeError as error:  # how torch reports a full disk
-                raise OSError(f"cannot write {os.fspath(path)}: {error}") from error
+            torch.save(contents, file)
 
     def read(self, path: str | os.PathLike[str], model_digest: str) -> Contents:
         where = os.fspath(path)

@@ -15,7 +15,7 @@ from pumice.graph._model import Model
 from pumice.graph._train import session_file, updates
 from pumice.graph._train.feeds import Batch
 from pumice.graph._train.loss_ops import LOSS
-from pumice.graph._train.losses import NAMES, Loss, as_names
+from pumice.graph._train.losses import NAMES, Loss, as_names, shares
 from pumice.graph._train.matmul import Serialization
 from pumice.graph._train.optimizers import ClipGroup, Optimizer
 from pumice.graph._train.passes import Backup, Reports
@@ -32,7 +32,8 @@ class StepResult:
     """What a step or an evaluation leaves, on the session's device.
 
     Attributes:
-        loss: The mean of the micro-batches' losses, unscaled.
+        loss: The mean over the micro-batches, unscaled. Under a named loss, each counts by its
+            number of targets.
         anchors: Each anchored tensor, for each micro-batch.
         gradients: Likewise, the gradient of that micro-batch's loss, unscaled and unclipped.
         grad_norms: Each clip group's norm before clipping.
@@ -93,6 +94,7 @@ class TrainingSession(Session):
             training_mode=training_mode,
         )
         self._check_trained()
+        self._model._begin_training(self._plan.trained)
         self._plan_update()
         self._evaluations: dict[tuple[str, ...], Plan] = {}
         self._steps = 0
@@ -120,11 +122,14 @@ class TrainingSession(Session):
 
     def step(self, batch: Batch) -> StepResult:
         """One update, from a batch that is divided along axis 0 or from a list of micro-batches."""
+        self._follow_writes()
         with torch.inference_mode(False):
             work = self._work(self._plan, batch, self._accumulation, self._steps)
-            scale = torch.full((), self._loss_scale, dtype=torch.float32, device=self._device)
-            for feeds in work.feeds:
-                feeds[LOSS_SCALE] = scale
+            weights = shares(self._loss, work.feeds)
+            for feeds, share in zip(work.feeds, weights, strict=True):
+                # Without targets the gradient is zero anyway, and reported ones divide by this.
+                scale = self._loss_scale * (share if self._averages and share else 1)
+                feeds[LOSS_SCALE] = torch.full((), scale, dtype=torch.float32, device=self._device)
             self._drop_gradients()
             backup = Backup(work.statistics)
             try:
@@ -142,7 +147,7 @@ class TrainingSession(Session):
                 backup.restore(values[updates.SKIPPED].bool())
         self._steps += 1
         return StepResult(
-            _mean_loss(reports),
+            _mean_loss(reports, weights),
             _collected(reports, ANCHOR, self._anchors),
             _collected(reports, ANCHOR + GRADIENT, self._gradients),
             tuple(values[updates.norm_name(index)] for index in range(len(self._groups))),
@@ -151,11 +156,14 @@ class TrainingSession(Session):
 
     def evaluate(self, batch: Batch, anchors: Sequence[str] = ()) -> StepResult:
         """The loss of one micro-batch or of a list, without dropout, gradients or any change."""
+        self._follow_writes()
         names = as_names(anchors)
         if names not in self._evaluations:
             self._evaluations[names] = self._make_plan(names, loss=self._loss)
-        reports = self._run_passes(self._work(self._evaluations[names], batch, None, self._steps))
-        return StepResult(_mean_loss(reports), _collected(reports, ANCHOR, names))
+        work = self._work(self._evaluations[names], batch, None, self._steps)
+        weights = shares(self._loss, work.feeds)
+        reports = self._run_passes(work)
+        return StepResult(_mean_loss(reports, weights), _collected(reports, ANCHOR, names))
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes the model with its current weights as an ONNX file."""
@@ -163,12 +171,14 @@ class TrainingSession(Session):
 
     def save(self, path: str | os.PathLike[str], extra: Mapping[str, Any] | None = None) -> None:
         """Writes all that `load` needs to go on bit for bit, with `extra` for it to return."""
+        self._follow_writes()
         states = self._all_states()
         progress = session_file.Progress(self._steps, self._seed, self._loss_scale, extra or {})
         self._on_first(lambda: self._file.write(path, states, progress))
 
     def load(self, path: str | os.PathLike[str]) -> dict[str, Any]:
         """Resumes from a file of `save`, or raises and changes nothing. Returns its `extra`."""
+        self._follow_writes()
         model_digest = self._on_first(lambda: self._file.model_digest)
         contents = self._agreed(lambda: self._file.read(path, model_digest))
         self._updater.configure(contents.optimizer)
@@ -177,6 +187,11 @@ class TrainingSession(Session):
         self._steps, self._seed = contents.progress.steps, contents.progress.seed
         self._use_scale(contents.progress.loss_scale)
         return dict(contents.progress.extra)
+
+    def _replan(self) -> None:
+        super()._replan()
+        self._evaluations.clear()
+        self._file = session_file.SessionFile(self._model, self._updater, self._statistics())
 
     def _assign_states(self, states: Mapping[str, updates.State]) -> None:
         with torch.inference_mode(False):
@@ -258,8 +273,9 @@ def _checked_scale(scale: float) -> float:
     return float(scale)
 
 
-def _mean_loss(reports: Sequence[Reports]) -> Tensor:
-    return torch.stack([each[LOSS] for each in reports]).mean()
+def _mean_loss(reports: Sequence[Reports], weights: Sequence[float]) -> Tensor:
+    pairs = zip(reports, weights, strict=True)
+    return torch.stack([r[LOSS] if weight == 1 else r[LOSS] * weight for r, weight in pairs]).mean()
 
 
 def _collected(

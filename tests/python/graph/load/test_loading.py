@@ -207,6 +207,27 @@ def test_bad_external_data(external, tmp_path, location, entries, message):
         graph.load(path)
 
 
+@pytest.mark.parametrize("leads_to", ["blob", "shared blob", "elsewhere"])
+def test_external_data_in_hugging_face_s_cache(external, tmp_path, leads_to):
+    path, expected = external("data.bin")
+    blobs, snapshot = tmp_path / "repo/blobs", tmp_path / "repo/snapshots/5f3a"
+    blobs.mkdir(parents=True)
+    snapshot.mkdir(parents=True)
+    path.rename(blobs / "one")
+    if leads_to == "shared blob":
+        (blobs / "two").symlink_to("../../outside.bin")
+    else:
+        path.with_name("data.bin").rename(blobs / "two")
+    (snapshot / "model.onnx").symlink_to("../../blobs/one")
+    data = "../../../outside.bin" if leads_to == "elsewhere" else "../../blobs/two"
+    (snapshot / "data.bin").symlink_to(data)
+    if leads_to == "elsewhere":
+        with pytest.raises(ModelError, match="outside the model's folder"):
+            graph.load(snapshot / "model.onnx")
+    else:
+        assert torch.equal(graph.load(snapshot / "model.onnx").w1, expected)
+
+
 def test_a_missing_onnx_package_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(ModuleNotFoundError, match=r"pip install 'pumice\[onnx\]'"):

@@ -220,7 +220,9 @@ def test_gradients_pass_through_branches_and_loops(flag):
 def test_batch_norm_with_the_five_outputs_of_old_training_files():
     text = """(float[5, 2] x) => (float[5, 2] y) {
         y, mean, var, saved_mean, saved_var = BatchNormalization(x, g, g, m, v) }"""
-    model = graph.load(make(text, 9, g=torch.ones(2), m=torch.zeros(2), v=torch.ones(2)))
+    model = graph.load(
+        make(text, 9, g=torch.ones(2), m=torch.zeros(2), v=torch.ones(2)), split_aliases=False
+    )
     x = torch.randn(5, 2)
     assert model(x).shape == (5, 2)
     results = model.train().run({"x": x}, ["mean", "saved_mean", "saved_var"])

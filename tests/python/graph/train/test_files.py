@@ -1,3 +1,4 @@
+import errno
 from pathlib import Path
 
 import onnx
@@ -112,7 +113,10 @@ def test_a_refused_file_changes_nothing(spoil, message, tmp_path):
 def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     def fill_the_disk(contents, file):
         file.write(b"half")
-        raise RuntimeError("no space")
+        try:
+            raise OSError(errno.ENOSPC, "no space")
+        finally:
+            raise RuntimeError("as torch reports it")
 
     trained, path = session(), tmp_path / "saved"
     trained.save(path)
@@ -123,6 +127,17 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="no space"):
         trained.save(path)
     assert [each.read_bytes() for each in tmp_path.iterdir()] == [old]
+
+
+@pytest.mark.parametrize("write", ["save", "export"])
+def test_weights_that_diverged_replace_no_file(write, tmp_path):
+    trained, path = session(), tmp_path / "saved"
+    getattr(trained, write)(path)
+    old = path.read_bytes()
+    trained.step(batch(0) | {"x": batch(0)["x"] * torch.nan})
+    with pytest.raises(ValueError, match="NaN or infinity, so nothing was saved"):
+        getattr(trained, write)(path)
+    assert path.read_bytes() == old
 
 
 def test_never_writes_over_the_model_and_resumes_on_its_export(tmp_path):

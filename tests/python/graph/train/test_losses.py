@@ -3,6 +3,7 @@ import torch
 from onnx import parser
 from torch.nn import functional
 
+from graph.onnx_support import make
 from graph.train import support
 from pumice import graph
 
@@ -58,7 +59,9 @@ def test_equals_torch(loss, shape, labels, ending, reference):
 
 def ending_in(nodes):
     text = f"""<ir_version: 8, opset_import: ["": 17]> g (float[4, 3] x) => (float[] y)
-        <float[3] bias = {{0.5, -1, 2}}, int64[1] one = {{1}}> {{ z = Add(x, bias) {nodes} }}"""
+        <float[3] bias = {{0.5, -1, 2}}, int64[1] one = {{1}}, int64[1] zero = {{0}},
+        int64[1] two = {{2}}, int64[2] order = {{2, 0}}, float half = {{0.5}}, float ten = {{10}}>
+        {{ z = Add(x, bias) {nodes} }}"""
     return graph.load(parser.parse_model(text))
 
 
@@ -92,6 +95,66 @@ def test_probabilities_are_not_squashed_again(loss, nodes, labels, watched):
     torch.testing.assert_close((result.loss, result.gradients[watched][0]), (expected, gradient))
 
 
+SOFT = "p = Softmax(z) "
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        SOFT + "y = Slice(p, zero, two, one)",
+        SOFT + "y = Gather<axis = 1>(p, order)",
+        SOFT + "a, y = Split<axis = 1>(p, sizes)",
+        SOFT + "n = Neg(z) q = Softmax(n) s = Add(p, q) y = Mul(s, half)",
+        SOFT + "u = Unsqueeze(p, two) y = ReduceMean<axes = [2], keepdims = 0>(u)",
+        SOFT + "y = Clip(p, , ten)",
+        "e = Exp(z) s = ReduceSum(e, one) y = Div(e, s)",
+        "l = LogSoftmax(z) y = Exp(l)",
+        "s = Sigmoid(z) p = Slice(s, zero, one, one) u = Add(half, half) q = Sub(u, p) "
+        "y = Concat<axis = 1>(q, p)",
+    ],
+)
+@pytest.mark.parametrize("loss", ["cross_entropy", "binary_cross_entropy"])
+@pytest.mark.parametrize("as_logs", [False, True])
+def test_probabilities_are_recognized_behind_other_operators(nodes, loss, as_logs):
+    nodes = "sizes = Concat<axis = 0>(one, two) " + nodes
+    model = ending_in(nodes.replace("y = ", "last = ") + " y = Log(last)" if as_logs else nodes)
+    x, labels = torch.linspace(-2, 2, 12).view(4, 3).requires_grad_(), LABELS % 2
+    y = model(x).exp() if as_logs else model(x)
+    if loss == "cross_entropy":
+        expected = functional.nll_loss(y.log(), labels)
+    else:
+        labels = HOT[:, : y.shape[1]]
+        expected = functional.binary_cross_entropy(y, labels)
+    (gradient,) = torch.autograd.grad(expected, x)
+    session = graph.TrainingSession(model, loss, graph.SGD(1), gradients=["x"])
+    result = session.step({"x": x, "labels": labels})
+    torch.testing.assert_close((result.loss, result.gradients["x"][0]), (expected, gradient))
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [SOFT + "y = Mul(p, z)", "s = Sigmoid(z) t = Transpose(z) w = MatMul(t, z) y = MatMul(s, w)"],
+)
+def test_scores_that_are_computed_from_probabilities_are_scores(nodes):
+    model, x = ending_in(nodes), torch.randn(4, 3)
+    session = graph.TrainingSession(model, "cross_entropy", graph.SGD(1))
+    expected = functional.cross_entropy(model(x), LABELS)
+    torch.testing.assert_close(session.evaluate({"x": x, "labels": LABELS}).loss, expected)
+
+
+@pytest.mark.parametrize("ending", ["y = Mul(p, ten)", "y = Sqrt(p)", "y = Concat<axis = 1>(p, z)"])
+def test_an_unclear_output_needs_the_user_s_word(ending):
+    model, x = ending_in(SOFT + ending), torch.rand(4, 3) + 1
+    with pytest.raises(ValueError, match=r"from_logits=False.*from_logits=True"):
+        graph.TrainingSession(model, "cross_entropy", graph.SGD(1))
+    for from_logits, scores in ((True, model(x)), (False, model(x).log())):
+        loss = graph.Loss("cross_entropy", from_logits=from_logits)
+        result = graph.TrainingSession(model, loss, graph.SGD(1)).evaluate(
+            {"x": x, "labels": LABELS}
+        )
+        torch.testing.assert_close(result.loss, functional.cross_entropy(scores, LABELS))
+
+
 @pytest.mark.parametrize("gap", [8.0, 30.0])
 def test_a_float16_softmax_learns_from_a_confident_mistake(gap):
     def step(nodes):
@@ -114,9 +177,25 @@ def test_a_function_of_several_tensors():
     assert (value.item(), gradient.tolist()) == (24, [4, -20])
 
 
-def test_no_label_at_all_is_no_loss():
-    value, gradient = loss_and_gradient("cross_entropy", torch.randn(2, 3), [-100, -100])
-    assert (value.item(), gradient.abs().sum().item()) == (0, 0)
+@pytest.mark.parametrize(
+    ("loss", "labels"), [("cross_entropy", [[-100] * 2] * 4), ("causal_lm", [[1, -100]] * 4)]
+)
+def test_no_label_at_all_is_refused(loss, labels):
+    with pytest.raises(ValueError, match="'labels' has nothing to score"):
+        loss_and_gradient(loss, torch.randn(4, 2, 3), labels)
+
+
+@pytest.mark.parametrize("labels", [[0, -100, 1, 2], [-100, -100, 1, 2]])
+def test_micro_batches_with_unequal_numbers_of_labels_give_the_step_of_one_batch(labels):
+    x = torch.randn(4, 3)
+
+    def step(count):
+        text = "(float[N, 3] x) => (float[N, 3] y) { y = MatMul(x, w) }"
+        model = graph.load(make(text, w=torch.eye(3)))
+        session = graph.TrainingSession(model, "cross_entropy", graph.SGD(1), accumulation=count)
+        return session.step({"x": x, "labels": labels}).loss, model.w
+
+    torch.testing.assert_close(step(2), step(1))
 
 
 @pytest.mark.parametrize(
