@@ -66,7 +66,8 @@ void check_options(std::string_view op, const Options& options) {
   }
   if (options.nesterov) {
     require(options.momentum > 0, "momentum", "positive with nesterov", options.momentum);
-    require(options.dampening == 0, "dampening", "0 with nesterov", options.dampening);
+    require(options.dampening == 0 || options.always_dampens, "dampening", "0 with nesterov",
+            options.dampening);
   }
   if (options.t_beta3 > 0) {
     require(options.beta1 > 0, "betas[0]", "positive with t_beta3", options.beta1);

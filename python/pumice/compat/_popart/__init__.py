@@ -1,13 +1,13 @@
 """Graphcore's PopART sessions, on pumice.graph. See docs/popart.md."""
 
 import pumice.graph  # noqa: F401  It names the extra, if onnx is missing.
+from pumice.compat._popart import _tuning
 from pumice.compat._popart._builder import Builder, TensorInfo
 from pumice.compat._popart._data_flow import (
     AnchorReturnType,
     DataFlow,
     PyStepIO,
     PyWeightsIO,
-    reservedGradientPrefix,
 )
 from pumice.compat._popart._errors import popart_exception
 from pumice.compat._popart._optimizers import (
@@ -19,8 +19,7 @@ from pumice.compat._popart._optimizers import (
     WeightDecayMode,
 )
 from pumice.compat._popart._options import (
-    AccumulateOuterFragmentSchedule,
-    AccumulateOuterFragmentSettings,
+    DeviceInfo,
     DeviceManager,
     InputShapeInfo,
     IrSerializationFormat,
@@ -32,11 +31,10 @@ from pumice.compat._popart._options import (
 )
 from pumice.compat._popart._sessions import InferenceSession
 from pumice.compat._popart._training import TrainingSession
+from pumice.compat._popart._tuning import getLogger
 
 __all__ = [
     "SGD",
-    "AccumulateOuterFragmentSchedule",
-    "AccumulateOuterFragmentSettings",
     "Adam",
     "AdamMode",
     "AnchorReturnType",
@@ -44,6 +42,7 @@ __all__ = [
     "ClipNormSettings",
     "ConstSGD",
     "DataFlow",
+    "DeviceInfo",
     "DeviceManager",
     "InferenceSession",
     "InputShapeInfo",
@@ -58,6 +57,8 @@ __all__ = [
     "TrainingSession",
     "VirtualGraphMode",
     "WeightDecayMode",
+    "getLogger",
     "popart_exception",
-    "reservedGradientPrefix",
 ]
+globals().update(_tuning.NAMES)
+__all__ += _tuning.NAMES

@@ -27,6 +27,8 @@ class TensorInfo:
     def __init__(self, arrayOrType: Any, shape: Sequence[int] | None = None) -> None:
         if shape is None:
             self._dtype, shape = arrayOrType.dtype, arrayOrType.shape
+        elif not isinstance(arrayOrType, str):
+            self._dtype = np.dtype(arrayOrType)
         else:
             types = dict(onnx.TensorProto.DataType.items())
             require(arrayOrType in types, f"TensorInfo: unknown type {arrayOrType!r}")
@@ -70,13 +72,16 @@ class Builder(Draft):
         if isinstance(tensorInfo, str):
             tensorInfo, debugContext = TensorInfo(tensorInfo, debugContext), ""
         tensor = self._new_id(name or debugContext or "input")
-        kind = helper.np_dtype_to_tensor_dtype(tensorInfo._dtype)
+        # PopART's labels and indices are often unsigned, with which torch cannot compute.
+        dtype = np.dtype(np.int32) if tensorInfo._dtype == np.uint32 else tensorInfo._dtype
+        kind = helper.np_dtype_to_tensor_dtype(dtype)
         self._graph.input.append(helper.make_tensor_value_info(tensor, kind, tensorInfo._shape))
         return tensor
 
     def addInitializedInputTensor(
         self, initVal: NDArray[Any], debugContext: str = "init_input", name: str = ""
     ) -> str:
+        require(initVal.dtype != np.uint32, "an initializer cannot be uint32; give it as int32")
         tensor = self.addInputTensor(TensorInfo(initVal), name or debugContext or "init_input")
         self._graph.initializer.append(numpy_helper.from_array(np.asarray(initVal), tensor))
         return tensor

@@ -8,13 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pumice.compat._popart._errors import require
-from pumice.graph._internal import GRADIENT
 
 _KINDS = {name.lower(): name for name in ("All", "Final", "Sum", "EveryN")}
-
-
-def reservedGradientPrefix() -> str:
-    return GRADIENT
 
 
 class AnchorReturnType:

@@ -9,10 +9,13 @@ from typing import Any, ClassVar
 from pumice import _C, graph
 from pumice._engine.rules import Moment
 from pumice.compat._popart._errors import as_popart_errors, require
+from pumice.compat._popart._tuning import NAMES
 from pumice.graph._internal import Optimizer
 
 # A number, and whether it is constant.
 Value = tuple[float, bool]
+
+_UNDEFINED = NAMES["DataType"].UNDEFINED
 
 
 class AdamMode(enum.Enum):
@@ -47,14 +50,25 @@ class ClipNormSettings:
         return ClipNormSettings(None, maxNorm)
 
 
+def _require_floats(optimizer: str, *types: Any) -> None:
+    """State is always float32, which only rounds less than float16 would."""
+    allowed = (_UNDEFINED, NAMES["DataType"].FLOAT, NAMES["DataType"].FLOAT16)
+    for each in types:
+        require(each in allowed, f"{optimizer}: expected a state of FLOAT or FLOAT16, got {each}")
+
+
 class Base:
     # Under the names that insertSpecific takes.
     _DEFAULTS: ClassVar[dict[str, float]]
+    # Whether a momentum is stored as Accl1___w, not as Accl___w.
+    _separate = False
 
     def __init__(
         self, params: Mapping[str, Value] | None, clip_norm_settings: Sequence[ClipNormSettings]
     ) -> None:
         names = {f"default{name[0].upper()}{name[1:]}": name for name in self._DEFAULTS}
+        if names.pop("defaultNesterov", None):
+            names["nesterov"] = "nesterov"
         self._values = {name: (each, True) for name, each in self._DEFAULTS.items()}
         self._values["lossScaling"] = (1.0, True)
         self._values |= self._checked(params or {}, names | {"lossScaling": "lossScaling"})
@@ -158,27 +172,36 @@ class SGD(Base):
         "momentum": 0.0,
         "dampening": 0.0,
         "velocityScaling": 1.0,
+        "nesterov": 0.0,
     }
 
     def __init__(
         self,
         pyd: Mapping[str, Value] | None = None,
         clip_norm_settings: Sequence[ClipNormSettings] = (),
+        accumulatorAndMomentum: Any = NAMES["SGDAccumulatorAndMomentum"].Combined,
+        accumType: Any = _UNDEFINED,
+        accl1Type: Any = _UNDEFINED,
     ) -> None:
+        _require_floats("SGD", accumType, accl1Type)
+        self._separate = accumulatorAndMomentum is NAMES["SGDAccumulatorAndMomentum"].Separate
         super().__init__(pyd, clip_norm_settings)
 
     def _kind(self) -> str:
-        return "SGD"
+        return "SGD with a separate accumulator" if self._separate else "SGD"
 
     def _native_class(self) -> type[Optimizer]:
         return PopartSGD
 
     def _settings(self, values: Mapping[str, Value]) -> dict[str, Any]:
+        momentum, nesterov = values["momentum"][0], bool(values["nesterov"][0])
         return {
             "lr": values["learningRate"][0],
             "weight_decay": values["weightDecay"][0],
-            "momentum": values["momentum"][0],
-            "dampening": values["dampening"][0],
+            "momentum": momentum,
+            # Without a momentum, Nesterov's step is the plain gradient.
+            "dampening": 0.0 if nesterov and not momentum else values["dampening"][0],
+            "nesterov": nesterov and momentum > 0,
             "keeps_momentum": not values["momentum"][1],
         }
 
@@ -200,7 +223,7 @@ class ConstSGD(SGD):
 
 
 class Adam(Base):
-    """State is always float32 and unscaled, so `scaled_optimizer_state` changes no result."""
+    """State is always unscaled, so `scaled_optimizer_state` changes no result."""
 
     _DEFAULTS: ClassVar = {
         "learningRate": 0.1,
@@ -216,7 +239,9 @@ class Adam(Base):
         values: Mapping[str, Value] | None = None,
         mode: AdamMode = AdamMode.Adam,
         weight_decay_mode: WeightDecayMode = WeightDecayMode.Decay,
-        *,
+        accum_type: Any = _UNDEFINED,
+        accl1_type: Any = _UNDEFINED,
+        accl2_type: Any = _UNDEFINED,
         clip_norm_settings: Sequence[ClipNormSettings] = (),
         scaled_optimizer_state: bool = False,
     ) -> None:
@@ -225,6 +250,7 @@ class Adam(Base):
             isinstance(weight_decay_mode, WeightDecayMode),
             f"Adam: expected a WeightDecayMode, got {weight_decay_mode!r}",
         )
+        _require_floats("Adam", accum_type, accl1_type, accl2_type)
         self._mode, self._decay_mode = mode, weight_decay_mode
         super().__init__(values, clip_norm_settings)
 

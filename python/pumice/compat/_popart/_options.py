@@ -2,10 +2,11 @@
 
 import enum
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from pumice.compat._popart._errors import require
+from pumice.compat._popart._tuning import IpuOptions
 
 
 class ReductionType(enum.Enum):
@@ -21,13 +22,6 @@ class VirtualGraphMode(enum.Enum):
     ExecutionPhases = 3
 
 
-class AccumulateOuterFragmentSchedule(enum.Enum):
-    Scheduler = 0
-    Serial = 1
-    OverlapCycleOptimized = 2
-    OverlapMemoryOptimized = 3
-
-
 class IrSerializationFormat(enum.Enum):
     JSON = 0
 
@@ -40,14 +34,8 @@ class PatternsLevel(enum.Enum):
 
 
 @dataclass(slots=True)
-class AccumulateOuterFragmentSettings:
-    schedule: AccumulateOuterFragmentSchedule = AccumulateOuterFragmentSchedule.Serial
-    excludedVirtualGraphs: Sequence[int] = ()
-
-
-@dataclass(slots=True)
-class SessionOptions:
-    """Setting an option that is not listed here raises."""
+class SessionOptions(IpuOptions):  # type: ignore[misc]
+    """The options that change a result. Setting one that neither class has raises."""
 
     enableGradientAccumulation: bool = False
     accumulationFactor: int = 1
@@ -57,12 +45,6 @@ class SessionOptions:
     enablePipelining: bool = False
     virtualGraphMode: VirtualGraphMode = VirtualGraphMode.Off
     constantWeights: bool = True
-    # These tune an IPU program, and have no mathematical effect.
-    enableOutlining: bool = True
-    reportOptions: dict[str, str] = field(default_factory=dict)
-    accumulateOuterFragmentSettings: AccumulateOuterFragmentSettings = field(
-        default_factory=AccumulateOuterFragmentSettings
-    )
 
 
 _PATTERNS = frozenset(
@@ -133,6 +115,21 @@ class DeviceInfo:
 
 
 class DeviceManager:
+    """Every device is the host, so how an IPU would be chosen and attached does not matter."""
+
+    def acquireAvailableDevice(self, numIpus: int = 1, *_: Any, **__: Any) -> DeviceInfo:
+        return self.createIpuModelDevice({"numIPUs": numIpus})
+
+    tryAcquireAvailableDevice = acquireAvailableDevice
+
+    def enumerateDevices(
+        self, pattern: Any = None, numIpus: int = 1, *_: Any, **__: Any
+    ) -> list[DeviceInfo]:
+        return [self.acquireAvailableDevice(numIpus)]
+
+    def setOnDemandAttachTimeout(self, attachTimeout: int) -> None:
+        """The host is always attached."""
+
     def createCpuDevice(self) -> DeviceInfo:
         return DeviceInfo()
 

@@ -19,14 +19,10 @@ from pumice.compat._popart._options import (
     SessionOptions,
 )
 from pumice.compat._popart._sessions import Session
+from pumice.compat._popart._tuning import PREFIXES
 from pumice.graph._internal import GRADIENT
 
-_STATE_PREFIXES = {
-    "step": "Step___",
-    "momentum_buffer": "Accl___",
-    "exp_avg": "Accl1___",
-    "exp_avg_sq": "Accl2___",
-}
+_STATE = {"step": "Step", "momentum_buffer": "Accl", "exp_avg": "Accl1", "exp_avg_sq": "Accl2"}
 
 
 class TrainingSession(Session):
@@ -69,7 +65,7 @@ class TrainingSession(Session):
         self._state_layout = self._native._fresh_states()
         for weight, state in self._state_layout.items():
             for key, layout in state.items():
-                name = _STATE_PREFIXES[key] + weight
+                name = self._state_name(key, weight)
                 stored = self._host.get(name, torch.zeros(layout.shape))
                 require(stored.numel() == layout.numel(), f"{name!r} does not fit its weight")
                 self._host[name] = stored.float().reshape(layout.shape)
@@ -80,13 +76,17 @@ class TrainingSession(Session):
         self._native.set(loss_scale=optimizer.getLossScalingVal(), **vars(optimizer._native()))
         self._optimizer = copy.deepcopy(optimizer)
 
+    def _state_name(self, key: str, weight: str) -> str:
+        is_first = key == "momentum_buffer" and self._optimizer._separate
+        return PREFIXES["Accl1" if is_first else _STATE[key]] + weight
+
     def _state_names(self) -> set[str]:
-        return {_STATE_PREFIXES[k] + w for w, state in self._state_layout.items() for k in state}
+        return {self._state_name(k, w) for w, state in self._state_layout.items() for k in state}
 
     def _upload(self) -> None:
         super()._upload()
         states = {
-            weight: {k: self._host[_STATE_PREFIXES[k] + weight].to(v.dtype) for k, v in s.items()}
+            weight: {k: self._host[self._state_name(k, weight)].to(v.dtype) for k, v in s.items()}
             for weight, s in self._state_layout.items()
         }
         self._native._assign_states(states)
@@ -95,7 +95,7 @@ class TrainingSession(Session):
         super()._download()
         for weight, state in self._native._all_states(everywhere=True).items():
             for key, value in state.items():
-                self._host[_STATE_PREFIXES[key] + weight].copy_(value)
+                self._host[self._state_name(key, weight)].copy_(value)
 
     def _execute(self, micro_batches: Sequence[dict[str, Tensor]]) -> dict[str, list[Tensor]]:
         values: dict[str, list[Tensor]] = {name: [] for name in self._flow._anchors}

@@ -73,9 +73,9 @@ def gradients(weights, x):
     return {name: each.grad.numpy() for name, each in w.items()}
 
 
-def sgd(w, g, state, step, lr=0.1, decay=0.0, momentum=0.0, dampening=0.0):
+def sgd(w, g, state, step, lr=0.1, decay=0.0, momentum=0.0, dampening=0.0, nesterov=False):
     state["v"] = momentum * state.get("v", 0) + (1 - dampening) * (g + decay * w)
-    return w - lr * state["v"]
+    return w - lr * (g + decay * w + momentum * state["v"] if nesterov else state["v"])
 
 
 def adam(w, g, state, step, mode, coupled, lr=0.01, decay=0.05, cap=10):

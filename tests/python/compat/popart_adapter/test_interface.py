@@ -1,4 +1,6 @@
 import json
+import logging
+import pickle
 import subprocess
 import sys
 
@@ -165,11 +167,59 @@ def test_the_builder_takes_popart_s_arguments():
 
 
 def test_unknown_options_and_accumulating_inference_are_refused():
-    with pytest.raises(AttributeError, match="enableStochasticRounding"):
-        popart.SessionOptions().enableStochasticRounding = True
+    for name in ("syntheticDataMode", "automaticLossScalingSettings", "enableOutlinnig"):
+        with pytest.raises(AttributeError, match=name):
+            setattr(popart.SessionOptions(), name, True)
     options = support.options(enableGradientAccumulation=True)
     with refused("cannot accumulate"):
         popart.InferenceSession(support.model()[0], popart.DataFlow(1), CPU, userOptions=options)
+
+
+def test_what_only_tunes_an_ipu_is_accepted_and_changes_nothing():
+    options = support.options(enablePrefetchDatastreams=False, outlineThreshold=-np.inf)
+    options.autoRecomputation = popart.RecomputationType.Standard
+    options.engineOptions["debug.allowOutOfMemory"] = "true"
+    options.weightTensorLocationSettings.location.storage = popart.TensorStorage.OffChip
+    assert popart.SessionOptions() == pickle.loads(pickle.dumps(popart.SessionOptions())) != options
+    popart.getLogger("ir").setLevel("TRACE")
+    assert logging.getLogger("popart.ir").level == logging.DEBUG
+    device = popart.DeviceManager().acquireAvailableDevice(
+        2,
+        pattern=popart.SyncPattern.Full,
+        connectionType=popart.DeviceConnectionType.OnDemand,
+        selectionCriterion=popart.DeviceSelectionCriterion.Random,
+    )
+    proto, loss = support.model()
+    flow = popart.DataFlow(1, {})
+    tuned = popart.TrainingSession(proto, flow, loss, popart.SGD(), device, userOptions=options)
+    tuned.prepareDevice()
+    tuned.weightsFromHost()
+    for each in (tuned, plain := session()):
+        run(each, signed(2, 6, seed=0))
+    np.testing.assert_equal(support.trained_weights(tuned), support.trained_weights(plain))
+
+
+@pytest.mark.parametrize(("how", "prefix"), [("Combined", "Accl"), ("Separate", "Accl1")])
+def test_the_reserved_prefixes_name_the_stored_state(how, prefix):
+    kind = getattr(popart.SGDAccumulatorAndMomentum, how)
+    made = session(popart.SGD({"defaultMomentum": (0.5, True)}, accumulatorAndMomentum=kind))
+    run(made, signed(2, 6, seed=0))
+    after, velocity = support.trained_weights(made)["a"], np.zeros((6, 8), np.float32)
+    made.readWeights(
+        popart.PyWeightsIO({getattr(popart, f"reserved{prefix}Prefix")() + "a": velocity})
+    )
+    np.testing.assert_allclose(support.WEIGHTS["a"] - 0.1 * velocity, after, atol=1e-6)
+    assert popart.reservedDefaultAdamBeta1Prefix() == "adamBeta1___default___"
+
+
+def test_unsigned_labels():
+    builder, feeds = popart.Builder(), {"p": np.float32([[0.25, 0.75]]), "l": np.uint32([1])}
+    names = [builder.addInputTensor(popart.TensorInfo(v), k) for k, v in feeds.items()]
+    flow = popart.DataFlow(1, [loss := builder.aiGraphcore.nllloss(names)])
+    made = popart.InferenceSession(builder.getModelProto(), flow, CPU)
+    made.prepareDevice()
+    made.run(popart.PyStepIO(feeds, anchors := made.initAnchorArrays()))
+    assert anchors[loss] == pytest.approx(-np.log(0.75))
 
 
 def test_batch_normalization_trains_and_keeps_statistics():

@@ -27,19 +27,29 @@ def adam(mode, decay_mode):
     return optimizer, functools.partial(support.adam, mode=mode.name, coupled=coupled)
 
 
-def sgd(momentum):
+def sgd(momentum, nesterov=False, **more):
     values = {
         "defaultMomentum": (momentum, True),
         "defaultDampening": (0.4, True),
         "defaultWeightDecay": (0.01, True),
         "defaultVelocityScaling": (4, True),
         "lossScaling": (8, True),
+        "nesterov": (nesterov, True),
     }
     rule = functools.partial(support.sgd, decay=0.01, momentum=momentum, dampening=0.4)
-    return popart.SGD(values, CLIP), rule
+    return popart.SGD(values, CLIP, **more), functools.partial(rule, nesterov=nesterov)
 
 
-OPTIMIZERS = {"sgd": sgd(0), "momentum": sgd(0.8)} | {
+SEPARATE = {
+    "accumulatorAndMomentum": popart.SGDAccumulatorAndMomentum.Separate,
+    "accl1Type": popart.DataType.FLOAT16,
+}
+OPTIMIZERS = {
+    "sgd": sgd(0),
+    "momentum": sgd(0.8),
+    "nesterov": sgd(0.8, True, **SEPARATE),
+    "nesterov without momentum": sgd(0, True),
+} | {
     f"{mode.name}-{decay.name}": adam(mode, decay)
     for mode in popart.AdamMode
     for decay in popart.WeightDecayMode
