@@ -250,11 +250,12 @@ def _round_stochastically(values: Tensor, seed: int) -> None:
 
 
 def _master_for(weight: ScaledTensor, old: ScaledTensor | None) -> ScaledTensor:
-    """An FP8 weight in float16, with the finer values of `old` wherever they round to it."""
+    """An FP8 weight in float16. Where `old` rounds to it, that plus any edit too small to show."""
     values = weight.dequantize(torch.float32)
     if old is not None:
-        unchanged = old.recast(weight.format).dequantize(torch.float32) == values
-        values = torch.where(unchanged, old.dequantize(torch.float32), values)
+        rounded = old.recast(weight.format).dequantize(torch.float32)
+        unchanged = rounded == weight.recast(weight.format).dequantize(torch.float32)
+        values = torch.where(unchanged, old.dequantize(torch.float32) + (values - rounded), values)
     return quantize(values, "float16")
 
 

@@ -134,6 +134,16 @@ def test_small_edits_between_steps_add_up():
     assert layer.weight.mean().item() == pytest.approx(1.005, abs=2e-4)
 
 
+def test_a_perturbation_that_is_taken_back_leaves_an_e4m3_weights_master():
+    model, optimizer = trained("e4m3")
+    weight, noise = model[0].weight, 0.01 * torch.randn(80, 67)
+    master = optimizer.state[weight]["master"].float()
+    weight.data.add_(noise).sub_(noise)
+    optimizer.param_groups[0]["lr"] = 0
+    optimizer.step()
+    assert error(optimizer.state[weight]["master"], master) < 1e-4
+
+
 @pytest.mark.parametrize("format", ["float16", "e4m3"])
 def test_an_initializer_in_several_steps_gives_what_it_gives_elsewhere(format):
     def initialized(layer):

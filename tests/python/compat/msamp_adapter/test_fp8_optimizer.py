@@ -69,6 +69,11 @@ def trains_under_a_mask():
     expected = torch.where(mask > 0, start - 0.03, -1e-3)
     torch.testing.assert_close(master.float(), expected, rtol=0, atol=0.003)
 
+    master = optimizer.fp8_master_groups[0][0].float()
+    model.weight.data.add_(0.01).sub_(0.01)
+    optimizer.refresh_fp32_params()
+    assert torch.equal(optimizer.fp8_master_groups[0][0].float(), master)
+
 
 def test_a_mask_on_the_weights_reaches_only_its_own_masters():
     run(trains_under_a_mask, 1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -36,6 +36,8 @@ class MasterSlot:
         rounded: Tensor
         if isinstance(self.master, ScaledTensor):
             rounded = self.master.recast("e4m3")
+            # An edit too small to show in E4M3 must not replace the finer master.
+            cast(ScaledTensor, self.weight).recast_("e4m3")
         else:
             rounded = self.master.to(self.weight.dtype)
         # A mask applied at every step must not cost the other elements their small updates.
