@@ -215,7 +215,7 @@ void bind_formats(nb::module_& module) {
       .value("e5m2", Encoding::e5m2);
   nb::class_<StateFormat>(module, "StateFormat")
       .def_ro("name", &StateFormat::name)
-      .def_ro("state_bits", &StateFormat::state_bits)
+      .def_ro("is_relative", &StateFormat::is_relative)
       .def_ro("smallest_count", &StateFormat::smallest_count)
       .def_ro("block_size", &StateFormat::block_size)
       .def_ro("has_table", &StateFormat::has_table)
@@ -226,7 +226,12 @@ void bind_formats(nb::module_& module) {
       .def("value_count", &StateFormat::value_count)
       .def("scale_count", &StateFormat::scale_count);
   module.def("state_formats", [] { return rows_by_name(optim::state_formats); });
-  module.def("state_format_for", &optim::format_for, nb::rv_policy::reference);
+  module.def("format_for", &optim::format_for, nb::rv_policy::reference);
+  module.def("state_bits_choices", [] {
+    std::vector<int> choices;
+    for (const optim::StateBits& row : optim::state_bits_table) choices.push_back(row.bits);
+    return choices;
+  });
   module.def("encode_moment", &encode_moment);
   module.def("decode_moment", &decode_moment);
 }

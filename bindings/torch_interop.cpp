@@ -72,7 +72,8 @@ constexpr TypeCode type_codes[] = {
     {dlpack::float_code, DType::float32}, {dlpack::bfloat_code, DType::bfloat16},
     {dlpack::float_code, DType::float16}, {dlpack::float_code, DType::float64},
     {dlpack::signed_code, DType::int8},   {dlpack::unsigned_code, DType::uint8},
-    {dlpack::signed_code, DType::int32},  {dlpack::signed_code, DType::int64}};
+    {dlpack::signed_code, DType::int32},  {dlpack::signed_code, DType::int64},
+    {dlpack::signed_code, DType::int16}};
 
 struct PooledTensor {
   PooledBlock block;

@@ -9,7 +9,17 @@
 
 namespace pumice {
 
-enum class DType : std::uint8_t { float32, bfloat16, float16, float64, int8, uint8, int32, int64 };
+enum class DType : std::uint8_t {
+  float32,
+  bfloat16,
+  float16,
+  float64,
+  int8,
+  uint8,
+  int32,
+  int64,
+  int16
+};
 
 constexpr int size_of(DType dtype) {
   switch (dtype) {
@@ -18,6 +28,7 @@ constexpr int size_of(DType dtype) {
       return 1;
     case DType::bfloat16:
     case DType::float16:
+    case DType::int16:
       return 2;
     case DType::float32:
     case DType::int32:

@@ -42,8 +42,8 @@ bool TensorView::is_contiguous() const {
 }
 
 std::string to_string(DType dtype) {
-  constexpr std::array names{"float32", "bfloat16", "float16", "float64",
-                             "int8",    "uint8",    "int32",   "int64"};
+  constexpr std::array names{"float32", "bfloat16", "float16", "float64", "int8",
+                             "uint8",   "int32",    "int64",   "int16"};
   return names.at(static_cast<std::size_t>(dtype));
 }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "formats/fp8.h"
+#include "formats/noise.h"
 
 namespace pumice::PUMICE_TARGET {
 
@@ -12,6 +13,7 @@ template <class Format, int mantissa_bits>
 struct ScaledCode {
   using Code = Format::Storage;
   using Stored = Format;
+  static constexpr NoiseKind noise_kind = NoiseKind::by_element;
 
   // Keeps the inverse finite and decoded values normal.
   static constexpr float smallest_scale = 0x1p-96F;

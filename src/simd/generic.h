@@ -47,4 +47,14 @@ PUMICE_INLINE F with_sign_bit_of(F magnitude, F sign) {
   return from_bits(to_bits(magnitude) | (to_bits(sign) & sign_bit));
 }
 
+// `value` where `count` is positive, and zero where it is zero.
+template <class I>
+PUMICE_INLINE I unless_zero(I value, I count) {
+#ifdef PUMICE_TARGET_AVX2
+  // One instruction in place of two.
+  if constexpr (sizeof(I) > 4) return with_sign_of(value, count);
+#endif
+  return select(count == 0, count, value);
+}
+
 }  // namespace pumice::PUMICE_TARGET

@@ -57,8 +57,8 @@ class StateFormat:
     @property
     def name(self) -> str: ...
     @property
-    def state_bits(self) -> int:
-        """The `state_bits` that chooses this format, or 0 if only its name does."""
+    def is_relative(self) -> bool:
+        """Whether a signed moment is stored over the square root of the rule's first divisor."""
     @property
     def smallest_count(self) -> int:
         """A tensor of fewer elements keeps float32 state."""
@@ -94,9 +94,12 @@ def active_moments(options: StepOptions, /) -> list[MomentKind]:
     """The moments that a step with these options takes, in the order in which it takes them."""
 
 def state_formats() -> dict[str, StateFormat]:
-    """float32, tapered, dynamic, dynamic_one_table, e4m3, e5m2 and float16, by name."""
+    """The rows by name."""
 
-def state_format_for(op: str, state_bits: int, count: int, /) -> StateFormat:
+def state_bits_choices() -> list[int]: ...
+def format_for(
+    op: str, options: StepOptions, moment: str, state_bits: int, count: int, /
+) -> StateFormat:
     """The format of a tensor of `count` elements. Raises if no format has those `state_bits`."""
 
 # A moment is given as to `prepare_step`: float32 values alone, (codec, values, scales or None), or

@@ -86,7 +86,7 @@ class Optimizer::Implementation {
     sums_ = Storage(count, DType::float64, saved_.stream);
     controls_ = Storage(control_count, DType::float32, saved_.stream);
     for (const Trainable& each : trainables) {
-      add(each, moments, format_for(name_, settings.state_bits, each.weight.count));
+      add(each, moments, settings.state_bits);
     }
   }
 
@@ -144,13 +144,12 @@ class Optimizer::Implementation {
     return state_.emplace_back(count, dtype, saved_.stream).buffer();
   }
 
-  void add(const Trainable& trainable, const std::vector<MomentKind>& moments,
-           const StateFormat& format) {
+  void add(const Trainable& trainable, const std::vector<MomentKind>& moments, int state_bits) {
     const auto index = static_cast<std::int64_t>(members_.size());
     const std::int64_t count = trainable.weight.count;
     // A file records 32 bits for a rule without moments.
     SavedWeight saved{.weight = trainable.weight,
-                      .state_bits = moments.empty() ? 32 : format.state_bits};
+                      .state_bits = moments.empty() || count < smallest_coded ? 32 : state_bits};
     Parameter parameter{.weight = view_of(trainable.weight),
                         .gradient = view_of(trainable.gradient),
                         .step_counter = part_of(saved_.steps, index, 1),
@@ -160,6 +159,7 @@ class Optimizer::Implementation {
       return saved.state.back().buffer;
     };
     for (const MomentKind& kind : moments) {
+      const StateFormat& format = format_for(name_, options_, kind.name, state_bits, count);
       const auto [codec, dtype] = format.coding(kind.is_signed);
       const bool has_scales = format.block_size > 0;
       const Holds holds = has_scales || kind.is_signed ? Holds::anything : Holds::divisors;

@@ -6,6 +6,69 @@
 
 namespace pumice::PUMICE_TARGET {
 
+// Presents a tile's codes one to an element.
+template <class Format>
+class CodeTile {
+ public:
+  using Code = Format::Code;
+
+  PUMICE_INLINE CodeTile(void* values, TileSpan span) : access_(values, nullptr, span, buffer_) {}
+  [[nodiscard]] PUMICE_INLINE const Code* read() { return access_.read(); }
+  [[nodiscard]] PUMICE_INLINE Code* elements() { return access_.elements(); }
+  PUMICE_INLINE void write_back() { access_.write_back(); }
+
+ private:
+  alignas(64) Code buffer_[optim::tile_size];
+  TileAccess<Code> access_;
+};
+
+template <Packed Format>
+class CodeTile<Format> {
+ public:
+  PUMICE_INLINE CodeTile(void* values, TileSpan span)
+      : stored_(static_cast<std::uint8_t*>(values) + (span.first / 2)), span_(span) {}
+
+  [[nodiscard]] PUMICE_INLINE const std::uint8_t* read() {
+    alignas(64) std::uint8_t pairs[pair_count];
+    prefetch<pair_count>(stored_);
+    if (!span_.full()) memset(pairs, 0, pair_count);
+    copy(pairs, stored_);
+    for (std::size_t i = 0; i < pair_count; ++i) {
+      codes_[2 * i] = pairs[i] & 15;
+      codes_[(2 * i) + 1] = pairs[i] >> 4;
+    }
+    return codes_;
+  }
+  [[nodiscard]] PUMICE_INLINE std::uint8_t* elements() { return codes_; }
+  PUMICE_INLINE void write_back() {
+    alignas(64) std::uint8_t pairs[pair_count];
+    for (std::size_t i = 0; i < pair_count; ++i) {
+      pairs[i] = codes_[2 * i] | (codes_[(2 * i) + 1] << 4);
+    }
+    copy(stored_, pairs);
+  }
+
+ private:
+  static constexpr int pair_count = optim::tile_size / 2;
+
+  // A constant size needs no call.
+  PUMICE_INLINE void copy(void* to, const void* from) const {
+    if (span_.full()) {
+      memcpy(to, from, pair_count);
+    } else {
+      memcpy(to, from, (span_.count + 1) / 2);
+    }
+  }
+
+  alignas(64) std::uint8_t codes_[optim::tile_size];
+  std::uint8_t* stored_;
+  TileSpan span_;
+};
+
+PUMICE_INLINE Ints load_widened(const std::int16_t* from) {
+  return as_signed(load_high_halves(reinterpret_cast<const std::uint16_t*>(from))) >> 16;
+}
+
 template <class Format>
 void decode_tile(const Format codec, const typename Format::Code* codes, float scale, float* out) {
   if constexpr (requires { typename Format::Stored; }) {
@@ -22,22 +85,40 @@ void decode_tile(const Format codec, const typename Format::Code* codes, float s
 template <int noise_shift = 0, class Format>
 void encode_tile(const Format codec, const float* values, float scale, TileNoise tile_noise,
                  typename Format::Code* out) {
-  const float inverse = codec.inverse_of(scale);
-  NoiseStream noise(tile_noise);
+  const auto inverse = codec.inverse_of(scale);
+  NoiseStream stream(tile_noise);
+  const UInts shared = broadcast<UInts>(tile_noise.at(0U));
   for (int i = 0; i < optim::tile_size; i += 4 * lanes) {
     Ints codes[4];
     PUMICE_UNROLL
     for (std::int64_t k = 0; k < 4; ++k) {
-      codes[k] = codec.encode(load(values + i + (k * lanes)), inverse, noise.next() >> noise_shift);
+      const UInts noise = Format::noise_kind == NoiseKind::by_element ? stream.next() : shared;
+      codes[k] = codec.encode(load(values + i + (k * lanes)), inverse, noise >> noise_shift);
     }
     if constexpr (sizeof *out == 1) {
       store_narrowed(out + i, codes);
     } else {
       PUMICE_UNROLL
       for (std::int64_t k = 0; k < 4; ++k) {
-        store_high_halves(out + i + (k * lanes), as_unsigned(codes[k]) << 16);
+        store_high_halves(reinterpret_cast<std::uint16_t*>(out) + i + (k * lanes),
+                          as_unsigned(codes[k]) << 16);
       }
     }
+  }
+}
+
+// `largest` has the bits of the values' largest magnitude.
+template <class Format>
+PUMICE_INLINE float scale_for_tile(Format codec, const float* values, std::int32_t largest) {
+  const float top = from_bits(as_unsigned(largest));
+  if constexpr (NeedsLeast<Format>) {
+    LeastMagnitude<Floats> least(Format::smallest);
+#pragma GCC unroll 4
+    for (int i = 0; i < optim::tile_size; i += lanes) least.add(abs(load(values + i)));
+    return codec.scale_for(max(top, Format::smallest),
+                           from_bits(as_unsigned(least.bits(reduce_max(least.partial())))));
+  } else {
+    return codec.scale_for(top);
   }
 }
 
@@ -45,23 +126,24 @@ void encode_tile(const Format codec, const float* values, float scale, TileNoise
 PUMICE_INLINE void read_coded_tile(const optim::MomentEntry& moment, TileSpan span, float scale,
                                    float* out) {
   with_codec(moment, [&]<class Format>(Format codec) {
-    typename Format::Code padded[optim::tile_size];
-    decode_tile(codec, TileAccess(moment.values, nullptr, span, padded).read(), scale, out);
+    decode_tile(codec, CodeTile<Format>(moment.values, span).read(), scale, out);
   });
   // Code 0, the padding, is not zero in every table.
   for (int i = span.count; i < optim::tile_size; ++i) out[i] = 0;
 }
 
-// `largest` has the bits of the values' largest magnitude. A wide scale must be in place already.
+// A wide scale must be in place already.
 PUMICE_INLINE void write_coded_tile(const optim::MomentEntry& moment, TileSpan span,
-                                    const float* values, std::int32_t largest, TileNoise noise) {
+                                    const float* values, std::int32_t largest, StepNoise noise) {
   with_codec(moment, [&]<class Format>(Format codec) {
-    float& scale = moment.scale_of(span.index());
-    if (!moment.has_wide_scales()) scale = codec.scale_for(from_bits(as_unsigned(largest)));
-    typename Format::Code padded[optim::tile_size];
-    const TileAccess codes(moment.values, nullptr, span, padded);
-    encode_tile(codec, values, scale, noise, codes.elements());
-    codes.write_back();
+    if constexpr (Encodes<Format>) {
+      float& scale = moment.scale_of(span.index());
+      if (!moment.has_wide_scales()) scale = scale_for_tile(codec, values, largest);
+      CodeTile<Format> codes(moment.values, span);
+      encode_tile(codec, values, scale, TileNoise(noise, span.index(), Format::noise_kind),
+                  codes.elements());
+      codes.write_back();
+    }
   });
 }
 

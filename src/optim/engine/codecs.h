@@ -1,13 +1,24 @@
 // The arithmetic behind each codec of state_formats.h. A codec's type has the interface of
-// formats/tapered.h: `Code`, `scale_for`, `decode`, `inverse_of` and `encode`.
+// formats/tapered.h: `Code`, `noise_kind`, `scale_for`, `decode`, `inverse_of` and `encode`.
 #pragma once
 
 #include "formats/dynamic.h"
+#include "formats/linear.h"
+#include "formats/ranged.h"
 #include "formats/scaled_code.h"
 #include "formats/tapered.h"
 #include "optim/engine/moment.h"
 
 namespace pumice::PUMICE_TARGET {
+
+template <class Format>
+concept Encodes = requires { Format::noise_kind; };
+// Two codes share a byte: the earlier element has the low half.
+template <class Format>
+concept Packed = Format::code_bits == 4;
+// Its `scale_for` also takes the least magnitude that is not under `smallest`.
+template <class Format>
+concept NeedsLeast = requires { Format::smallest; };
 
 // Calls `visit` with the codec of a coded moment. Each call below is one more copy of every loop.
 #ifdef __CUDACC__
@@ -19,9 +30,20 @@ PUMICE_INLINE void with_codec(const optim::MomentEntry& moment, Visit&& visit) {
   const Codec codec = moment.codec;
   switch (codec) {
     case Codec::tapered_signed:
-      return visit(Tapered<std::int8_t>{});
+    case Codec::ratio8:
+      return visit(Tapered{});
     case Codec::tapered_unsigned:
-      return visit(Tapered<std::uint8_t>{});
+      return visit(TaperedDivisor{});
+    case Codec::ratio4:
+      return visit(Linear4{});
+    case Codec::ranged16:
+      return visit(Ranged16{});
+    case Codec::root4:
+      return visit(RangedRoot<4>{});
+    case Codec::root8:
+      return visit(RangedRoot<8>{});
+    case Codec::root16:
+      return visit(RangedRoot<16>{});
     case Codec::dynamic_signed:
     case Codec::dynamic_unsigned:
     case Codec::dynamic_positive:
@@ -44,6 +66,17 @@ PUMICE_INLINE void with_codec(const optim::MomentEntry& moment, Visit&& visit) {
 
 // The scale of a block that spans several tiles. Only formats with a table have such blocks.
 PUMICE_INLINE float wide_scale_for(float largest) { return Dynamic::scale_for(largest); }
+
+// A relative mean, from and to its stored form. The root is that of the divisor as it is stored,
+// and as it was before rounding, so the divisor's rounding leaves their ratio alone.
+template <class F>
+PUMICE_INLINE F mean_from_ratio(F ratio, F root) {
+  return ratio * root;
+}
+template <class F>
+PUMICE_INLINE F ratio_from_mean(F mean, F root) {
+  return mean / max(root, broadcast<F>(RangedRoot<8>::smallest_root));
+}
 
 // A code cannot hold infinity or NaN, and as a block's scale either would ruin the neighbours. So
 // such an element starts afresh, in all its moments: a mean without its divisor would explode.

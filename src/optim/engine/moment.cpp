@@ -4,7 +4,6 @@
 #include <string>
 
 #include "core/checks.h"
-#include "formats/noise.h"
 #include "pumice/error.h"
 #include "simt/device.h"
 
@@ -17,7 +16,7 @@ void convert(std::string_view op, const Buffer& values, const Moment& moment, bo
   const MomentJob job{.values = {.data = values.data, .layout = -1, .dtype = values.dtype},
                       .moment = checked_moment(op, moment, values.count, values.device),
                       .count = values.count,
-                      .noise_key = derive_key(derive_key(0, 0), 1),
+                      .noise = StepNoise::of(0, 1),
                       .encodes = encodes};
   PUMICE_KERNEL(backend_for(values.device), convert_moment)(
       job, {.device = values.device, .handle = stream});
@@ -28,13 +27,15 @@ void convert(std::string_view op, const Buffer& values, const Moment& moment, bo
 MomentEntry checked_moment(std::string_view op, const Moment& moment, std::int64_t count,
                            Device device, bool allows_wide_scales) {
   const StateFormat& format = format_of(op, moment.codec);
-  const DType dtype = format.coding(moment.codec == format.signed_moment.codec).dtype;
+  const bool is_signed = moment.codec == format.signed_moment.codec;
+  const DType dtype = format.coding(is_signed).dtype;
   const bool paged = moment.paged && device.kind == Device::Kind::cuda;
   check_buffer(op, "a parameter's state", moment.values, dtype, format.value_count(count),
                paged ? Device{} : device);
   MomentEntry entry{.values = moment.values.data,
                     .codec = moment.codec,
-                    .value_bits = static_cast<std::uint8_t>(format.value_bits)};
+                    .value_bits = static_cast<std::uint8_t>(format.value_bits),
+                    .is_relative = format.is_relative && is_signed};
 #ifdef PUMICE_WITH_CUDA
   if (paged && count > 0) entry.values = cuda::device_pointer_for(entry.values);
 #endif
@@ -62,7 +63,14 @@ MomentEntry checked_moment(std::string_view op, const Moment& moment, std::int64
   return entry;
 }
 
+void check_encodes(std::string_view op, const Moment& moment) {
+  if (moment.codec == Codec::tapered_unsigned) {
+    throw ArgumentError(op, "a divisor", "converted to a current format", "one of format 1");
+  }
+}
+
 void encode_moment(std::string_view op, const Buffer& values, const Moment& moment, void* stream) {
+  check_encodes(op, moment);
   convert(op, values, moment, true, stream);
 }
 

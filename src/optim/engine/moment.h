@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "core/dispatch.h"
+#include "formats/noise.h"
 #include "optim/engine/state_formats.h"
 #include "pumice/tensor.h"
 
@@ -25,6 +26,7 @@ struct Moment {
 
 // `values` is float32, bfloat16 or float16. Encoding rounds stochastically, as the first step of
 // the parameter with identity 0 does. A format with scales stores infinity and NaN as zero.
+// The values of a relative mean are its ratios.
 void encode_moment(std::string_view op, const Buffer& values, const Moment& moment, void* stream);
 void decode_moment(std::string_view op, const Moment& moment, const Buffer& values, void* stream);
 
@@ -43,6 +45,7 @@ struct MomentEntry {
   int scale_shift;  // tile >> scale_shift indexes the scales
   Codec codec;
   std::uint8_t value_bits;
+  bool is_relative;
 
   [[nodiscard]] PUMICE_INLINE bool is_coded() const { return codec != Codec::float32; }
   [[nodiscard]] PUMICE_INLINE bool has_wide_scales() const { return scale_shift > 0; }
@@ -54,12 +57,13 @@ struct MomentEntry {
 // For a tensor of `count` elements on `device`.
 MomentEntry checked_moment(std::string_view op, const Moment& moment, std::int64_t count,
                            Device device, bool allows_wide_scales = true);
+void check_encodes(std::string_view op, const Moment& moment);
 
 struct MomentJob {
   Operand values;
   MomentEntry moment;
   std::int64_t count;
-  std::uint64_t noise_key;
+  StepNoise noise;
   bool encodes;
   static constexpr std::int64_t first_chunk = 0;
 };

@@ -7,13 +7,11 @@
 
 namespace pumice::optim {
 
-static_assert(
-    std::ranges::all_of(state_formats,
-                        [](const StateFormat& format) {
-                          return format.value_bits % 8 == 0 &&
-                                 (format.block_size == 0 || format.block_size == tile_size);
-                        }),
-    "codec_tile_cpu.h and codec_tile_cuda.h move whole bytes, and one scale for each tile");
+static_assert(std::ranges::all_of(state_formats,
+                                  [](const StateFormat& format) {
+                                    return format.block_size == 0 || format.block_size == tile_size;
+                                  }),
+              "codec_tile_cpu.h and codec_tile_cuda.h keep one scale for each tile");
 
 const StateFormat& format_of(std::string_view op, Codec codec) {
   for (const StateFormat& format : state_formats) {
@@ -23,14 +21,16 @@ const StateFormat& format_of(std::string_view op, Codec codec) {
                       std::to_string(static_cast<int>(codec)));
 }
 
-const StateFormat& format_for(std::string_view op, int state_bits, std::int64_t count) {
+const StateFormat& format_for(std::string_view op, const Options& options, std::string_view moment,
+                              int state_bits, std::int64_t count) {
+  const auto demand = static_cast<int>(moment_named(options, moment).demand(options));
   std::string choices;
-  for (const StateFormat& format : state_formats) {
-    if (format.state_bits == 0) continue;
-    if (format.state_bits == state_bits) {
+  for (const auto& [bits, formats] : state_bits_table) {
+    if (bits == state_bits) {
+      const auto& format = *std::ranges::find(state_formats, formats[demand], &StateFormat::name);
       return count < format.smallest_count ? format_of(op, Codec::float32) : format;
     }
-    choices += (choices.empty() ? "" : " or ") + std::to_string(format.state_bits);
+    choices += (choices.empty() ? "" : " or ") + std::to_string(bits);
   }
   throw ArgumentError(op, "state_bits", choices, std::to_string(state_bits));
 }

@@ -44,6 +44,9 @@ Step::Step(std::string op, const Options& options, const Controls& controls, Dev
   check_options(op_, options);
   job_.options = options;
   job_.moment_count = scalar::moment_count(options);
+  const std::vector<MomentKind> moments = active_moments(options);
+  const auto divisor = std::ranges::find(moments, false, &MomentKind::is_signed);
+  if (divisor != moments.end()) job_.divisor = static_cast<int>(divisor - moments.begin());
   job_.probes = options.trust != Trust::none;
   job_.lr = single_value<float>("lr", controls.lr, DType::float32);
   job_.loss_scale = single_value<float>("the loss scale", controls.loss_scale, DType::float32);
@@ -57,6 +60,7 @@ T* Step::single_value(const char* argument, const Buffer& buffer, DType dtype) c
 }
 
 MomentEntry Step::add_moment(const Moment& moment, std::int64_t count) {
+  check_encodes(op_, moment);
   MomentEntry entry =
       checked_moment(op_, moment, count, device_, job_.options.trust != Trust::lars);
   if (entry.has_wide_scales()) {
@@ -101,6 +105,12 @@ void Step::add(const Parameter& parameter) {
     add_weight_scale(parameter, entry);
   for (int m = 0; m < job_.moment_count; ++m) {
     entry.moments[m] = add_moment(parameter.moments.at(m), entry.count);
+  }
+  for (int m = 0; m < job_.moment_count; ++m) {
+    const bool has_divisor = m == 0 && job_.divisor > 0 && entry.moments[job_.divisor].is_coded();
+    if (entry.moments[m].is_relative && !has_divisor) {
+      throw ArgumentError(op_, "a relative mean", "beside a coded divisor", "one without");
+    }
   }
   tensors_.add(entry);
   weight_ranges_.push_back(byte_range(parameter.weight));

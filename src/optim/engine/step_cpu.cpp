@@ -72,6 +72,23 @@ void reset_non_finite_elements(Tile& tile, int moment_count) {
   }
 }
 
+void means_from_ratios(float* means, const float* divisors) {
+  for (int i = 0; i < tile_size; i += lanes) {
+    store(means + i, mean_from_ratio(load(means + i), sqrt(load(divisors + i))));
+  }
+}
+
+// Returns the bits of the largest magnitude.
+std::int32_t ratios_from_means(float* means, const float* divisors) {
+  Ints largest{};
+  for (int i = 0; i < tile_size; i += lanes) {
+    const Floats ratio = ratio_from_mean(load(means + i), sqrt(load(divisors + i)));
+    store(means + i, ratio);
+    largest = max(largest, magnitude_bits(ratio));
+  }
+  return reduce_max(largest);
+}
+
 template <Pass pass>
 class ChunkStep {
  public:
@@ -126,6 +143,11 @@ class ChunkStep {
       tile_.old_moments[m] = values;
       tile_.new_moments[m] = pass == Pass::update ? values : moments_[m];
     }
+    if (entry_.moments[0].is_relative) means_from_ratios(moments_[0], moments_[job_.divisor]);
+    if (pass == Pass::update && entry_.weight.dtype != DType::float32) {
+      weight_noise_ = weight_noise(factors_, span.index(), tile_fingerprint(tile_.weight),
+                                   tile_fingerprint(tile_.gradient));
+    }
   }
 
   [[nodiscard]] bool has_uncodable_moment() const {
@@ -150,11 +172,13 @@ class ChunkStep {
     } else {
       write_scaled_weight(span);
     }
+    if (entry_.moments[0].is_relative) {
+      tile_.largest[0] = ratios_from_means(moments_[0], moments_[job_.divisor]);
+    }
     for (int m = 0; m < job_.moment_count; ++m) {
       const MomentEntry& moment = entry_.moments[m];
       if (moment.is_coded()) {
-        write_coded_tile(moment, span, moments_[m], tile_.largest[m],
-                         noise_for(factors_, span.index()));
+        write_coded_tile(moment, span, moments_[m], tile_.largest[m], factors_.noise);
       } else {
         floats_of(m, span).write_back();
       }
@@ -165,7 +189,7 @@ class ChunkStep {
     with_format(entry_.weight.dtype, [&]<class Format>(Format) {
       const auto stored = weight_.access<Format>(entry_.weight, job_.list.layouts, span);
       if constexpr (sizeof(typename Format::Storage) < sizeof(float)) {
-        NoiseStream noise(noise_for(factors_, span.index()));
+        NoiseStream noise(weight_noise_);
 #pragma GCC unroll 4
         for (int i = 0; i < tile_size; i += lanes) {
           Format::store_exact(stored.elements() + i,
@@ -178,9 +202,8 @@ class ChunkStep {
 
   void write_scaled_weight(TileSpan span) {
     const auto stored = weight_.access<Float16>(entry_.weight, job_.list.layouts, span);
-    const float peak =
-        encode_weight_tile(ScaledWeight(job_, entry_, factors_), span, weight_.floats,
-                           noise_for(factors_, span.index()), stored.elements());
+    const float peak = encode_weight_tile(ScaledWeight(job_, entry_, factors_), span,
+                                          weight_.floats, weight_noise_, stored.elements());
     weight_peak_ = max(weight_peak_, magnitude_bits(peak));
     stored.write_back();
   }
@@ -189,6 +212,7 @@ class ChunkStep {
   TileBuffer gradient_;
   alignas(64) float moments_[max_moments][tile_size];
   Tile tile_{};
+  TileNoise weight_noise_{0, 0};
   std::int32_t weight_peak_ = 0;
   const optim::StepJob& job_;
   const optim::ParameterEntry& entry_;

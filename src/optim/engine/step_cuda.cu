@@ -28,18 +28,20 @@ class TileStep {
 
   PUMICE_DEVICE_INLINE void run(optim::TrustSums<float>& sums) {
     read();
+    const TileNoise noise = pass == Pass::update ? noise_for_weight() : TileNoise(0, 0);
     apply_rule(sums);
-    if constexpr (pass == Pass::update) write_weight();
+    if constexpr (pass == Pass::update) write_weight(noise);
     measure_moments();
     if (has_uncodable_moment()) {
       PUMICE_UNROLL
       for (float* moments : moments_) reset_if_not_finite(moments, moment_count);
       measure_moments();
     }
+    if (pass == Pass::update && is_relative()) make_ratios();
     PUMICE_UNROLL
     for (int m = 0; m < moment_count; ++m) {
       if constexpr (pass == Pass::update) {
-        store_moment(entry_.moments[m], span_, largest_[m], factors_.noise_key,
+        store_moment(entry_.moments[m], span_, largest_[m], factors_.noise,
                      [&](int e) { return moments_[e][m]; });
       } else if (entry_.moments[m].has_wide_scales() && lane_index() == 0) {
         raise_to(spare_scale(job_, entry_.moments[m], span_.index()), largest_[m]);
@@ -67,6 +69,40 @@ class TileStep {
       decode_tile(entry_.moments[m], span_, stored[m], scales[m],
                   [&](int e) -> float& { return moments_[e][m]; });
     }
+    if (!is_relative()) return;
+    PUMICE_UNROLL
+    for (float* moments : moments_) moments[0] = mean_from_ratio(moments[0], root_of(moments));
+  }
+
+  [[nodiscard]] PUMICE_DEVICE_INLINE bool is_relative() const {
+    return moment_count > 1 && entry_.moments[0].is_relative;
+  }
+
+  // Indexing registers by a variable would move them to memory.
+  [[nodiscard]] PUMICE_DEVICE_INLINE float root_of(const float* moments) const {
+    return sqrt(moment_count == 2 || job_.divisor == 1 ? moments[1] : moments[2]);
+  }
+
+  PUMICE_DEVICE_INLINE void make_ratios() {
+    std::int32_t largest = 0;
+    PUMICE_UNROLL
+    for (float* moments : moments_) {
+      moments[0] = ratio_from_mean(moments[0], root_of(moments));
+      largest = max(largest, magnitude_bits(moments[0]));
+    }
+    largest_[0] = warp_max(largest);
+  }
+
+  [[nodiscard]] PUMICE_DEVICE_INLINE TileNoise noise_for_weight() const {
+    if (entry_.weight.dtype == DType::float32) return {0, 0};
+    std::uint32_t weights = 0;
+    std::uint32_t gradients = 0;
+    PUMICE_UNROLL
+    for (int e = 0; e < lane_elements; ++e) {
+      weights += fingerprint(weight_[e]);
+      gradients += fingerprint(gradient_[e]);
+    }
+    return weight_noise(factors_, span_.index(), warp_sum(weights), warp_sum(gradients));
   }
 
   PUMICE_DEVICE_INLINE void apply_rule(optim::TrustSums<float>& sums) {
@@ -113,11 +149,10 @@ class TileStep {
     return from_bits(as_unsigned(warp_max(bits)));
   }
 
-  PUMICE_DEVICE_INLINE void write_scaled_weight() {
+  PUMICE_DEVICE_INLINE void write_scaled_weight(TileNoise noise) {
     const ScaledWeight scaled(job_, entry_, factors_);
     const float scale = scaled.scale_for(largest_finite_weight());
     scale_weight(inverse_of_power(scale));
-    const TileNoise noise = noise_for(factors_, span_.index());
     RawElements stored;
     PUMICE_UNROLL
     for (int e = 0; e < lane_elements; ++e) {
@@ -131,12 +166,11 @@ class TileStep {
     raise_to(scaled.peak(), magnitude_bits(peak));
   }
 
-  PUMICE_DEVICE_INLINE void write_weight() {
+  PUMICE_DEVICE_INLINE void write_weight(TileNoise noise) {
     if (entry_.weight_scale != nullptr) {
-      write_scaled_weight();
+      write_scaled_weight(noise);
       return;
     }
-    const TileNoise noise = noise_for(factors_, span_.index());
     store_operand(entry_.weight, job_.list.layouts, span_, [&](auto format, int e) {
       return format.stochastic(weight_[e], noise_of(noise, e));
     });

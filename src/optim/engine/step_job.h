@@ -38,7 +38,7 @@ struct ParameterEntry {
 
 // What `begin` works out for one tensor.
 struct Factors {
-  std::uint64_t noise_key;
+  StepNoise noise;
   float gradient_gain;
   float coupled_decay;
   float step_size;
@@ -60,6 +60,8 @@ struct StepJob {
   Options options;
   TensorList<ParameterEntry> list;
   int moment_count;
+  // The moment that a relative mean, which can only be the first, is measured against; or 0.
+  int divisor;
   bool probes;
   bool only_measures;
   // One for each entry: what a job that only measures writes, and any other takes its ratios from.

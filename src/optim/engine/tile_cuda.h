@@ -75,6 +75,29 @@ class RawElements {
     }
   }
 
+  // For 4-bit codes. Each quad is two bytes, which need no alignment.
+  PUMICE_DEVICE_INLINE void load_halves_of_bytes(const void* data, TileSpan span) {
+    PUMICE_UNROLL
+    for (int pair = 0; pair < lane_elements / 2; ++pair) {
+      const int place = TileSpan::place_of(2 * pair);
+      const auto* bytes = static_cast<const std::uint8_t*>(data);
+      words_[pair] = place < span.count ? bytes[(span.first + place) / 2] : 0;
+    }
+  }
+  [[nodiscard]] PUMICE_DEVICE_INLINE std::int32_t half_of_byte(int e) const {
+    return as_signed((words_[e / 2] >> (4 * (e % 2))) & 15U);
+  }
+  // Of elements that were set as bytes.
+  PUMICE_DEVICE_INLINE void store_halves_of_bytes(void* data, TileSpan span) const {
+    PUMICE_UNROLL
+    for (int e = 0; e < lane_elements; e += 2) {
+      const int place = TileSpan::place_of(e);
+      if (place >= span.count) return;
+      static_cast<std::uint8_t*>(data)[(span.first + place) / 2] =
+          get<std::uint8_t>(e) | (get<std::uint8_t>(e + 1) << 4);
+    }
+  }
+
   template <class T>
   [[nodiscard]] PUMICE_DEVICE_INLINE T get(int e) const {
     constexpr int size = sizeof(T);

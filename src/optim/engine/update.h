@@ -11,10 +11,21 @@ namespace pumice::PUMICE_TARGET {
 
 enum class Pass : std::uint8_t { probe, update };
 
-// An element's weight takes the high bits of its noise, and its moments share the low ones. They
-// then tend to round the same way, which if anything steadies their ratio.
-PUMICE_INLINE TileNoise noise_for(const optim::Factors& factors, std::int64_t tile) {
-  return {factors.noise_key, static_cast<std::uint64_t>(tile)};
+// A 16-bit weight's noise also depends on its tile's weights and gradients, through the sum of
+// their `fingerprint`s. Otherwise an optimizer that is made anew every few steps would repeat its
+// noise, and the weights that it rounds back would never move.
+PUMICE_INLINE TileNoise weight_noise(const optim::Factors& factors, std::int64_t tile,
+                                     std::uint32_t weight_sum, std::uint32_t gradient_sum) {
+  // Without the gradient's exponent, a loss scale changes nothing.
+  const std::uint64_t contents = (weight_sum & 0x7FFFF) | ((gradient_sum & 0x3FF) << 19);
+  return {factors.noise.key + contents + (std::uint64_t{1} << 32),
+          static_cast<std::uint64_t>(tile)};
+}
+
+// The bits that float16 has.
+template <class F>
+PUMICE_INLINE UInt<F> fingerprint(F x) {
+  return to_bits(x) >> 13;
 }
 
 PUMICE_INLINE float learning_rate(const optim::StepJob& job) {
@@ -60,7 +71,7 @@ PUMICE_INLINE void begin_step(const optim::StepJob& job, int index) {
 
   const std::int64_t step = entry.step_counter != nullptr ? *entry.step_counter + 1 : entry.step;
   if (entry.step_counter != nullptr && !job.only_measures) *entry.step_counter = step;
-  factors.noise_key = derive_key(derive_key(0, entry.identity), step);
+  factors.noise = StepNoise::of(entry.identity, step);
 
   double gain = options.maximize ? -1 : 1;
   if (job.loss_scale != nullptr) gain /= *job.loss_scale;

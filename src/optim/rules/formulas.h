@@ -53,7 +53,11 @@ struct Divisor {
   }
   template <class F>
   [[nodiscard]] PUMICE_INLINE F of(F square) const {
-    return fma(sqrt(square), broadcast<F>(gain), broadcast<F>(eps));
+    return of_root(sqrt(square));
+  }
+  template <class F>
+  [[nodiscard]] PUMICE_INLINE F of_root(F root) const {
+    return fma(root, broadcast<F>(gain), broadcast<F>(eps));
   }
 };
 

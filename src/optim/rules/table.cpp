@@ -43,6 +43,13 @@ const RuleRow& rule_named(std::string_view name) {
   throw ArgumentError("optimizer", "the rule", "one of the rule table", name);
 }
 
+const MomentKind& moment_named(const Options& options, std::string_view name) {
+  for (const MomentKind& moment : first_row_of(options.rule).moments) {
+    if (moment.name == name) return moment;
+  }
+  throw ArgumentError("optimizer", "the moment", "one of the rule's", name);
+}
+
 std::vector<MomentKind> active_moments(const Options& options) {
   std::vector<MomentKind> moments = first_row_of(options.rule).moments;
   std::erase_if(moments, [&](const MomentKind& moment) {

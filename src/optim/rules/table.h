@@ -97,9 +97,24 @@ inline const std::vector<OptionField>& option_fields() {
   return fields;
 }
 
+// What a moment asks of its format. engine/state_formats.h has one for each.
+enum class Demand : std::uint8_t {
+  ordinary,      // a divisor, or a mean with a short memory that can be measured against one
+  fine_divisor,  // a sum or a maximum, in which rounding errors never fade
+  fine_mean,     // has no divisor, so each element needs an exponent of its own
+  long_mean,     // remembers thousands of steps, or is subtracted from the gradient
+};
+constexpr int demand_count = 4;
+
+template <Demand demand>
+constexpr Demand always(const Options& /*options*/) {
+  return demand;
+}
+
 struct MomentKind {
-  const char* name;                           // its key in checkpoints
-  bool is_signed;                             // if not, it is a divisor, and is never negative
+  const char* name;  // its key in checkpoints
+  bool is_signed;    // if not, it is a divisor, and is never negative
+  Demand (*demand)(const Options&) = always<Demand::ordinary>;
   bool (*is_kept)(const Options&) = nullptr;  // null if every setting keeps it
 };
 
@@ -118,11 +133,14 @@ constexpr std::string_view common_settings[] = {"lr", "weight_decay", "maximize"
 
 // The first row of each formula lists all the moments it can have.
 inline const std::vector<RuleRow>& rule_table() {
+  using enum Demand;
   constexpr MomentKind mean{"exp_avg", true};
-  constexpr MomentKind square{"exp_avg_sq", false};
-  constexpr MomentKind largest_square{"max_exp_avg_sq", false,
+  constexpr MomentKind square{"exp_avg_sq", false,
+                              [](const Options& o) { return o.amsgrad ? fine_divisor : ordinary; }};
+  constexpr MomentKind lone_mean{"exp_avg", true, always<fine_mean>};
+  constexpr MomentKind largest_square{"max_exp_avg_sq", false, always<fine_divisor>,
                                       [](const Options& o) { return o.amsgrad; }};
-  constexpr MomentKind momentum{"momentum_buffer", true, [](const Options& o) {
+  constexpr MomentKind momentum{"momentum_buffer", true, always<fine_mean>, [](const Options& o) {
                                   return o.momentum != 0 ||
                                          (o.rule == Rule::sgd && o.keeps_momentum);
                                 }};
@@ -145,19 +163,19 @@ inline const std::vector<RuleRow>& rule_table() {
       {.name = "RMSprop",
        .defaults = {.rule = Rule::rmsprop, .lr = 1e-2, .eps = 1e-8, .alpha = 0.99},
        .settings = {"alpha", "eps", "momentum", "centered"},
-       .moments = {{"square_avg", false, [](const Options& o) { return !o.centered; }},
-                   {"variance", false, [](const Options& o) { return o.centered; }},
-                   {"grad_avg", true, [](const Options& o) { return o.centered; }},
+       .moments = {{"square_avg", false, always<ordinary>, [](const Options& o) { return !o.centered; }},
+                   {"variance", false, always<ordinary>, [](const Options& o) { return o.centered; }},
+                   {"grad_avg", true, always<long_mean>, [](const Options& o) { return o.centered; }},
                    momentum}},
       {.name = "Adagrad",
        .defaults = {.rule = Rule::adagrad, .lr = 1e-2, .eps = 1e-10},
        .settings = {"lr_decay", "eps"},
-       .moments = {{"sum", false}}},
+       .moments = {{"sum", false, always<fine_divisor>}}},
       {.name = "Lion",
        .defaults = {.rule = Rule::lion, .lr = 1e-4, .beta1 = 0.9, .beta2 = 0.99,
                     .decoupled_weight_decay = true},
        .settings = {"beta1", "beta2"},
-       .moments = {mean},
+       .moments = {lone_mean},
        .needs_step = false},
       {.name = "LAMB",
        .defaults = {.rule = Rule::adam, .trust = Trust::lamb, .lr = 1e-3, .weight_decay = 1e-2,
@@ -175,11 +193,11 @@ inline const std::vector<RuleRow>& rule_table() {
                     .beta1 = 0.9, .beta2 = 0.999, .beta3 = 0.9999, .alpha = 5,
                     .decoupled_weight_decay = true},
        .settings = {"beta1", "beta2", "beta3", "alpha", "t_alpha", "t_beta3", "eps"},
-       .moments = {mean, {"exp_avg_slow", true}, square}},
+       .moments = {mean, {"exp_avg_slow", true, always<long_mean>}, square}},
       {.name = "Adamax",
        .defaults = {.rule = Rule::adamax, .lr = 2e-3, .eps = 1e-8, .beta1 = 0.9, .beta2 = 0.999},
        .settings = {"beta1", "beta2", "eps", "bias_correction"},
-       .moments = {mean, {"exp_inf", false}}},
+       .moments = {lone_mean, {"exp_inf", false, always<fine_divisor>}}},
   };
   // clang-format on
   return rows;
@@ -187,6 +205,9 @@ inline const std::vector<RuleRow>& rule_table() {
 
 // Throws an ArgumentError if the table has no such row.
 const RuleRow& rule_named(std::string_view name);
+
+// Any moment that the formula can have. Throws an ArgumentError if it has no such one.
+const MomentKind& moment_named(const Options& options, std::string_view name);
 
 // The moments that a step with these options takes, in order.
 std::vector<MomentKind> active_moments(const Options& options);
