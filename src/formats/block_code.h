@@ -1,10 +1,30 @@
 // What Pumice's own codes for optimizer state have in common.
 #pragma once
 
-#include "formats/noise.h"
 #include "simd/generic.h"
 
 namespace pumice::PUMICE_TARGET {
+
+constexpr std::uint32_t one_bits = 127U << 23;
+constexpr std::uint32_t mantissa_mask = (1U << 23) - 1;
+
+// Elements this far apart in a tile are rounded with the same noise, which then stays in registers.
+constexpr int short_noise_period = 16;
+
+// What a codec may go by to choose a block's word.
+struct Block {
+  float largest;  // magnitudes
+  float least;
+  float old_word;
+  float root_kept;  // the square root of the factor by which the step decayed a divisor
+  std::uint32_t noise;
+};
+
+template <class Encoder>
+struct Fitted {
+  float word;
+  Encoder encoder;  // what `encode` takes
+};
 
 // The word that a block of codes shares. Its last bit, which must be clear in `bits`, makes the
 // number of set bits even. So a checkpoint's reader notices a flipped bit, which in an exponent

@@ -6,14 +6,13 @@
 // therefore a piecewise linear function, and no search is needed.
 #pragma once
 
-#include "formats/noise.h"
 #include "simd/generic.h"
 
 namespace pumice::PUMICE_TARGET {
 
 struct Dynamic {
   using Code = std::uint8_t;
-  static constexpr NoiseKind noise_kind = NoiseKind::by_element;
+  static constexpr int noise_period = 256;
 
   const float* table;
   bool is_signed;

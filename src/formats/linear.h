@@ -9,7 +9,7 @@ namespace pumice::PUMICE_TARGET {
 struct Linear4 {
   using Code = std::uint8_t;
   static constexpr int code_bits = 4;
-  static constexpr NoiseKind noise_kind = NoiseKind::by_tile;
+  static constexpr int noise_period = short_noise_period;
 
   static PUMICE_INLINE float scale_for(float largest) {
     return scale_word_from(max(largest * ((1.0F + 0x1p-21F) / 7), 0x1p-96F));

@@ -5,7 +5,6 @@
 #pragma once
 
 #include "formats/fp8.h"
-#include "formats/noise.h"
 
 namespace pumice::PUMICE_TARGET {
 
@@ -13,7 +12,7 @@ template <class Format, int mantissa_bits>
 struct ScaledCode {
   using Code = Format::Storage;
   using Stored = Format;
-  static constexpr NoiseKind noise_kind = NoiseKind::by_element;
+  static constexpr int noise_period = 256;
 
   // Keeps the inverse finite and decoded values normal.
   static constexpr float smallest_scale = 0x1p-96F;

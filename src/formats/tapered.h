@@ -15,7 +15,7 @@ namespace pumice::PUMICE_TARGET {
 
 struct Tapered {
   using Code = std::int8_t;
-  static constexpr NoiseKind noise_kind = NoiseKind::by_tile;
+  static constexpr int noise_period = short_noise_period;
 
   static PUMICE_INLINE float scale_for(float largest) {
     // The margin keeps rounding errors from carrying the largest value past the last code.
@@ -46,7 +46,6 @@ struct Tapered {
   static constexpr float top_level = 0x1.F8p13F;
   // Keeps the inverse finite and decoded values normal.
   static constexpr float smallest_scale = 0x1p-100F;
-  static constexpr std::uint32_t one_bits = 127U << 23;
 };
 
 // The divisors of checkpoint format 1, which are only read: the same with c^4 for c^2.

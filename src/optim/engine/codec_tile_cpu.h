@@ -82,18 +82,44 @@ void decode_tile(const Format codec, const typename Format::Code* codes, float s
   }
 }
 
-template <int noise_shift = 0, class Format>
-void encode_tile(const Format codec, const float* values, float scale, TileNoise tile_noise,
-                 typename Format::Code* out) {
-  const auto inverse = codec.inverse_of(scale);
-  NoiseStream stream(tile_noise);
-  const UInts shared = broadcast<UInts>(tile_noise.at(0U));
+// A tile's noise, for a loop that asks for each vector in turn.
+template <int period>
+class PeriodicNoise {
+ public:
+  PUMICE_INLINE explicit PeriodicNoise(TileNoise noise) {
+    NoiseStream stream(noise);
+    for (UInts& vector : vectors_) vector = stream.next();
+  }
+  // The `k`th of the four vectors from element `first` on.
+  [[nodiscard]] PUMICE_INLINE UInts at(int first, int k) const {
+    return vectors_[((count > 4 ? first / lanes : 0) + k) % count];
+  }
+
+ private:
+  static constexpr int count = period / lanes;
+  UInts vectors_[count];
+};
+
+template <>
+class PeriodicNoise<optim::tile_size> {
+ public:
+  PUMICE_INLINE explicit PeriodicNoise(TileNoise noise) : stream_(noise) {}
+  PUMICE_INLINE UInts at(int /*first*/, int /*k*/) { return stream_.next(); }
+
+ private:
+  NoiseStream stream_;
+};
+
+template <int noise_shift = 0, class Format, class Encoder>
+void encode_tile(const Format codec, const float* values, const Encoder encoder,
+                 TileNoise tile_noise, typename Format::Code* out) {
+  PeriodicNoise<Format::noise_period> noise(tile_noise);
   for (int i = 0; i < optim::tile_size; i += 4 * lanes) {
     Ints codes[4];
     PUMICE_UNROLL
-    for (std::int64_t k = 0; k < 4; ++k) {
-      const UInts noise = Format::noise_kind == NoiseKind::by_element ? stream.next() : shared;
-      codes[k] = codec.encode(load(values + i + (k * lanes)), inverse, noise >> noise_shift);
+    for (int k = 0; k < 4; ++k) {
+      const int at = i + (k * lanes);
+      codes[k] = codec.encode(load(values + at), encoder, noise.at(i, k) >> noise_shift);
     }
     if constexpr (sizeof *out == 1) {
       store_narrowed(out + i, codes);
@@ -107,21 +133,6 @@ void encode_tile(const Format codec, const float* values, float scale, TileNoise
   }
 }
 
-// `largest` has the bits of the values' largest magnitude.
-template <class Format>
-PUMICE_INLINE float scale_for_tile(Format codec, const float* values, std::int32_t largest) {
-  const float top = from_bits(as_unsigned(largest));
-  if constexpr (NeedsLeast<Format>) {
-    LeastMagnitude<Floats> least(Format::smallest);
-#pragma GCC unroll 4
-    for (int i = 0; i < optim::tile_size; i += lanes) least.add(abs(load(values + i)));
-    return codec.scale_for(max(top, Format::smallest),
-                           from_bits(as_unsigned(least.bits(reduce_max(least.partial())))));
-  } else {
-    return codec.scale_for(top);
-  }
-}
-
 // Fills all `tile_size` floats of `out`, with zeros beyond the tensor's end.
 PUMICE_INLINE void read_coded_tile(const optim::MomentEntry& moment, TileSpan span, float scale,
                                    float* out) {
@@ -132,16 +143,22 @@ PUMICE_INLINE void read_coded_tile(const optim::MomentEntry& moment, TileSpan sp
   for (int i = span.count; i < optim::tile_size; ++i) out[i] = 0;
 }
 
-// A wide scale must be in place already.
+// `largest` has the bits of the values' largest magnitude.
 PUMICE_INLINE void write_coded_tile(const optim::MomentEntry& moment, TileSpan span,
-                                    const float* values, std::int32_t largest, StepNoise noise) {
+                                    const float* values, std::int32_t largest, Rounding rounding) {
+  const auto least = [&](float floor) {
+    LeastMagnitude<Floats> found(floor);
+#pragma GCC unroll 4
+    for (int i = 0; i < optim::tile_size; i += lanes) found.add(abs(load(values + i)));
+    return found.bits(reduce_max(found.partial()));
+  };
   with_codec(moment, [&]<class Format>(Format codec) {
     if constexpr (Encodes<Format>) {
-      float& scale = moment.scale_of(span.index());
-      if (!moment.has_wide_scales()) scale = scale_for_tile(codec, values, largest);
+      float& word = moment.scale_of(span.index());
+      const auto fitted = fit_tile(codec, moment, word, largest, least, rounding);
+      if (!moment.has_wide_scales()) word = fitted.word;
       CodeTile<Format> codes(moment.values, span);
-      encode_tile(codec, values, scale, TileNoise(noise, span.index(), Format::noise_kind),
-                  codes.elements());
+      encode_tile(codec, values, fitted.encoder, rounding.noise, codes.elements());
       codes.write_back();
     }
   });

@@ -49,24 +49,10 @@ PUMICE_DEVICE_INLINE void decode_tile(const optim::MomentEntry& moment, TileSpan
   }
 }
 
-template <class Format, class Element>
-PUMICE_DEVICE_INLINE float scale_for_tile(Format codec, std::int32_t largest, Element&& element) {
-  const float top = from_bits(as_unsigned(largest));
-  if constexpr (NeedsLeast<Format>) {
-    LeastMagnitude<float> least(Format::smallest);
-    PUMICE_UNROLL
-    for (int e = 0; e < lane_elements; ++e) least.add(abs(element(e)));
-    return codec.scale_for(max(top, Format::smallest),
-                           from_bits(as_unsigned(least.bits(warp_max(least.partial())))));
-  } else {
-    return codec.scale_for(top);
-  }
-}
-
-// `largest` has the bits of the tile's largest magnitude. A wide scale must be in place already.
+// `largest` has the bits of the tile's largest magnitude.
 template <class Element>
 PUMICE_DEVICE_INLINE void store_moment(const optim::MomentEntry& moment, TileSpan span,
-                                       std::int32_t largest, StepNoise step_noise,
+                                       std::int32_t largest, Rounding rounding,
                                        Element&& element) {
   RawElements stored;
   if (!moment.is_coded()) {
@@ -75,20 +61,24 @@ PUMICE_DEVICE_INLINE void store_moment(const optim::MomentEntry& moment, TileSpa
     stored.store<4>(moment.values, nullptr, span);
     return;
   }
+  const auto least = [&](float floor) {
+    LeastMagnitude<float> found(floor);
+    PUMICE_UNROLL
+    for (int e = 0; e < lane_elements; ++e) found.add(abs(element(e)));
+    return found.bits(warp_max(found.partial()));
+  };
   with_codec(moment, [&](auto codec) {
     using Format = decltype(codec);
     if constexpr (Encodes<Format>) {
-      // Every lane has used the old scale by now, since `largest` depends on all of them.
-      float& kept = moment.scale_of(span.index());
-      const bool wide = moment.has_wide_scales();
-      const float scale = wide ? kept : scale_for_tile(codec, largest, element);
-      if (!wide && lane_index() == 0) kept = scale;
-      const auto inverse = codec.inverse_of(scale);
-      const TileNoise noise(step_noise, span.index(), Format::noise_kind);
+      // Every lane has read the old word by the time that a reduction over all of them ends.
+      float& word = moment.scale_of(span.index());
+      const auto fitted = fit_tile(codec, moment, word, largest, least, rounding);
+      if (!moment.has_wide_scales() && lane_index() == 0) word = fitted.word;
       PUMICE_UNROLL
       for (int e = 0; e < lane_elements; ++e) {
-        const auto code = codec.encode(element(e), inverse, noise_of(noise, e));
-        stored.set(e, static_cast<Format::Code>(code));
+        const auto place = static_cast<std::uint32_t>(TileSpan::place_of(e));
+        const std::uint32_t noise = rounding.noise.at(place % Format::noise_period);
+        stored.set(e, static_cast<Format::Code>(codec.encode(element(e), fitted.encoder, noise)));
       }
     }
   });

@@ -1,9 +1,10 @@
 // The arithmetic behind each codec of state_formats.h. A codec's type has the interface of
-// formats/tapered.h: `Code`, `noise_kind`, `scale_for`, `decode`, `inverse_of` and `encode`.
+// formats/tapered.h: `Code`, `noise_period`, `scale_for`, `decode`, `inverse_of` and `encode`.
 #pragma once
 
 #include "formats/dynamic.h"
 #include "formats/linear.h"
+#include "formats/noise.h"
 #include "formats/ranged.h"
 #include "formats/scaled_code.h"
 #include "formats/tapered.h"
@@ -12,13 +13,42 @@
 namespace pumice::PUMICE_TARGET {
 
 template <class Format>
-concept Encodes = requires { Format::noise_kind; };
+concept Encodes = requires { Format::noise_period; };
 // Two codes share a byte: the earlier element has the low half.
 template <class Format>
 concept Packed = Format::code_bits == 4;
-// Its `scale_for` also takes the least magnitude that is not under `smallest`.
+// It has `fit` in place of `scale_for` and `inverse_of`, and needs the least magnitude that is not
+// under its `smallest`.
 template <class Format>
-concept NeedsLeast = requires { Format::smallest; };
+concept Ranged = requires { Format::smallest; };
+
+// What a step gives the encoding of one moment's tile.
+struct Rounding {
+  TileNoise noise;
+  // Zero, as outside a step, starts a block's gain afresh.
+  float root_kept = 0;
+};
+
+// `largest` has the bits of the largest magnitude, and `least(floor)` gives those of the least.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class Format, class Least>
+PUMICE_INLINE auto fit_tile(Format codec, const optim::MomentEntry& moment, float old_word,
+                            std::int32_t largest, Least&& least, Rounding rounding) {
+  const float top = from_bits(as_unsigned(largest));
+  if constexpr (Ranged<Format>) {
+    return codec.fit({.largest = max(top, Format::smallest),
+                      .least = from_bits(as_unsigned(least(Format::smallest))),
+                      .old_word = old_word,
+                      .root_kept = rounding.root_kept,
+                      .noise = rounding.noise.at(0U)});
+  } else {
+    // A wide scale is in place already.
+    const float scale = moment.has_wide_scales() ? old_word : codec.scale_for(top);
+    return Fitted<float>{.word = scale, .encoder = codec.inverse_of(scale)};
+  }
+}
 
 // Calls `visit` with the codec of a coded moment. Each call below is one more copy of every loop.
 #ifdef __CUDACC__

@@ -50,7 +50,8 @@ class FusedAdam {
   struct alignas(64) Tile {
     float means[tile_size];  // and later their ratios
     float roots[tile_size];
-    Grid grid;
+    Root::Encoder root_encoder;
+    TileNoise noise{0, 0};
     float ratio_inverse;
     TileNoise weight_noise{0, 0};
   };
@@ -124,9 +125,15 @@ class FusedAdam {
     }
     const std::int32_t top = reduce_max(as_signed(largest ^ sign_bit)) ^ as_signed(sign_bit);
     if (as_unsigned(top) >= infinity_bits) return false;
-    word = Root::word_for_roots(max(top, magnitude_bits(Root::smallest_root)),
-                                least.bits(reduce_max(least.partial())));
-    tile.grid = Grid::of(word);
+    tile.noise = {factors_.noise_key, first / tile_size};
+    const auto fitted = Root::fit_roots(
+        {.largest = max(from_bits(as_unsigned(top)), Root::smallest_root),
+         .least = from_bits(as_unsigned(least.bits(reduce_max(least.partial())))),
+         .old_word = word,
+         .root_kept = factors_.root_kept,
+         .noise = tile.noise.at(0U)});
+    word = fitted.word;
+    tile.root_encoder = fitted.encoder;
     if constexpr (is_narrow) {
       tile.weight_noise =
           weight_noise(factors_, first / tile_size, fingerprint_of(weights_ + first),
@@ -137,8 +144,8 @@ class FusedAdam {
 
   // Stores the weights, the divisors and the ratios' scale.
   PUMICE_INLINE void move(std::int64_t first, Tile& tile) const {
-    const Grid grid = tile.grid;
-    const UInts root_noise = shared_noise<Root>(first);
+    const auto encoder = tile.root_encoder;
+    const PeriodicNoise<Root::noise_period> noise(tile.noise);
     NoiseStream stream(tile.weight_noise);
     CodeTile<Root> root_tile(square_.values, span_at(first));
     Ints largest{};
@@ -157,7 +164,7 @@ class FusedAdam {
         const Floats ratio = ratio_from_mean(mean, root);
         store(tile.means + begin + i, ratio);
         largest = max(largest, magnitude_bits(ratio));
-        codes[k] = Root::encode_root(root, grid, root_noise);
+        codes[k] = Root::encode_root(root, encoder, noise.at(begin, k));
       }
       store_narrowed(root_tile.elements() + begin, codes);
     }
@@ -168,23 +175,9 @@ class FusedAdam {
   }
 
   PUMICE_INLINE void store_ratios(std::int64_t first, const Tile& tile) const {
-    const float inverse = tile.ratio_inverse;
-    const UInts noise = shared_noise<Mean>(first);
-    CodeTile<Mean> mean_tile(mean_.values, span_at(first));
-    for (int begin = 0; begin < tile_size; begin += group) {
-      Ints codes[4];
-      PUMICE_UNROLL
-      for (int k = 0; k < 4; ++k) {
-        codes[k] = Mean::encode(load(tile.means + begin + (k * lanes)), inverse, noise);
-      }
-      store_narrowed(mean_tile.elements() + begin, codes);
-    }
-    mean_tile.write_back();
-  }
-
-  template <class Codec>
-  [[nodiscard]] PUMICE_INLINE UInts shared_noise(std::int64_t first) const {
-    return broadcast<UInts>(TileNoise(factors_.noise, first / tile_size, Codec::noise_kind).at(0U));
+    CodeTile<Mean> codes(mean_.values, span_at(first));
+    encode_tile(Mean{}, tile.means, tile.ratio_inverse, tile.noise, codes.elements());
+    codes.write_back();
   }
 
   ElementStep<Adam<false>> step_;

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "core/checks.h"
+#include "formats/noise.h"
 #include "pumice/error.h"
 #include "simt/device.h"
 
@@ -16,7 +17,7 @@ void convert(std::string_view op, const Buffer& values, const Moment& moment, bo
   const MomentJob job{.values = {.data = values.data, .layout = -1, .dtype = values.dtype},
                       .moment = checked_moment(op, moment, values.count, values.device),
                       .count = values.count,
-                      .noise = StepNoise::of(0, 1),
+                      .noise_key = derive_key(derive_key(0, 0), 1),
                       .encodes = encodes};
   PUMICE_KERNEL(backend_for(values.device), convert_moment)(
       job, {.device = values.device, .handle = stream});

@@ -5,7 +5,6 @@
 #include <string_view>
 
 #include "core/dispatch.h"
-#include "formats/noise.h"
 #include "optim/engine/state_formats.h"
 #include "pumice/tensor.h"
 
@@ -63,7 +62,7 @@ struct MomentJob {
   Operand values;
   MomentEntry moment;
   std::int64_t count;
-  StepNoise noise;
+  std::uint64_t noise_key;
   bool encodes;
   static constexpr std::int64_t first_chunk = 0;
 };

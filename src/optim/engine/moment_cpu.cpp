@@ -45,7 +45,7 @@ void measure(const MomentJob& job, TileSpan span) {
 void encode(const MomentJob& job, TileSpan span) {
   alignas(64) float values[tile_size];
   const std::int32_t largest = read_finite(job, span, values);
-  write_coded_tile(job.moment, span, values, largest, job.noise);
+  write_coded_tile(job.moment, span, values, largest, {.noise = {job.noise_key, span.index()}});
 }
 
 void copy(const MomentJob& job, TileSpan span) {

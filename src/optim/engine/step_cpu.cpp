@@ -178,7 +178,7 @@ class ChunkStep {
     for (int m = 0; m < job_.moment_count; ++m) {
       const MomentEntry& moment = entry_.moments[m];
       if (moment.is_coded()) {
-        write_coded_tile(moment, span, moments_[m], tile_.largest[m], factors_.noise);
+        write_coded_tile(moment, span, moments_[m], tile_.largest[m], rounding_for(job_, factors_, m, span.index()));
       } else {
         floats_of(m, span).write_back();
       }

@@ -41,7 +41,7 @@ class TileStep {
     PUMICE_UNROLL
     for (int m = 0; m < moment_count; ++m) {
       if constexpr (pass == Pass::update) {
-        store_moment(entry_.moments[m], span_, largest_[m], factors_.noise,
+        store_moment(entry_.moments[m], span_, largest_[m], rounding_for(job_, factors_, m, span_.index()),
                      [&](int e) { return moments_[e][m]; });
       } else if (entry_.moments[m].has_wide_scales() && lane_index() == 0) {
         raise_to(spare_scale(job_, entry_.moments[m], span_.index()), largest_[m]);

@@ -38,7 +38,8 @@ struct ParameterEntry {
 
 // What `begin` works out for one tensor.
 struct Factors {
-  StepNoise noise;
+  std::uint64_t noise_key;
+  float root_kept;  // the square root of the factor by which the first divisor decays
   float gradient_gain;
   float coupled_decay;
   float step_size;

@@ -11,6 +11,12 @@ namespace pumice::PUMICE_TARGET {
 
 enum class Pass : std::uint8_t { probe, update };
 
+PUMICE_INLINE Rounding rounding_for(const optim::StepJob& job, const optim::Factors& factors,
+                                    int moment, std::int64_t tile) {
+  return {.noise = {factors.noise_key, tile},
+          .root_kept = moment == job.divisor ? factors.root_kept : 0};
+}
+
 // A 16-bit weight's noise also depends on its tile's weights and gradients, through the sum of
 // their `fingerprint`s. Otherwise an optimizer that is made anew every few steps would repeat its
 // noise, and the weights that it rounds back would never move.
@@ -18,8 +24,8 @@ PUMICE_INLINE TileNoise weight_noise(const optim::Factors& factors, std::int64_t
                                      std::uint32_t weight_sum, std::uint32_t gradient_sum) {
   // Without the gradient's exponent, a loss scale changes nothing.
   const std::uint64_t contents = (weight_sum & 0x7FFFF) | ((gradient_sum & 0x3FF) << 19);
-  return {factors.noise.key + contents + (std::uint64_t{1} << 32),
-          static_cast<std::uint64_t>(tile)};
+  return {factors.noise_key + contents + (std::uint64_t{1} << 32),
+          tile};
 }
 
 // The bits that float16 has.
@@ -71,7 +77,7 @@ PUMICE_INLINE void begin_step(const optim::StepJob& job, int index) {
 
   const std::int64_t step = entry.step_counter != nullptr ? *entry.step_counter + 1 : entry.step;
   if (entry.step_counter != nullptr && !job.only_measures) *entry.step_counter = step;
-  factors.noise = StepNoise::of(entry.identity, step);
+  factors.noise_key = derive_key(derive_key(0, entry.identity), step);
 
   double gain = options.maximize ? -1 : 1;
   if (job.loss_scale != nullptr) gain /= *job.loss_scale;
@@ -88,6 +94,7 @@ PUMICE_INLINE void begin_step(const optim::StepJob& job, int index) {
     const auto rule = decltype(kind)::at_step(options, step);
     static_assert(sizeof rule <= sizeof factors.rule);
     memcpy(factors.rule, &rule, sizeof rule);
+    factors.root_kept = sqrt(divisor_kept(rule));
   });
   if (job.trust_sums != nullptr && !job.only_measures) {
     apply_trust(job, index, job.trust_sums[index]);

@@ -141,14 +141,14 @@ struct AdaMax {
 template <bool centered, bool with_momentum>
 struct RmsProp {
   static constexpr int moment_count = 1 + (centered ? 1 : 0) + (with_momentum ? 1 : 0);
-  Average spread;
+  Average second;
   Average mean;
   float eps;
   float momentum;
 
   static PUMICE_INLINE RmsProp at_step(const optim::Options& options, std::int64_t /*step*/) {
     const double alpha = options.alpha;
-    return {.spread = {.keep = static_cast<float>(alpha),
+    return {.second = {.keep = static_cast<float>(alpha),
                        .take = static_cast<float>((1 - alpha) * (centered ? alpha : 1))},
             .mean = Average::with_beta(alpha),
             .eps = static_cast<float>(options.eps),
@@ -157,10 +157,10 @@ struct RmsProp {
   template <class F>
   PUMICE_INLINE F direction(F gradient, F* moments) const {
     if constexpr (centered) {
-      moments[0] = spread.of_square(moments[0], gradient - moments[1]);
+      moments[0] = second.of_square(moments[0], gradient - moments[1]);
       moments[1] = mean.of(moments[1], gradient);
     } else {
-      moments[0] = spread.of_square(moments[0], gradient);
+      moments[0] = second.of_square(moments[0], gradient);
     }
     const F normalized = gradient / (sqrt(moments[0]) + eps);
     if constexpr (!with_momentum) return normalized;
@@ -239,6 +239,13 @@ struct AdEMAMix {
     return fma(broadcast<F>(slow_weight), moments[1], moments[0]) / divisor.of(moments[2]);
   }
 };
+
+// The factor by which a step decays the rule's first divisor: the `keep` of its average `second`.
+template <class Rule>
+PUMICE_INLINE float divisor_kept(const Rule& rule) {
+  if constexpr (requires { rule.second; }) return rule.second.keep;
+  return 1;
+}
 
 // Calls `visit` with a value of the rule's type.
 #ifdef __CUDACC__

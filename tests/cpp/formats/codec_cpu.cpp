@@ -7,8 +7,8 @@ namespace pumice::PUMICE_TARGET {
 float round_trip(const CodecCall& call) {
   float scale = 0;
   with_codec({.table = call.table, .codec = call.codec}, [&]<class Format>(Format codec) {
-    // The small floats decode a whole tile at a time, and are tested through the step.
-    if constexpr (!requires { typename Format::Stored; }) {
+    // The others have no fixed table of levels, and are tested through the step.
+    if constexpr (std::is_same_v<Format, Tapered> || std::is_same_v<Format, Dynamic>) {
       scale = codec.scale_for(call.largest);
       for (int i = 0; i < call.count; i += lanes) {
         UInts noise{};

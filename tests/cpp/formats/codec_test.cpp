@@ -50,10 +50,9 @@ class Codecs : public testing::TestWithParam<Codec> {
   bool is_divisor = codec != Codec::tapered_signed && codec != Codec::dynamic_signed;
   int lowest = is_divisor ? levels.zero_code() : levels.first_code;
 
-  // A tapered code's curve is straight only from the code that equals its power.
+  // The tapered code's curve is straight only from 2 up.
   [[nodiscard]] bool bends_after(int code) const {
-    if (codec == Codec::tapered_signed) return code == 1 || code == -2;
-    return codec == Codec::tapered_unsigned && code < 4;
+    return codec == Codec::tapered_signed && (code == 1 || code == -2);
   }
 
   // The point at `share` of the way from each level to the next, with the top level at `largest`.
@@ -68,7 +67,7 @@ class Codecs : public testing::TestWithParam<Codec> {
 };
 
 INSTANTIATE_TEST_SUITE_P(EightBit, Codecs,
-                         testing::Values(Codec::tapered_signed, Codec::tapered_unsigned,
+                         testing::Values(Codec::tapered_signed,
                                          Codec::dynamic_signed, Codec::dynamic_unsigned,
                                          Codec::dynamic_positive));
 
@@ -104,10 +103,10 @@ TEST_P(Codecs, RoundsToANeighbourWithoutBias) {
         } else if (!bends_after(below)) {
           ASSERT_NEAR(ups, share * draws, 1.5) << "after code " << below;
         } else {
-          // There it errs away from zero, by at most a sixth of the gap, or half for a divisor.
+          // There it errs away from zero, by at most a sixth of the gap.
           const double outwards = (ups - (share * draws)) * (below < 0 ? -1 : 1);
           ASSERT_GE(outwards, -1.5) << "after code " << below;
-          ASSERT_LE(outwards, (draws / (is_divisor ? 2.0 : 6.0)) + 1.5) << "after code " << below;
+          ASSERT_LE(outwards, (draws / 6.0) + 1.5) << "after code " << below;
         }
       }
     });

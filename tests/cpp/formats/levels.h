@@ -1,7 +1,8 @@
-// The 8-bit codes' levels, from the formulas that define them.
+// The codes' levels, from the formulas that define them.
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
@@ -18,6 +19,24 @@ inline double tapered_level(int code, int power) {
   const int whole = static_cast<int>(fraction);
   return std::copysign(std::ldexp(1 + (fraction - whole), (power * exponent) + whole), code);
 }
+
+// The fields of a ranged code's word, as docs/checkpoints.md gives them.
+struct RangedWord {
+  std::uint32_t base;
+  int shift;
+  double gain;
+
+  explicit RangedWord(float word)
+      : base(std::bit_cast<std::uint32_t>(word) >> 19 << 19),
+        shift(9 + static_cast<int>(std::bit_cast<std::uint32_t>(word) / 2 % 16)),
+        gain(1 + ((std::bit_cast<std::uint32_t>(word) / 32 % 16384) / 16384.0)) {}
+
+  [[nodiscard]] double level(int code) const {
+    if (code == 0) return 0;
+    const auto bits = base + (static_cast<std::uint32_t>(std::abs(code)) << shift);
+    return std::copysign(gain * std::bit_cast<float>(bits), code);
+  }
+};
 
 inline std::vector<float> dynamic_table(bool is_signed) {
   std::vector<float> table{0, 1};
@@ -40,7 +59,10 @@ struct Levels {
 
   explicit Levels(optim::Codec codec) {
     using optim::Codec;
-    if (codec == Codec::tapered_signed) {
+    if (codec == Codec::ratio4) {
+      first_code = -7;
+      for (int code = -7; code < 8; ++code) values.push_back(static_cast<float>(code));
+    } else if (codec == Codec::tapered_signed || codec == Codec::ratio8) {
       first_code = -127;
       for (int code = -127; code < 128; ++code) values.push_back(tapered_level(code, 2));
     } else if (codec == Codec::tapered_unsigned) {

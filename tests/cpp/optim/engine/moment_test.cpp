@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <string>
@@ -67,6 +68,11 @@ struct Stored {
     return values;
   }
 
+  // Whether SGD can keep its momentum so. A root's gain would not start afresh, as it does here.
+  [[nodiscard]] bool suits_sgd() const {
+    return !format->is_relative && coding.codec != Codec::root16;
+  }
+
   // One step of SGD from weights of zero, which it returns.
   std::vector<float> step(double momentum, std::vector<float> gradient) {
     std::vector<float> weight(count);
@@ -86,6 +92,7 @@ template <class Body>
 void for_each_moment(const Body& body) {
   for (const StateFormat& format : state_formats) {
     for (const bool is_signed : {true, false}) {
+      if (format.coding(is_signed).codec == Codec::tapered_unsigned) continue;
       SCOPED_TRACE(std::string(format.name) + (is_signed ? ", signed" : ", divisor"));
       for (const int count : {0, 1, 256, 1301}) body(Stored{&format, is_signed, count});
       if (!format.has_table) continue;
@@ -99,6 +106,7 @@ void for_each_moment(const Body& body) {
 TEST(Moments, AreEncodedAndDecodedAsAStepDoesIt) {
   test::for_each_backend([](Backend) {
     for_each_moment([](Stored stored) {
+      if (!stored.suits_sgd()) return;
       Stored stepped = stored;
       stepped.step(0, stored.sample());
       stored.encode(stored.sample());
@@ -120,9 +128,49 @@ TEST(Moments, ComeBackNearTheirValues) {
     // The coarsest format is E5M2, with two bits of mantissa.
     const double slack = stored.format->block_size == 0 ? 0 : 0.25;
     for (int i = 0; i < stored.count; ++i) {
-      ASSERT_NEAR(decoded[i], values[i], slack * std::abs(values[i])) << i;
+      if (stored.format->value_bits >= 8) {
+        ASSERT_NEAR(decoded[i], values[i], slack * std::abs(values[i])) << i;
+      } else if (stored.is_signed) {
+        ASSERT_NEAR(decoded[i], values[i], stored.scales[i / tile_size]) << i;
+      } else {
+        ASSERT_NEAR(std::log2(decoded[i] / values[i]), 0, 2) << i;
+      }
     }
   });
+}
+
+TEST(Moments, OfFormatOneAreDecoded) {
+  Stored stored{&format_of("test", Codec::tapered_unsigned), false, 256};
+  for (int code = 0; code < 256; ++code) stored.bytes[code] = code;
+  test::for_each_backend([&](Backend) {
+    const std::vector<float> decoded = stored.decoded();
+    for (int code = 0; code < 256; ++code) {
+      ASSERT_FLOAT_EQ(decoded[code], 3 * test::tapered_level(code, 4));
+    }
+  });
+}
+
+TEST(Moments, RangedCodesKeepTheirPrecisionOverAnyRange) {
+  for (const Codec codec : {Codec::root8, Codec::root16, Codec::ranged16}) {
+    for (const int binades : {0, 1, 7, 8, 31, 63, 64, 200, 250}) {
+      SCOPED_TRACE(testing::Message() << "codec " << static_cast<int>(codec) << ", " << binades);
+      Stored stored{&format_of("test", codec), codec == Codec::ranged16, 256};
+      std::vector<float> values(256);
+      for (int i = 1; i < 256; ++i) {
+        values[i] = std::exp2(127.999F - (static_cast<float>(binades * (i - 1)) / 254));
+      }
+      const double spacing = 2.1 * (binades + 1) / (codec == Codec::root8 ? 255 : 32767);
+      test::for_each_backend([&](Backend) {
+        stored.encode(values);
+        const std::vector<float> decoded = stored.decoded();
+        EXPECT_EQ(std::popcount(std::bit_cast<std::uint32_t>(stored.scales[0])) % 2, 0);
+        EXPECT_EQ(decoded[0], 0);
+        for (int i = 1; i < 256; ++i) {
+          ASSERT_NEAR(std::log(decoded[i] / values[i]), 0, spacing + 0x1p-12) << i;
+        }
+      });
+    }
+  }
 }
 
 TEST(Moments, WithScalesStoreInfinityAndNanAsZero) {
@@ -158,7 +206,7 @@ TEST(Moments, TakeSixteenBitValuesAndSpanChunks) {
 
 TEST(Moments, AreCheckedBeforeAnythingIsWritten) {
   const auto expect_refused = [](const std::string& word, auto damage) {
-    Stored stored{&format_for("test", 8, smallest_coded), true, 600};
+    Stored stored{&format_of("test", Codec::ratio8), true, 600};
     const Stored before = stored;
     std::vector<float> values = stored.sample();
     Moment moment = stored.moment();
@@ -177,11 +225,11 @@ TEST(Moments, AreCheckedBeforeAnythingIsWritten) {
 }
 
 TEST(StateFormats, SmallTensorsKeepFloat32) {
-  EXPECT_EQ(format_for("test", 8, 4095).name, "float32");
-  EXPECT_EQ(format_for("test", 8, 4096).name, "tapered");
-  EXPECT_EQ(format_for("test", 32, 4096).name, "float32");
+  EXPECT_EQ(format_for("test", {}, "exp_avg", 8, 4095).name, "float32");
+  EXPECT_EQ(format_for("test", {}, "exp_avg", 8, 4096).name, "relative8");
+  EXPECT_EQ(format_for("test", {}, "exp_avg", 32, 4096).name, "float32");
   for (const int bits : {0, 16}) {
-    EXPECT_NE(test::error_from([&] { format_for("test", bits, 1); }).find("8 or 32"),
+    EXPECT_NE(test::error_from([&] { format_for("test", {}, "exp_avg", bits, 1); }).find("8 or 32"),
               std::string::npos);
   }
 }

@@ -110,7 +110,8 @@ void for_each_rule(Body body) {
 TEST(Step, EveryRuleWithEveryCodec) {
   for_each_rule([](const Options& options) {
     check_shapes(options, {{.storage = Storage::float32},
-                           {.storage = Storage::tapered},
+                           {.storage = Storage::bits8},
+                           {.storage = Storage::bits4},
                            {.storage = Storage::dynamic},
                            {.storage = Storage::dynamic_one_table}});
   });
@@ -152,7 +153,7 @@ TEST(Step, EveryPairOfDtypesAndOfLayouts) {
   for (const DType weight : test::floating_dtypes) {
     for (const DType gradient : test::floating_dtypes) {
       for (int i = 0; i < 4; ++i) {
-        shapes.push_back({519, Storage::tapered, weight, gradient, layouts[i], Layout::contiguous});
+        shapes.push_back({519, Storage::bits8, weight, gradient, layouts[i], Layout::contiguous});
         shapes.push_back({261, Storage::float32, weight, gradient, layouts[3 - i], layouts[i]});
       }
     }
@@ -165,7 +166,8 @@ TEST(Step, TailsAroundEveryVectorAndTile) {
   std::vector<Shape> shapes;
   for (const int count : {0, 1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 0, 63, 65, 255, 256, 257, 512, 0}) {
     shapes.push_back({count, Storage::float32});
-    shapes.push_back({count, Storage::tapered, DType::bfloat16, DType::bfloat16});
+    shapes.push_back({count, Storage::bits8, DType::bfloat16, DType::bfloat16});
+    shapes.push_back({count, Storage::bits4, DType::bfloat16, DType::bfloat16});
     shapes.push_back({count, Storage::dynamic, DType::float16, DType::float16});
   }
   check_shapes(adamw, shapes);
@@ -195,7 +197,7 @@ TEST(Step, ScalesThatSpanSeveralTiles) {
 TEST(Step, ANonFiniteGradientHarmsOnlyItsOwnElement) {
   for_each_rule([](const Options& options) {
     std::vector<Trainee> trainees;
-    for (const Storage storage : {Storage::float32, Storage::tapered, Storage::dynamic}) {
+    for (const Storage storage : {Storage::float32, Storage::bits8, Storage::bits4, Storage::dynamic}) {
       Trainee& trainee = trainees.emplace_back(options, Shape{.count = 1030, .storage = storage});
       trainee.gradient.set(300, std::numeric_limits<float>::infinity());
       trainee.gradient.set(1029, std::numeric_limits<float>::quiet_NaN());
@@ -303,11 +305,12 @@ TEST(Step, ReachesElementsBeyond32Bits) {
         .gradient = {gradient.get(), -1, DType::float32},
         .moments = {{.values = mean.get(),
                      .scales = mean_scales.get(),
-                     .codec = Codec::tapered_signed,
-                     .value_bits = 8},
+                     .codec = Codec::ratio8,
+                     .value_bits = 8,
+                     .is_relative = true},
                     {.values = square.get(),
                      .scales = square_scales.get(),
-                     .codec = Codec::tapered_unsigned,
+                     .codec = Codec::root8,
                      .value_bits = 8}},
         .count = count,
         .first_chunk = -skipped / (runs_cuda_kernels(backend) ? cuda_chunk_size : cpu_chunk_size),
@@ -316,6 +319,7 @@ TEST(Step, ReachesElementsBeyond32Bits) {
     StepJob job{.options = adamw,
                 .list = {.entries = &entry, .chunk_count = 1, .entry_count = 1},
                 .moment_count = 2,
+                .divisor = 1,
                 .factors = &factors};
     test::Workspace list_copy(job.list.bytes());
     job.list_copy = list_copy.buffer().data;
@@ -324,8 +328,9 @@ TEST(Step, ReachesElementsBeyond32Bits) {
     for (const std::int64_t at : {skipped, count - 1}) {
       EXPECT_FLOAT_EQ(weight[at], -0.25F * 0.375F / (0.375F + 0.125F));
       EXPECT_EQ(mean[at], 127);
-      EXPECT_EQ(square[at], 255);
-      EXPECT_NEAR(mean_scales[at / tile_size] * test::tapered_level(127, 2), 0.2 * 0.375, 1e-6);
+      const double root = test::RangedWord(square_scales[at / tile_size]).level(square[at]);
+      EXPECT_NEAR(root, std::sqrt(0.1) * 0.375, 1e-4);
+      EXPECT_NEAR(mean_scales[at / tile_size] * test::tapered_level(127, 2), 0.2 / std::sqrt(0.1), 1e-6);
       EXPECT_EQ(weight[at - skipped], 0);
     }
   });
@@ -345,6 +350,8 @@ TEST(Step, RefusesAFaultyParameterByName) {
       {"state to be int8", [](Parameter& p) { p.moments[0].values.dtype = DType::uint8; }},
       {"scales", [](Parameter& p) { --p.moments[0].scales.count; }},
       {"block size", [](Parameter& p) { p.moments[0].block_size = 2048; }},
+      {"a coded divisor", [](Parameter& p) { p.moments[1] = {.values = {.data = p.weight.data, .count = 777, .dtype = DType::float32}}; }},
+      {"format 1", [](Parameter& p) { p.moments[1].codec = Codec::tapered_unsigned; }},
       {"step to be at least 1", [](Parameter& p) { p.step_counter = {}; }},
       {"clip factor", [](Parameter& p) { p.clip_factor.count = 2; }}};
   Trainee trainee(adamw, {});

@@ -5,20 +5,20 @@
 
 #include <vector>
 
-#include "formats/levels.h"
 #include "optim/engine/step.h"
 #include "optim/rules/reference.h"
 #include "optim/tensors.h"
+#include "stored_moment.h"
 #include "support/floats.h"
 
 namespace pumice::test {
 
 // `dynamic_one_table` keeps divisors in the signed table.
-enum class Storage : std::uint8_t { float32, tapered, dynamic, dynamic_one_table };
+enum class Storage : std::uint8_t { float32, bits8, bits4, dynamic, dynamic_one_table };
 
 struct Shape {
   int count = 777;
-  Storage storage = Storage::tapered;
+  Storage storage = Storage::bits8;
   DType weight_dtype = DType::float32;
   DType gradient_dtype = DType::float32;
   Layout weight_layout = Layout::contiguous;
@@ -26,92 +26,22 @@ struct Shape {
   int block_size = 256;
 };
 
-class StoredMoment {
- public:
-  StoredMoment(const Shape& shape, bool is_divisor, Draws& draws)
-      : codec_(codec_for(shape.storage, is_divisor)),
-        levels_(codec_),
-        block_size_(shape.block_size) {
-    if (!coded()) {
-      floats_.resize(shape.count);
-      for (float& x : floats_) x = is_divisor ? std::abs(draws.value()) : draws.value();
-      return;
-    }
-    codes_.resize(shape.count);
-    const int lowest = is_divisor ? levels_.zero_code() : levels_.first_code;
-    for (auto& code : codes_) code = draws.between(lowest, levels_.last_code());
-    floats_.resize(block_size_ == 0 ? 1 : (shape.count + block_size_ - 1) / block_size_);
-    for (float& scale : floats_) scale = (draws.value() + 2.5F) / levels_.values.back();
-  }
-
-  [[nodiscard]] bool coded() const { return codec_ != optim::Codec::float32; }
-
-  [[nodiscard]] optim::Moment moment() {
-    if (!coded()) return {.values = buffer_of(floats_, DType::float32)};
-    return {.codec = codec_,
-            .values = buffer_of(codes_, levels_.first_code < 0 ? DType::int8 : DType::uint8),
-            .scales = buffer_of(floats_, DType::float32),
-            .table = buffer_of(levels_.values, DType::float32),
-            .block_size = block_size_};
-  }
-
-  [[nodiscard]] double at(int i) const {
-    return coded() ? levels_.of(code(i)) * floats_[block_of(i)] : floats_[i];
-  }
-
-  // Each code is next to its exact value, under a scale that just covers the block.
-  void expect_holds(const std::vector<Element>& exact, int m) const {
-    std::vector<double> largest(floats_.size());
-    for (int i = 0; i < std::ssize(exact); ++i) {
-      const double wanted = exact[i].moments.at(m);
-      const double slack = 5e-6 * (1 + std::abs(wanted));
-      if (!coded()) {
-        ASSERT_TRUE(!std::isfinite(exact[i].gradient) || std::abs(floats_[i] - wanted) <= slack)
-            << "moment " << m << " of element " << i << " is " << floats_[i] << ", not " << wanted;
-        continue;
-      }
-      const double scale = floats_[block_of(i)];
-      ASSERT_TRUE(wanted == 0 ? at(i) == 0
-                              : levels_.is_neighbour(code(i), wanted / scale, slack / scale))
-          << "moment " << m << " of element " << i << " is " << at(i) << ", not " << wanted;
-      largest[block_of(i)] = std::max(largest[block_of(i)], std::abs(wanted));
-    }
-    for (std::size_t block = 0; coded() && block < largest.size(); ++block) {
-      ASSERT_NEAR(floats_[block] * levels_.values.back(), largest[block],
-                  1e-5 * (0.1 + largest[block]));
-    }
-  }
-
-  void expect_same_bits(const StoredMoment& other) const {
-    EXPECT_TRUE(same_floats(floats_, other.floats_));
-    EXPECT_TRUE(codes_ == other.codes_);
-  }
-
- private:
-  static optim::Codec codec_for(Storage storage, bool is_divisor) {
-    using enum optim::Codec;
-    if (storage == Storage::float32) return float32;
-    if (storage == Storage::tapered) return is_divisor ? tapered_unsigned : tapered_signed;
-    if (!is_divisor) return dynamic_signed;
-    return storage == Storage::dynamic ? dynamic_unsigned : dynamic_positive;
-  }
-  [[nodiscard]] int code(int i) const {
-    return levels_.first_code < 0 ? static_cast<std::int8_t>(codes_[i]) : codes_[i];
-  }
-  [[nodiscard]] int block_of(int i) const { return block_size_ == 0 ? 0 : i / block_size_; }
-
-  optim::Codec codec_;
-  Levels levels_;
-  int block_size_;
-  std::vector<std::uint8_t> codes_;
-  std::vector<float> floats_;  // the values, or else the codes' scales
-};
+inline optim::Codec codec_for(Storage storage, const optim::Options& options,
+                              const optim::MomentKind& kind) {
+  using enum optim::Codec;
+  if (storage == Storage::dynamic) return kind.is_signed ? dynamic_signed : dynamic_unsigned;
+  if (storage == Storage::dynamic_one_table) return kind.is_signed ? dynamic_signed : dynamic_positive;
+  const int bits = storage == Storage::float32 ? 32 : (storage == Storage::bits8 ? 8 : 4);
+  const auto& format = optim::format_for("test", options, kind.name, bits, optim::smallest_coded);
+  return format.coding(kind.is_signed).codec;
+}
 
 struct Trainee {
   Shape shape;
   Tensor weight;
   Tensor gradient;
   std::vector<StoredMoment> moments;
+  std::size_t divisor = 0;
   std::vector<std::int64_t> steps{6};
   std::vector<float> clip_factor{0.75F};
   std::vector<float> squared_update_norm{-1};
@@ -121,8 +51,11 @@ struct Trainee {
         weight(shape.count, shape.weight_dtype, shape.weight_layout, 1),
         gradient(shape.count, shape.gradient_dtype, shape.gradient_layout, 2) {
     Draws draws(3);
-    for (const bool is_divisor : divisors_of(options))
-      moments.emplace_back(shape, is_divisor, draws);
+    for (const optim::MomentKind& kind : optim::active_moments(options)) {
+      if (!kind.is_signed && divisor == 0) divisor = moments.size();
+      moments.emplace_back(codec_for(shape.storage, options, kind), !kind.is_signed, shape.count,
+                           shape.block_size, draws);
+    }
   }
 
   [[nodiscard]] optim::Parameter parameter() {
@@ -135,11 +68,14 @@ struct Trainee {
     return result;
   }
 
+  [[nodiscard]] bool is_relative() const { return !moments.empty() && moments[0].is_relative(); }
+
   [[nodiscard]] std::vector<Element> elements() const {
     std::vector<Element> all(shape.count);
     for (int i = 0; i < shape.count; ++i) {
       all[i] = {.weight = weight.at(i), .gradient = double{gradient.at(i)} * clip_factor[0]};
       for (std::size_t m = 0; m < moments.size(); ++m) all[i].moments.at(m) = moments[m].at(i);
+      if (is_relative()) all[i].moments[0] *= std::sqrt(all[i].moments.at(divisor));
     }
     return all;
   }
@@ -149,9 +85,9 @@ struct Trainee {
     EXPECT_TRUE(same_floats(gradient.values(), before.gradient.values()));
     EXPECT_TRUE(weight.gaps_untouched());
     std::vector<Element> exact = before.elements();
-    const double square = reference_step(options, static_cast<double>(steps[0]), exact);
+    const double update_square = reference_step(options, static_cast<double>(steps[0]), exact);
     if (options.trust != optim::Trust::none) {
-      EXPECT_NEAR(squared_update_norm[0], square, 1e-4 * square);
+      EXPECT_NEAR(squared_update_norm[0], update_square, 1e-4 * update_square);
     }
     // LARS's ratio, from float32 sums, scales a term of size 1 that the momentum may cancel.
     const double floor = options.trust == optim::Trust::lars ? 1e-5 : 1e-6;
@@ -159,13 +95,23 @@ struct Trainee {
       const double wanted = exact[i].weight;
       if (!std::isfinite(exact[i].gradient)) {
         // Codes cannot hold its moments, so they start afresh.
-        if (shape.storage != Storage::float32) exact[i].moments = {};
+        exact[i].moments.fill(shape.storage == Storage::float32 ? NAN : 0);
         continue;
       }
       const double slack = floor + (5e-5 * std::abs(wanted - before.weight.at(i)));
       ASSERT_NEAR(weight.at(i), wanted, slack + spacing(wanted, shape.weight_dtype)) << "at " << i;
     }
-    for (int m = 0; m < std::ssize(moments); ++m) moments[m].expect_holds(exact, m);
+    for (std::size_t m = 0; m < moments.size(); ++m) {
+      SCOPED_TRACE("moment " + std::to_string(m));
+      std::vector<double> values;
+      std::vector<double> units;
+      for (const Element& each : exact) {
+        const double square = m == 0 && is_relative() ? each.moments.at(divisor) : 0;
+        values.push_back(each.moments.at(m));
+        units.push_back(square > 0 ? std::sqrt(square) : 1);
+      }
+      moments[m].expect_holds(values, units);
+    }
   }
 
   void expect_same_bits(const Trainee& other) const {
