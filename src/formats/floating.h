@@ -5,7 +5,6 @@
 //   stochastic(x, noise)  one of the two neighbours of x, with x as its expectation
 //   load, store           a vector, on CPU targets; `store` rounds to nearest
 //   store_exact           the same for values that the format already holds
-//   store_stochastic      for the results of arithmetic on the format's values
 //   decode, encode        one lane; `encode` rounds to nearest
 #pragma once
 
@@ -32,9 +31,6 @@ struct Float32 {
   static PUMICE_INLINE Floats load(const Storage* from) { return PUMICE_TARGET::load(from); }
   static PUMICE_INLINE void store(Storage* to, Floats x) { PUMICE_TARGET::store(to, x); }
   static PUMICE_INLINE void store_exact(Storage* to, Floats x) { store(to, x); }
-  static PUMICE_INLINE void store_stochastic(Storage* to, Floats x, UInts /*noise*/) {
-    store(to, x);
-  }
 #endif
 };
 
@@ -79,10 +75,6 @@ struct BFloat16 {
   static PUMICE_INLINE void store_exact(Storage* to, Floats x) {
     store_high_halves(to, to_bits(x));
   }
-  // Such a NaN has no low bits that could carry.
-  static PUMICE_INLINE void store_stochastic(Storage* to, Floats x, UInts noise) {
-    store_high_halves(to, to_bits(x) + (noise >> 16));
-  }
 #endif
 };
 
@@ -111,9 +103,6 @@ struct Float16 {
   static PUMICE_INLINE Floats load(const Storage* from) { return load_float16(from); }
   static PUMICE_INLINE void store(Storage* to, Floats x) { store_float16(to, x); }
   static PUMICE_INLINE void store_exact(Storage* to, Floats x) { store(to, x); }
-  static PUMICE_INLINE void store_stochastic(Storage* to, Floats x, UInts noise) {
-    store(to, stochastic(x, noise));
-  }
 #endif
 
  private:

@@ -125,9 +125,9 @@ void encode_tile(const Format codec, const float* values, const Encoder encoder,
       store_narrowed(out + i, codes);
     } else {
       PUMICE_UNROLL
-      for (std::int64_t k = 0; k < 4; ++k) {
+      for (std::int64_t k = 0; k < 4; k += 2) {
         store_high_halves(reinterpret_cast<std::uint16_t*>(out) + i + (k * lanes),
-                          as_unsigned(codes[k]) << 16);
+                          as_unsigned(codes[k]) << 16, as_unsigned(codes[k + 1]) << 16);
       }
     }
   }

@@ -17,6 +17,22 @@ PUMICE_INLINE std::uint32_t tile_fingerprint(const float* values) {
   return sum;
 }
 
+template <class Format>
+PUMICE_INLINE void store_stochastic(typename Format::Storage* to, const Floats (&x)[4],
+                                    const UInts (&noise)[4]) {
+  if constexpr (std::is_same_v<Format, BFloat16>) {
+    // A NaN that arithmetic on bfloat16 values gives has no low bits that could carry.
+    const auto rounded = [&](int k) { return to_bits(x[k]) + (noise[k] >> 16); };
+    store_high_halves(to, rounded(0), rounded(1));
+    store_high_halves(to + (std::int64_t{2} * lanes), rounded(2), rounded(3));
+  } else {
+    PUMICE_UNROLL
+    for (std::int64_t k = 0; k < 4; ++k) {
+      Format::store_exact(to + (k * lanes), Format::stochastic(x[k], noise[k]));
+    }
+  }
+}
+
 template <class Format, class Mean, class Root, bool couples_decay>
 class FusedAdam {
  public:
@@ -26,19 +42,23 @@ class FusedAdam {
                           const optim::Factors& factors, std::int64_t first, std::int64_t end) {
     const FusedAdam adam(options, entry, factors);
     Tile tiles[2];
+    Quotients quotients[2];
     const auto advance = [&](std::int64_t at, Tile& tile) {
       return at + tile_size <= end && adam.advance(at, tile);
     };
-    bool ready = advance(first, tiles[0]);
-    bool has_ratios = false;
+    const std::int64_t begin = first;
     int turn = 0;
-    for (; ready; turn ^= 1, first += tile_size) {
-      if (has_ratios) adam.store_ratios(first - tile_size, tiles[turn ^ 1]);
+    for (bool ready = advance(first, tiles[0]); ready; turn ^= 1, first += tile_size) {
       ready = advance(first + tile_size, tiles[turn ^ 1]);
-      adam.move(first, tiles[turn]);
-      has_ratios = true;
+      if (first == begin) {
+        adam.template finish<true, false>(first, tiles[turn], quotients[turn], quotients[turn ^ 1]);
+      } else {
+        adam.template finish<true, true>(first, tiles[turn], quotients[turn], quotients[turn ^ 1]);
+      }
     }
-    if (has_ratios) adam.store_ratios(first - tile_size, tiles[turn ^ 1]);
+    if (first != begin) {
+      adam.template finish<false, true>(first, tiles[turn], quotients[turn], quotients[turn ^ 1]);
+    }
     return first;
   }
 
@@ -48,11 +68,17 @@ class FusedAdam {
   static constexpr bool is_narrow = sizeof(typename Format::Storage) < sizeof(float);
 
   struct alignas(64) Tile {
-    float means[tile_size];  // and later their ratios
+    float means[tile_size];
     float roots[tile_size];
-    Root::Encoder root_encoder;
+    Root::Encoder encoder{};
     TileNoise noise{0, 0};
-    float ratio_inverse;
+    TileNoise weight_noise{0, 0};
+  };
+  struct alignas(64) Quotients {
+    float directions[tile_size];
+    float ratios[tile_size];
+    float encoder = 0;
+    TileNoise noise{0, 0};
     TileNoise weight_noise{0, 0};
   };
 
@@ -86,20 +112,24 @@ class FusedAdam {
   PUMICE_INLINE bool advance(std::int64_t first, Tile& tile) const {
     const float& mean_scale = mean_.scales[first / tile_size];
     float& word = square_.scales[first / tile_size];
+    // Copies, which stores cannot alias.
+    const ElementStep<Adam<false>> step = step_;
+    const auto* weights = weights_ + first;
+    const auto* gradients = gradients_ + first;
     const float scale = mean_scale;
     const Grid grid = Grid::of(word);
     CodeTile<Mean> mean_tile(mean_.values, span_at(first));
     CodeTile<Root> root_tile(square_.values, span_at(first));
     const auto* ratio_codes = mean_tile.read();
     const auto* root_codes = root_tile.read();
-    prefetch_page(weights_ + first);
-    prefetch_page(gradients_ + first);
+    prefetch_page(weights);
+    prefetch_page(gradients);
     prefetch<1>(&mean_scale, 64);
     prefetch<1>(&word, 64);
-    UInts largest{};
-    LeastMagnitude<Floats> least(Root::smallest_root);
+    Ints largest{};
+    LeastMagnitude<Floats> least(Root::smallest);
     for (int begin = 0; begin < tile_size; begin += group) {
-      prefetch<group>(gradients_ + first + begin);
+      prefetch<group>(gradients + begin);
       if constexpr (!Packed<Root>) {
         prefetch<group>(ratio_codes + begin);
         prefetch<group>(root_codes + begin);
@@ -107,77 +137,96 @@ class FusedAdam {
       PUMICE_UNROLL
       for (int k = 0; k < group; k += lanes) {
         const int i = begin + k;
-        const std::int64_t at = first + i;
         const auto old_root =
             Root::template decode_root<Floats>(load_widened(root_codes + i), grid);
         const auto ratio = Mean::template decode<Floats>(load_widened(ratio_codes + i), scale);
         Floats moments[] = {mean_from_ratio(ratio, old_root), old_root * old_root};
-        step_.rule().advance(
-            step_.input(Format::load(weights_ + at), Format::load(gradients_ + at), couples_decay),
+        step.rule().advance(
+            step.input(Format::load(weights + i), Format::load(gradients + i), couples_decay),
             moments);
-        const Floats root = sqrt(moments[1]);
         store(tile.means + i, moments[0]);
-        store(tile.roots + i, root);
-        // Without a sign, so that any NaN counts. A mean is finite if its divisor is.
-        largest = select(to_bits(root) > largest, to_bits(root), largest);
-        least.add(root);
+        store(tile.roots + i, sqrt(moments[1]));
+        // A mean is finite if its divisor is.
+        largest = max(largest, magnitude_bits(moments[1]));
+        least.add(moments[1]);
       }
     }
-    const std::int32_t top = reduce_max(as_signed(largest ^ sign_bit)) ^ as_signed(sign_bit);
-    if (as_unsigned(top) >= infinity_bits) return false;
+    const std::int32_t top = reduce_max(largest);
+    if (top >= infinity_bits) return false;
     tile.noise = {factors_.noise_key, first / tile_size};
-    const auto fitted = Root::fit_roots(
-        {.largest = max(from_bits(as_unsigned(top)), Root::smallest_root),
+    const auto fitted = Root::fit(
+        {.largest = max(from_bits(as_unsigned(top)), Root::smallest),
          .least = from_bits(as_unsigned(least.bits(reduce_max(least.partial())))),
          .old_word = word,
          .root_kept = factors_.root_kept,
          .noise = tile.noise.at(0U)});
     word = fitted.word;
-    tile.root_encoder = fitted.encoder;
+    tile.encoder = fitted.encoder;
     if constexpr (is_narrow) {
       tile.weight_noise =
-          weight_noise(factors_, first / tile_size, fingerprint_of(weights_ + first),
-                       fingerprint_of(gradients_ + first));
+          weight_noise(factors_, first / tile_size, fingerprint_of(weights),
+                       fingerprint_of(gradients));
     }
     return true;
   }
 
-  // Stores the weights, the divisors and the ratios' scale.
-  PUMICE_INLINE void move(std::int64_t first, Tile& tile) const {
-    const auto encoder = tile.root_encoder;
-    const PeriodicNoise<Root::noise_period> noise(tile.noise);
-    NoiseStream stream(tile.weight_noise);
+  // Divides for the tile at `first` and stores its divisors; and stores the weights and ratios of
+  // the one before. So no instruction waits long for the divider.
+  template <bool divides, bool writes>
+  PUMICE_INLINE void finish(std::int64_t first, const Tile& tile, Quotients& fresh,
+                            const Quotients& old) const {
+    const std::int64_t before = writes ? first - tile_size : first;
+    const ElementStep<Adam<false>> step = step_;
+    auto* const tile_weights = weights_ + before;
+    const auto root_encoder = tile.encoder;
+    const float ratio_encoder = old.encoder;
+    const PeriodicNoise<Root::noise_period> root_noise(tile.noise);
+    const PeriodicNoise<Mean::noise_period> ratio_noise(old.noise);
+    NoiseStream stream(old.weight_noise);
     CodeTile<Root> root_tile(square_.values, span_at(first));
+    CodeTile<Mean> ratio_tile(mean_.values, span_at(before));
     Ints largest{};
     for (int begin = 0; begin < tile_size; begin += group) {
-      auto* weights = weights_ + first + begin;
-      prefetch<group>(weights, 4 * tile_size);
       Ints codes[4];
-      PUMICE_UNROLL
-      for (int k = 0; k < 4; ++k) {
-        const int i = k * lanes;
-        const Floats mean = load(tile.means + begin + i);
-        const Floats root = load(tile.roots + begin + i);
-        const Floats weight =
-            step_.moved(Format::load(weights + i), mean / step_.rule().divisor.of_root(root));
-        Format::store_stochastic(weights + i, weight, stream.next());
-        const Floats ratio = ratio_from_mean(mean, root);
-        store(tile.means + begin + i, ratio);
-        largest = max(largest, magnitude_bits(ratio));
-        codes[k] = Root::encode_root(root, encoder, noise.at(begin, k));
+      if constexpr (divides) {
+        PUMICE_UNROLL
+        for (int k = 0; k < 4; ++k) {
+          const int i = begin + (k * lanes);
+          const Floats mean = load(tile.means + i);
+          const Floats root = load(tile.roots + i);
+          const Floats ratio = ratio_from_mean(mean, root);
+          store(fresh.ratios + i, ratio);
+          store(fresh.directions + i, mean / step.rule().divisor.of_root(root));
+          largest = max(largest, magnitude_bits(ratio));
+          codes[k] = Root::encode_root(root, root_encoder, root_noise.at(begin, k));
+        }
+        store_narrowed(root_tile.elements() + begin, codes);
       }
-      store_narrowed(root_tile.elements() + begin, codes);
+      if constexpr (writes) {
+        auto* weights = tile_weights + begin;
+        prefetch<group>(weights, 5 * tile_size);
+        Floats moved[4];
+        UInts noise[4];
+        PUMICE_UNROLL
+        for (int k = 0; k < 4; ++k) {
+          const int i = k * lanes;
+          moved[k] = step.moved(Format::load(weights + i), load(old.directions + begin + i));
+          noise[k] = stream.next();
+          codes[k] = Mean::encode(load(old.ratios + begin + i), ratio_encoder, ratio_noise.at(begin, k));
+        }
+        store_stochastic<Format>(weights, moved, noise);
+        store_narrowed(ratio_tile.elements() + begin, codes);
+      }
     }
-    root_tile.write_back();
-    const float scale = Mean::scale_for(from_bits(as_unsigned(reduce_max(largest))));
-    mean_.scales[first / tile_size] = scale;
-    tile.ratio_inverse = Mean::inverse_of(scale);
-  }
-
-  PUMICE_INLINE void store_ratios(std::int64_t first, const Tile& tile) const {
-    CodeTile<Mean> codes(mean_.values, span_at(first));
-    encode_tile(Mean{}, tile.means, tile.ratio_inverse, tile.noise, codes.elements());
-    codes.write_back();
+    if constexpr (writes) ratio_tile.write_back();
+    if constexpr (divides) {
+      root_tile.write_back();
+      const float scale = Mean::scale_for(from_bits(as_unsigned(reduce_max(largest))));
+      mean_.scales[first / tile_size] = scale;
+      fresh.encoder = Mean::inverse_of(scale);
+      fresh.noise = tile.noise;
+      fresh.weight_noise = tile.weight_noise;
+    }
   }
 
   ElementStep<Adam<false>> step_;

@@ -178,6 +178,17 @@ struct alignas(64) TileBuffer {
   }
 };
 
+// Two vectors at once, which AVX2 packs in fewer instructions.
+PUMICE_INLINE void store_high_halves(std::uint16_t* to, UInts first, UInts second) {
+#ifdef PUMICE_TARGET_AVX2
+  const __m256i packed = _mm256_packus_epi32(raw(as_signed(first >> 16)), raw(as_signed(second >> 16)));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_permute4x64_epi64(packed, 0xD8));
+#else
+  store_high_halves(to, first);
+  store_high_halves(to + lanes, second);
+#endif
+}
+
 // A tile's noise, vector by vector.
 class NoiseStream {
  public:

@@ -135,7 +135,7 @@ class ElementStep {
   PUMICE_INLINE ElementStep(const optim::Options& options, const optim::Factors& factors)
       : gradient_gain_(factors.gradient_gain),
         coupled_decay_(factors.coupled_decay),
-        step_size_(factors.step_size),
+        descent_(-factors.step_size),
         weight_kept_(1 - factors.shrink),
         decay_in_norm_(options.trust == optim::Trust::lamb && options.decoupled_weight_decay
                            ? static_cast<float>(options.weight_decay)
@@ -160,7 +160,7 @@ class ElementStep {
 
   template <class F>
   [[nodiscard]] PUMICE_INLINE F moved(F weight, F direction) const {
-    return fma(broadcast<F>(-step_size_), direction, weight * weight_kept_);
+    return fma(broadcast<F>(descent_), direction, weight * weight_kept_);
   }
 
   // Advances the moments and returns the new weight.
@@ -202,7 +202,7 @@ class ElementStep {
   Rule rule_{};
   float gradient_gain_;
   float coupled_decay_;
-  float step_size_;
+  float descent_;
   float weight_kept_;
   float decay_in_norm_;
   // Tested as an integer: a float comparison would be repeated in the loop, on the vector units.
