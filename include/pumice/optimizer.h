@@ -27,7 +27,7 @@ struct Trainable {
 };
 
 struct OptimizerSettings {
-  int state_bits = 8;  // or 32, which a weight of fewer than 4,096 elements always gets
+  int state_bits = 8;  // or 4, or 32, which a weight of fewer than 4,096 elements always gets
   // Limits the joint norm of all gradients. A step whose norm is not finite is skipped.
   std::optional<double> max_grad_norm = std::nullopt;
   // The cudaStream_t for all work, the freeing of the state included. Unused on the CPU.

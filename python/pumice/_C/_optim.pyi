@@ -22,6 +22,9 @@ class TableTask(enum.Enum):
 # It also has the fields that `option_fields` lists in src/optim/rules/table.h.
 class StepOptions:
     trust: Trust
+    beta1: float
+    beta2: float
+    eps: float
     @property
     def rule(self) -> int:
         """Equal for rules that share a formula, as Adam and LAMB do."""

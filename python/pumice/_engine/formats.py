@@ -18,8 +18,11 @@ from pumice._engine.rules import Moment
 from pumice._engine.shards import local
 
 FLOAT32 = "float32"
-# The name of the format that each value of the `state_bits` setting chooses.
-BY_STATE_BITS = {row.state_bits: name for name, row in _C.state_formats().items() if row.state_bits}
+# These share the key `NAME_codes`, and differ in dtype. torch.distributed.checkpoint reads only the
+# keys that the loading optimizer has, and so the defaults must keep those of checkpoint format 1.
+_DEFAULT_FORMATS = ("floating16", "relative8")
+# A divisor this far under its mean's square has no effect on later steps, yet carries the mean.
+_LEAST_ROOT = 2.0**-7
 
 State = dict[str, Any]
 # Gives a state's moments as `_C.prepare_step` takes them.
@@ -55,19 +58,19 @@ class StoredMoment:
         self.moment, self.format, self.codec = moment, format, row.codec(moment.signed)
         self.dtype: torch.dtype = getattr(torch, row.dtype(moment.signed))
         self.smallest_count, self.is_coded = row.smallest_count, row.block_size > 0
-        suffix = {FLOAT32: "", "tapered": "_codes"}.get(format, f"_{format}")
-        self.values_key, self.scales_key = moment.name + suffix, f"{moment.name}_scales"
+        self.is_packed = row.value_count(2) == 1
+        self.is_relative = row.is_relative and moment.signed
+        suffix = "_codes" if format in _DEFAULT_FORMATS else f"_{format}"
+        self.values_key = moment.name + suffix if self.is_coded else moment.name
+        self.scales_key = f"{moment.name}_scales"
         self.keys = (self.values_key, self.scales_key) if self.is_coded else (self.values_key,)
-
-    def counts(self, count: int) -> tuple[int, int]:
-        """The numbers of stored values and of scales, for a weight of `count` elements."""
-        return _counts(self.format, count)
 
     def outline(self, shape: Sequence[int]) -> dict[str, tuple[Sequence[int], torch.dtype]]:
         """The shape and dtype under each key, for a weight of this shape."""
-        stored, scales = self.counts(count := math.prod(shape))
-        values = (shape if stored == count else (stored,), self.dtype)
-        return dict(zip(self.keys, (values, ((scales,), torch.float32)), strict=False))
+        stored, scales = _counts(self.format, math.prod(shape))
+        if self.is_packed:
+            shape = (stored,) if shape[-1] % 2 else (*shape[:-1], shape[-1] // 2)
+        return dict(zip(self.keys, ((shape, self.dtype), ((scales,), torch.float32)), strict=False))
 
     def zeros(self, shape: Sequence[int], device: torch.device) -> State:
         return {key: zeros(*each, device) for key, each in self.outline(shape).items()}
@@ -79,18 +82,27 @@ class StoredMoment:
 
     def is_ready_in(self, state: Mapping[str, Any], weight: Tensor) -> bool:
         """Whether a step of `weight` can take this moment from `state` as it is."""
-        return find(self.moment, state) is self and all(
+        return self._is_current_in(state) and all(
             is_buffer(state.get(key), dtype, math.prod(shape), weight.device)
             for key, (shape, dtype) in self.outline(weight.shape).items()
         )
 
+    def _is_current_in(self, state: Mapping[str, Any]) -> bool:
+        """A relative mean's codes are outdated once a user has assigned to its divisor."""
+        divisor = self.moment.divisor if self.is_relative else None
+        return find(self.moment, state) is self and not (divisor and divisor.name in state)
+
     def decode(self, op: str, state: Mapping[str, Any], shape: Sequence[int]) -> Tensor:
-        """In float32, which may be the state's own tensor."""
+        """What is stored, in float32, which may be the state's own tensor. Ratios stay ratios."""
         stored = local(state[self.values_key])
+        if (count := stored.numel()) != (expected := _counts(self.format, math.prod(shape))[0]):
+            raise ValueError(
+                f"{op}: expected a parameter's state to be {expected} elements, got {count}"
+            )
         if not self.is_coded:
-            return stored.to_dense().float()
+            return stored.to_dense().float().reshape(shape)
         values = torch.empty(shape, dtype=torch.float32, device=stored.device)
-        scales = state[self.scales_key].contiguous()
+        scales = state[self.scales_key].to(stored.device).contiguous()
         _C.decode_moment(op, (self.codec, stored.contiguous(), scales), values)
         return values
 
@@ -107,19 +119,47 @@ class StoredMoment:
 
     def copied_from(self, op: str, state: Mapping[str, Any], weight: Tensor) -> State:
         """New tensors beside `weight`, with the moment that `state` has in any format, or zeros."""
-        found = find(self.moment, state)
-        if found is None:
-            return self.zeros(weight.shape, weight.device)
-        here = {key: local(state[key]).to(weight.device) for key in found.keys}
-        count, expected = here[found.values_key].numel(), found.counts(weight.numel())[0]
-        if count != expected:
-            raise ValueError(
-                f"{op}: expected a parameter's state to be {expected} elements, got {count}"
-            )
-        if found is self and self.is_coded:
-            copies = self.zeros(weight.shape, weight.device)
-            return {key: each.copy_(here[key].reshape(each.shape)) for key, each in copies.items()}
-        return self.encode(op, found.decode(op, here, weight.shape).reshape(weight.shape))
+        if self.is_coded and self._is_current_in(state):
+            copies, codes = self.zeros(weight.shape, weight.device), local(state[self.values_key])
+            # `decode` refuses any other codes.
+            if (codes.dtype, codes.numel()) == (self.dtype, copies[self.values_key].numel()):
+                return {
+                    k: new.copy_(local(state[k]).reshape(new.shape)) for k, new in copies.items()
+                }
+        values = values_of(op, self.moment, state, weight)
+        if self.is_relative and (divisor := self.moment.divisor):
+            root = values_of(op, divisor, state, weight).sqrt()
+            values = values / root.where(root > 0, math.inf)
+        return self.encode(op, values)
+
+
+def values_of(op: str, moment: Moment, state: Mapping[str, Any], weight: Tensor) -> Tensor:
+    """The moment in float32 beside `weight`, or zeros. It may be the state's own tensor."""
+    if (found := find(moment, state)) is None:
+        return zeros(weight.shape, torch.float32, weight.device)
+    values = found.decode(op, state, weight.shape).to(weight.device)
+    if not found.is_relative:
+        return values
+    if not moment.divisor:
+        raise ValueError(f"{op}: {found.values_key} is {found.dtype}, which needs a divisor")
+    # The ratios go with the divisor's codes, also if values have been assigned over those.
+    codes = {key: each for key, each in state.items() if key != moment.divisor.name}
+    return values.mul_(values_of(op, moment.divisor, codes, weight).sqrt())
+
+
+def converted(op: str, moments: Sequence[StoredMoment], state: State, weight: Tensor) -> State:
+    """A new dict, with those of these moments that `state` has as a step of `weight` takes them."""
+    for each in moments:
+        if each.is_relative and (divisor := each.moment.divisor) and divisor.name in state:
+            # No ratio to a divisor of zero could keep the mean.
+            mean, square = (values_of(op, m, state, weight) for m in (each.moment, divisor))
+            state = state | {divisor.name: square.where(square != 0, (mean * _LEAST_ROOT) ** 2)}
+    new = dict(state)
+    for each in (each for each in moments if find(each.moment, state)):
+        is_ready = each.is_ready_in(state, weight)
+        tensors = {key: state[key] for key in each.keys} if is_ready else None
+        new = without(new, each.moment) | (tensors or each.copied_from(op, state, weight))
+    return new
 
 
 @functools.lru_cache(maxsize=1024)
@@ -131,6 +171,11 @@ def _counts(format: str, count: int) -> tuple[int, int]:
 @functools.cache
 def stored_as(moment: Moment, format: str) -> StoredMoment:
     return StoredMoment(moment, format)
+
+
+def format_for(op: str, options: _C.StepOptions, moment: Moment, state_bits: int) -> str:
+    """The name of the format that `state_bits` chooses, if the parameter is large enough."""
+    return _C.format_for(op, options, moment.name, state_bits, 2**62).name
 
 
 def stored_for(moment: Moment, format: str, parameter: Tensor) -> StoredMoment:
@@ -150,8 +195,11 @@ def forms_of(moment: Moment) -> tuple[StoredMoment, ...]:
 
 def find(moment: Moment, state: Mapping[str, Any]) -> StoredMoment | None:
     """The form in which `state` has the moment. As in torch, a value of None stands for none."""
-    found = next((each for each in forms_of(moment) if each.values_key in state), None)
-    return None if found is None or state[found.values_key] is None else found
+    found = [each for each in forms_of(moment) if each.values_key in state]
+    if not found or (values := state[found[0].values_key]) is None:
+        return None
+    alike = (each for each in found if each.values_key == found[0].values_key)
+    return next((each for each in alike if each.dtype == getattr(values, "dtype", None)), found[0])
 
 
 def without(state: Mapping[str, Any], *moments: Moment) -> State:

@@ -1,6 +1,6 @@
 """The rows of src/optim/rules/table.h, and how torch's settings become a step's options."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -18,15 +18,25 @@ class Moment(NamedTuple):
 
     name: str
     signed: bool
+    # The divisor over whose square root a relative format stores this mean.
+    divisor: "Moment | None" = None
 
 
 def possible_moments(rule: str) -> tuple[Moment, ...]:
-    return tuple(Moment(each.name, each.signed) for each in row(rule).moments)
+    return _moments(row(rule).moments)
 
 
 def active_moments(options: _C.StepOptions) -> tuple[Moment, ...]:
     """Those that a step with these options takes, in its order."""
-    return tuple(Moment(each.name, each.signed) for each in _C.active_moments(options))
+    return _moments(_C.active_moments(options))
+
+
+def _moments(kinds: Sequence[_C.MomentKind]) -> tuple[Moment, ...]:
+    moments = [Moment(each.name, each.signed) for each in kinds]
+    if moments and moments[0].signed:
+        divisor = next((each for each in moments if not each.signed), None)
+        moments[0] = moments[0]._replace(divisor=divisor)
+    return tuple(moments)
 
 
 def step_options(op: str, rule: str, settings: Mapping[str, Any], **fields: Any) -> _C.StepOptions:

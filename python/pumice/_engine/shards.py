@@ -22,6 +22,11 @@ def local(tensor: Tensor) -> Tensor:
     return _arrived(tensor._local_tensor) if is_distributed(tensor) else tensor
 
 
+def replace_local(tensor: "DTensor", elements: Tensor) -> None:
+    """Gives a DTensor other memory for this rank's elements."""
+    tensor._local_tensor = elements
+
+
 def whole(tensor: Tensor) -> Tensor:
     """All the elements. For a DTensor, every rank must call."""
     if not is_distributed(tensor):

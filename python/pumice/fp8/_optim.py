@@ -153,11 +153,9 @@ class AdamW(NativeOptimizer):
         flags = {name: bool(group[name]) for name in ("bias_correction", "decoupled_weight_decay")}
         return rules.step_options(self._name, self._RULE, group, lr=lr, **flags)
 
-    def _format(self, group: Group, moment: Moment) -> str:
-        return self._saved_formats(group, moment)[0 if group["state_bits"] == 32 else -1]
-
-    def _saved_formats(self, group: Group, moment: Moment) -> Sequence[str]:
-        return formats.FLOAT32, group.get(f"{moment.name}_format", formats.FLOAT32)
+    def _format(self, group: Group, options: _C.StepOptions, moment: Moment) -> str:
+        chosen: str = group.get(f"{moment.name}_format", formats.FLOAT32)
+        return formats.FLOAT32 if group["state_bits"] == 32 else chosen
 
     def _clipping(self, group: Group) -> Clipping:
         for name in ("exp_avg_format", "exp_avg_sq_format"):

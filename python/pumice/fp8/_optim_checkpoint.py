@@ -47,7 +47,7 @@ def read(op: str, optimizer: StatefulOptimizer, saved: StateDict) -> common.Conv
 
 def _own_master(where: str, parameter: Tensor, saved: Any) -> Tensor:
     common.check_tensor(where, MASTER, saved, parameter.shape, torch.float32)
-    own = sharded.localized(where, (), parameter, {MASTER: saved}, None)[MASTER]
+    own = sharded.own_part(where, parameter, saved)
     return quantize(own.detach().to(parameter.device), "float16")
 
 

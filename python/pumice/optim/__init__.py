@@ -1,23 +1,16 @@
 """Optimizers with 8-bit state and fused gradient clipping. See docs/optimizers.md."""
 
-from pumice.optim._adam import LAMB, Adam, AdamW, AdEMAMix
-from pumice.optim._adaptive import Adagrad, RMSprop
-from pumice.optim._clip_grad_norm import clip_grad_norm_
-from pumice.optim._momentum import LARS, SGD, Lion
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "LAMB",
-    "LARS",
-    "SGD",
-    "AdEMAMix",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "Lion",
-    "RMSprop",
-    "clip_grad_norm_",
-]
+from pumice.optim import _adam, _adaptive, _momentum
+from pumice.optim._adam import *  # noqa: F403
+from pumice.optim._adaptive import *  # noqa: F403
+from pumice.optim._clip_grad_norm import clip_grad_norm_ as clip_grad_norm_
+from pumice.optim._momentum import *  # noqa: F403
 
-# Pickles then name the public module, which leaves the private ones free to move.
-for _name in __all__:
-    globals()[_name].__module__ = __name__
+# Type checkers follow the imports, but cannot read a list that is computed.
+if not TYPE_CHECKING:
+    __all__ = [*_adam.__all__, *_adaptive.__all__, *_momentum.__all__, "clip_grad_norm_"]
+    # Pickles then name the public module, which leaves the private ones free to move.
+    for _name in __all__:
+        globals()[_name].__module__ = __name__

@@ -8,6 +8,8 @@ from torch.optim.optimizer import ParamsT
 from pumice.optim.base import Group, settings
 from pumice.optim.native import NativeOptimizer
 
+__all__ = ["LAMB", "AdEMAMix", "Adam", "AdamW"]
+
 
 class Adam(NativeOptimizer):
     """`torch.optim.Adam` with 8-bit state and fused clipping."""

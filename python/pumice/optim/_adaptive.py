@@ -13,6 +13,8 @@ from pumice._engine.formats import State, StoredMoment
 from pumice.optim.base import Group, settings
 from pumice.optim.native import NativeOptimizer
 
+__all__ = ["Adagrad", "RMSprop"]
+
 _SQUARE, _VARIANCE, _MEAN, _ = rules.possible_moments("RMSprop")
 
 
@@ -47,11 +49,11 @@ class RMSprop(NativeOptimizer):
 
     def _carried_over(self, group: Group, state: State, weight: Tensor) -> State:
         old, new = (_SQUARE, _VARIANCE) if group["centered"] else (_VARIANCE, _SQUARE)
-        if not (found := formats.find(old, state)):
+        if not formats.find(old, state):
             return state
-        spread = found.decode(self._name, state, weight.shape)
-        if old is _VARIANCE and (mean := formats.find(_MEAN, state)):
-            spread = spread + mean.decode(self._name, state, weight.shape).square()
+        spread = formats.values_of(self._name, old, state, weight)
+        if old is _VARIANCE:
+            spread = spread + formats.values_of(self._name, _MEAN, state, weight).square()
         return formats.without(state, old, new, _MEAN) | {new.name: spread}
 
     def _from_torch(self, group: Group, state: State) -> State:

@@ -6,6 +6,8 @@ from torch.optim.optimizer import ParamsT
 from pumice.optim.base import settings
 from pumice.optim.native import NativeOptimizer
 
+__all__ = ["LARS", "SGD", "Lion"]
+
 
 class SGD(NativeOptimizer):
     """`torch.optim.SGD` with 8-bit state and fused clipping."""

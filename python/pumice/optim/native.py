@@ -1,6 +1,7 @@
 """The step and the state dict of the native optimizers. A subclass names its rule."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import chain
 from operator import attrgetter
 
@@ -14,14 +15,14 @@ from pumice._engine.formats import State
 from pumice._engine.rules import Moment
 from pumice.optim import wrappers
 from pumice.optim.base import Group
-from pumice.optim.checkpoint import common, sharded
+from pumice.optim.checkpoint import common, format_1, own_settings
 from pumice.optim.checkpoint import native as checkpoint
+from pumice.optim.checkpoint.kept import KeptDicts
 from pumice.optim.state import HISTORY, StatefulOptimizer
 
 
 class NativeOptimizer(StatefulOptimizer):
     _controls = Controls()
-    _exposed: Sequence[sharded.Exposed] = ()
     _redundancy_group: "torch.distributed.ProcessGroup | None" = None
     # By a parameter's position; good for as long as `_fingerprint` gives `_slots_fingerprint`.
     _slots: list[Slot | None]
@@ -79,7 +80,8 @@ class NativeOptimizer(StatefulOptimizer):
         """With DTensor parameters, every rank must call."""
         if self._has_codes():
             wrappers.check_codes_are_not_gathered(self._name, self._parameters())
-        self._settle_states()
+        if not format_1.live_states(self):
+            self._settle_states()
         with self.register_state_dict_post_hook(
             lambda _, saved: self._publish(saved), prepend=True
         ):
@@ -90,18 +92,24 @@ class NativeOptimizer(StatefulOptimizer):
 
         As in torch, tensors that need no conversion are shared with `state_dict`, not copied.
         """
-        common.load_with(self, state_dict, self._read)
-        self._exposed, self._slots, self._slots_fingerprint = (), [], None
+        kept = self._kept
+        common.load_with(self, state_dict, lambda saved: kept.read(self, saved, self._read))
+        self._slots, self._slots_fingerprint = [], None
+        kept.follow(self)
 
     def torch_state_dict(self) -> StateDict:
         """A float32 copy of the state, which torch's optimizer of the same name loads."""
         return checkpoint.export(self)
 
+    @cached_property
+    def _kept(self) -> KeptDicts:
+        return KeptDicts()
+
     def _publish(self, state_dict: StateDict) -> None:
-        common.publish_groups(self, state_dict)
-        exposed = sharded.publish(self, state_dict)
-        # Earlier ones stand until the next step has checked them.
-        self._exposed = self._exposed or exposed
+        version = 1 if format_1.live_states(self) else common.FORMAT_VERSION
+        common.publish_groups(self, state_dict, version)
+        self._kept.publish(self, state_dict)
+        own_settings.hide(self, state_dict)
 
     def _read(self, saved: StateDict) -> common.Converted:
         return checkpoint.read(self, saved)
@@ -113,11 +121,12 @@ class NativeOptimizer(StatefulOptimizer):
         self._check_groups(self.param_groups)
         clips = any(group["max_grad_norm"] is not None for group in self.param_groups)
         wrappers.check_deepspeed_options(self._name, clips, self._has_codes())
-        sharded.check_not_overwritten(self._name, self._exposed)
-        self._exposed = ()
+        self._kept.check_not_overwritten(self)
+        format_1.upgrade_live_states(self)
         new_states: dict[Tensor, State] = {}
         self._controls = self._run(self._batches(new_states))
         self._commit(new_states)
+        self._kept.follow(self)
 
     def _measure(
         self, batches: list[Batch], grad_scale: Tensor | None, found_inf: Tensor | None
@@ -131,7 +140,7 @@ class NativeOptimizer(StatefulOptimizer):
         layouts = [rules.active_moments(batch.options) for batch in batches]
         parameters = self._parameters()
         devices = list(map(attrgetter("device"), parameters))
-        fingerprint = self._fingerprint(layouts, parameters, devices)
+        fingerprint = self._fingerprint(batches, layouts, parameters, devices)
         if fingerprint != self._slots_fingerprint:
             self._slots, self._slots_fingerprint = [None] * len(parameters), fingerprint
         slots, first, strided = self._slots, 0, torch.strided
@@ -165,13 +174,17 @@ class NativeOptimizer(StatefulOptimizer):
         return gradient.layout is not torch.strided
 
     def _fingerprint(
-        self, layouts: list[tuple[Moment, ...]], parameters: list[Tensor], devices: object
+        self,
+        batches: list[Batch],
+        layouts: list[tuple[Moment, ...]],
+        parameters: list[Tensor],
+        devices: object,
     ) -> object:
         """Changes when anyone replaces a parameter or a part of the state, or asks for another."""
         wanted: list[object] = []
-        for group, moments in zip(self.param_groups, layouts, strict=True):
+        for group, batch, moments in zip(self.param_groups, batches, layouts, strict=True):
             wanted += len(group["params"]), group["percentile_clipping"] < 100
-            wanted += [(moment, self._format(group, moment)) for moment in moments]
+            wanted += [(moment, self._format(group, batch.options, moment)) for moment in moments]
         states = [each for each in self.state.values() if isinstance(each, dict)]
         held = chain(parameters, self.state, states, chain.from_iterable(map(dict.values, states)))
         return wanted, devices, list(map(id, held))

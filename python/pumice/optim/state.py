@@ -1,5 +1,6 @@
 """The settings of the native optimizers, and the state that they ask for."""
 
+import functools
 import numbers
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -30,13 +31,9 @@ class StatefulOptimizer(EngineOptimizer):
     def _options(self, group: Group, lr: Any) -> _C.StepOptions:
         return rules.step_options(self._name, self._RULE, group, lr=lr)
 
-    def _format(self, group: Group, moment: Moment) -> str:
+    def _format(self, group: Group, options: _C.StepOptions, moment: Moment) -> str:
         """The one for parameters that are large enough."""
-        return formats.BY_STATE_BITS[group["state_bits"]]
-
-    def _saved_formats(self, group: Group, moment: Moment) -> Sequence[str]:
-        """Those in which a checkpoint with these settings may have the moment."""
-        return list(formats.BY_STATE_BITS.values())
+        return formats.format_for(self._name, options, moment, group["state_bits"])
 
     def _new_moment(self, group: Group, moment: StoredMoment, weight: Tensor) -> State:
         return moment.zeros(weight.shape, weight.device)
@@ -64,7 +61,7 @@ class StatefulOptimizer(EngineOptimizer):
                     f"{self._name}: expected {name} to be {expected}, got {group[name]!r}"
                 )
 
-        bits = sorted(formats.BY_STATE_BITS)
+        bits = _C.state_bits_choices()
         limit, percentile = group["max_grad_norm"], group["percentile_clipping"]
         is_limit = limit is None or (isinstance(limit, numbers.Real) and float(limit) > 0)
         is_percentile = isinstance(percentile, int) and 0 <= percentile <= 100
@@ -88,7 +85,13 @@ class StatefulOptimizer(EngineOptimizer):
     def _stored(
         self, group: Group, moments: Sequence[Moment], parameter: Tensor
     ) -> tuple[StoredMoment, ...]:
-        return tuple(formats.stored_for(m, self._format(group, m), parameter) for m in moments)
+        chosen = functools.partial(self._format, group, self._options(group, 0.0))
+        return tuple(formats.stored_for(each, chosen(each), parameter) for each in moments)
+
+    def _present(self, group: Group, parameter: Tensor, state: State) -> tuple[StoredMoment, ...]:
+        """The same for the moments that `state` has, whether or not a step now takes them."""
+        moments = rules.possible_moments(self._RULE)
+        return self._stored(group, [m for m in moments if formats.find(m, state)], parameter)
 
     def _completed(
         self, group: Group, moments: Sequence[StoredMoment], parameter: Tensor, old: State
@@ -111,14 +114,9 @@ class StatefulOptimizer(EngineOptimizer):
         if not formats.is_buffer(step, torch.int64, 1, device) or step.ndim:
             count = step_count(op, step)
             state["step"] = torch.full((), count, dtype=torch.int64, device=device)
-        for moment, form in zip(moments, found, strict=True):
-            if form is None:
-                tensors = self._new_moment(group, moment, weight)
-            elif moment.is_ready_in(state, weight):
-                tensors = {key: state[key] for key in moment.keys}
-            else:
-                tensors = moment.copied_from(op, state, weight)
-            state = formats.without(state, moment.moment) | tensors
+        state = formats.converted(op, moments, state, weight)
+        for each in (each for each in moments if not formats.find(each.moment, state)):
+            state = formats.without(state, each.moment) | self._new_moment(group, each, weight)
         if group["percentile_clipping"] < 100:
             if HISTORY not in state:
                 state[HISTORY] = torch.zeros(HISTORY_LENGTH, dtype=torch.float32, device=device)
@@ -131,17 +129,25 @@ class StatefulOptimizer(EngineOptimizer):
     def _settle_states(self) -> None:
         """Converts now, and not at the next step, what a checkpoint could not hold."""
         for group in self.param_groups:
-            for moment in rules.possible_moments(self._RULE):
-                forms, allowed = formats.forms_of(moment), self._saved_formats(group, moment)
-                for parameter in group["params"]:
-                    state = self.state.get(parameter, {})
-                    found = [each.format for each in forms if each.values_key in state]
-                    if len(found) > 1 or (found and found[0] not in allowed):
-                        active = rules.active_moments(self._options(group, 0.0))
-                        stored = self._stored(group, [*active, moment], parameter)
-                        with torch.inference_mode(False), torch.no_grad():
-                            state = self._completed(group, stored, parameter, state)
-                        self._commit({parameter: state})
+            try:
+                chosen = functools.partial(self._format, group, self._options(group, 0.0))
+                moments = rules.possible_moments(self._RULE)
+                wanted = [formats.stored_as(each, chosen(each)) for each in moments]
+            except ValueError:
+                # A bad setting is for the next step to refuse. It must not cost a save.
+                continue
+            for parameter in group["params"]:
+                state = self.state.get(parameter, {})
+                coded = [each for each in wanted if each.scales_key in state]
+                if not all(m.is_coded and formats.find(m.moment, state) is m for m in coded):
+                    self._convert(group, parameter, state)
+
+    def _convert(self, group: Group, parameter: Tensor, state: State) -> None:
+        active = rules.active_moments(self._options(group, 0.0))
+        stored = {*self._stored(group, active, parameter), *self._present(group, parameter, state)}
+        with torch.inference_mode(False), torch.no_grad():
+            in_order = sorted(stored, key=lambda each: each.values_key)
+            self._commit({parameter: self._completed(group, in_order, parameter, state)})
 
 
 def step_count(where: str, value: Any) -> int:

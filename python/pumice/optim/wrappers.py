@@ -18,6 +18,7 @@ from pumice._engine import Batch
 
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 _FSDP = "torch.distributed.fsdp"
+_DCP = "torch.distributed.checkpoint"
 # An attribute of a DeepSpeed wrapper that cuts the state up -> the option that sets it.
 _CUTTING_STATE = {"elastic_checkpoint": "elastic_checkpoint", "swap_optimizer": "NVMe offload"}
 
@@ -75,8 +76,7 @@ def check_deepspeed_options(op: str, clips: bool, has_codes: bool) -> None:
 
 def check_codes_are_not_gathered(op: str, parameters: Iterable[Tensor]) -> None:
     """One rank's own state dict is fine, but FSDP1 would take the scales for a slice of weights."""
-    gatherers = (_FSDP, "torch.distributed.checkpoint.state_dict")
-    if _are_fsdp1_slices(parameters) and list(_callers(*gatherers)):
+    if _are_fsdp1_slices(parameters) and list(_callers(_FSDP, f"{_DCP}.state_dict")):
         raise ValueError(
             f"{op}: FullyShardedDataParallel (FSDP1) cannot gather 8-bit state; use "
             "fully_shard (FSDP2), pass state_bits=32, or save each rank's optimizer.state_dict()"
@@ -92,6 +92,11 @@ def redundancy_group() -> "dist.ProcessGroup | None":
 def is_inside_scaler() -> bool:
     """Frameworks ask an optimizer what a GradScaler asks it, but no step follows from that."""
     return bool(list(_callers("torch.amp.grad_scaler")))
+
+
+def is_inside_dcp() -> bool:
+    """Whether torch.distributed.checkpoint asks for the state dict, to save it or to fill it."""
+    return bool(list(_callers(_DCP)))
 
 
 def _are_flattened(parameters: Sequence[Tensor], given: Sequence[Outline]) -> bool:

@@ -80,14 +80,11 @@ class Optimizer::Implementation {
     const auto count = static_cast<std::int64_t>(trainables.size());
     saved_.stream = {.device = trainables.front().weight.device, .handle = settings.stream};
     saved_.rule = name_;
-    const std::vector<MomentKind> moments = active_moments(options_);
-    for (const MomentKind& moment : moments) (saved_.rule += ' ') += moment.name;
+    saved_.kinds = active_moments(options_);
     saved_.steps = allocate_state(count, DType::int64);
     sums_ = Storage(count, DType::float64, saved_.stream);
     controls_ = Storage(control_count, DType::float32, saved_.stream);
-    for (const Trainable& each : trainables) {
-      add(each, moments, settings.state_bits);
-    }
+    for (const Trainable& each : trainables) add(each, settings.state_bits);
   }
 
   void step(std::optional<double> loss_scale) {
@@ -144,31 +141,23 @@ class Optimizer::Implementation {
     return state_.emplace_back(count, dtype, saved_.stream).buffer();
   }
 
-  void add(const Trainable& trainable, const std::vector<MomentKind>& moments, int state_bits) {
+  void add(const Trainable& trainable, int state_bits) {
     const auto index = static_cast<std::int64_t>(members_.size());
     const std::int64_t count = trainable.weight.count;
     // A file records 32 bits for a rule without moments.
-    SavedWeight saved{.weight = trainable.weight,
-                      .state_bits = moments.empty() || count < smallest_coded ? 32 : state_bits};
+    SavedWeight saved{
+        .weight = trainable.weight,
+        .state_bits = saved_.kinds.empty() || count < smallest_coded ? 32 : state_bits};
     Parameter parameter{.weight = view_of(trainable.weight),
                         .gradient = view_of(trainable.gradient),
                         .step_counter = part_of(saved_.steps, index, 1),
                         .identity = static_cast<std::uint64_t>(index)};
-    const auto allocate = [&](std::int64_t size, DType dtype, Holds holds) {
-      saved.state.push_back({.buffer = allocate_state(size, dtype), .holds = holds});
-      return saved.state.back().buffer;
-    };
-    for (const MomentKind& kind : moments) {
+    for (const MomentKind& kind : saved_.kinds) {
       const StateFormat& format = format_for(name_, options_, kind.name, state_bits, count);
       const auto [codec, dtype] = format.coding(kind.is_signed);
-      const bool has_scales = format.block_size > 0;
-      const Holds holds = has_scales || kind.is_signed ? Holds::anything : Holds::divisors;
-      Moment& moment = parameter.moments.at(parameter.moment_count++);
-      moment.codec = codec;
-      moment.values = allocate(format.value_count(count), dtype, holds);
-      if (has_scales) {
-        moment.scales = allocate(format.scale_count(count), DType::float32, Holds::scales);
-      }
+      Moment moment{.codec = codec, .values = allocate_state(format.value_count(count), dtype)};
+      moment.scales = allocate_state(format.scale_count(count), DType::float32);
+      parameter.moments.at(parameter.moment_count++) = saved.moments.emplace_back(moment);
     }
     saved_.weights.push_back(std::move(saved));
     members_.push_back({.parameter = parameter, .decays = trainable.decays});

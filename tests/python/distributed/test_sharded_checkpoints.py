@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import struct
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,8 @@ from distributed.sharding import (
     mesh_of,
     on_each_device,
     parameters_on,
+    place,
+    set_gradients,
     small_model,
     train,
     under,
@@ -40,7 +43,6 @@ from pumice.distributed import latest_checkpoint, new_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
-FIXTURE = Path(__file__).with_name("format_1_shards.pt")
 FLAT = StateDictOptions(flatten_optimizer_state_dict=True)
 
 
@@ -74,20 +76,18 @@ def moments(optimizer):
     return {(key, name): whole(value) for key in states for name, value in states[key].items()}
 
 
-def assert_within_a_step(actual, expected):
-    """Neighbouring levels differ by at most a share of the value plus one of the block's largest.
-
-    Which elements share a block depends on the shards, so the tensor's largest stands in.
-    """
+def assert_within_a_step(actual, expected, coarseness=1):
+    """A root's levels are within 7% here. A mean's error is also a share of the largest ratio."""
     assert actual.keys() == expected.keys()
     for (key, name), old in expected.items():
-        power, top = (4, 255) if name == "exp_avg_sq" else (2, 127)
-        unit = old.abs().max() / top**power
-        code = (old.abs() / unit) ** (1 / power)
-        step = 1.5 * ((code + 1) ** power - code**power) * unit
-        new = actual[key, name]
-        assert ((new - old).abs() <= step).all(), (key, name)
-        assert (new - old).norm() <= 0.02 * old.norm(), (key, name)
+        new, allowed = actual[key, name], 0.07 * coarseness * old.abs()
+        if name == "exp_avg":
+            root = expected[key, "exp_avg_sq"].sqrt()
+            allowed += 0.02 * coarseness * (old / root).nan_to_num().abs().max() * root
+        elif name == "exp_avg_sq":
+            new, old, allowed = new.sqrt(), old.sqrt(), 0.07 * coarseness * old.sqrt()
+        assert ((new - old).abs() <= allowed).all(), (key, name)
+        assert (new - old).norm() <= 0.02 * coarseness * old.norm(), (key, name)
 
 
 def train_and_save(shape, path, options=None):
@@ -136,7 +136,8 @@ def test_other_shards_load_within_one_quantization_step(saved_on, loaded_on, opt
 
 def resume_every_rule(shape, folder):
     cases = [(case, {}) for case in CLASSES]
-    for index, (case, settings) in enumerate([*cases, (ADAMW, {"state_bits": 32})]):
+    cases += [(ADAMW, {"state_bits": bits}) for bits in (4, 32)]
+    for index, (case, settings) in enumerate(cases):
         settings |= {"percentile_clipping": 5}
         uninterrupted, optimizer = fresh(shape, case, **settings)
         train(optimizer, uninterrupted, 4)
@@ -253,72 +254,162 @@ def test_a_full_state_dict_loads_at_any_size(gathered, broadcast):
     assert_within_a_step(on((3,), scatter_from_one_file, checkpoint, broadcast), expected)
 
 
-def test_a_stored_checkpoint_of_shards_still_opens():
-    """The file has a [5, 7, 131] tensor in two shards, and every 16th of its decoded values."""
-    stored = torch.load(FIXTURE, weights_only=True)
-    optimizer = ADAMW.build([torch.nn.Parameter(torch.zeros(5, 7, 131))])
-    optimizer.load_state_dict(stored["checkpoint"])
-    sampled = {key: value.flatten()[::16] for key, value in moments(optimizer).items()}
-    assert_within_a_step(sampled, stored["moments"])
+def reshard_other_codes(shape, path):
+    """Packed codes, with odd sizes and cuts among them, and moments that have no divisor."""
+    results = []
+    for index, case in enumerate([Case("AdamW", state_bits=4), Case("SGD", momentum=0.9)]):
+        model, optimizer = fresh(shape, case)
+        if (folder := path / str(index)).exists():
+            load(model, optimizer, folder)
+        else:
+            train(optimizer, model, 3)
+            save(model, optimizer, folder)
+        results.append(moments(optimizer))
+    return results
+
+
+def test_other_codes_load_under_other_shards(tmp_path):
+    packed, momentum = on((2,), reshard_other_codes, tmp_path)
+    for shape in [(3,), ()]:
+        loaded = on(shape, reshard_other_codes, tmp_path)
+        assert_within_a_step(loaded[0], packed, coarseness=15)
+        assert_identical(loaded[0][2, "exp_avg"], packed[2, "exp_avg"])
+        torch.testing.assert_close(loaded[1], momentum, rtol=2**-9, atol=0)
+
+
+def open_stored_shards(shape, folder):
+    """Each file has a [5, 7, 131] tensor in two shards, and every 16th of its decoded values."""
+    for version in (1, 2):
+        file = Path(__file__).with_name(f"format_{version}_shards.pt")
+        stored = torch.load(file, weights_only=True)
+        weight = place(torch.zeros(5, 7, 131), mesh_of(*shape) if shape else None, (2,))
+        direct, filled = (ADAMW.build([nn.Parameter(weight)]) for _ in range(2))
+        direct.load_state_dict(copy.deepcopy(stored["checkpoint"]))
+
+        dcp.save(stored["checkpoint"], checkpoint_id=folder / str(version))
+        train(filled, filled.param_groups[0]["params"], 1)
+        dcp.load(saved := filled.state_dict(), checkpoint_id=folder / str(version))
+        filled.load_state_dict(saved)
+        assert_identical(moments(filled), moments(direct))
+        sampled = {key: value.flatten()[::16] for key, value in moments(direct).items()}
+        assert_within_a_step(sampled, stored["moments"])
+
+
+@pytest.mark.parametrize("shape", [(), (2,)], ids=str)
+def test_stored_checkpoints_of_shards_still_open(shape, tmp_path):
+    on(shape, open_stored_shards, tmp_path)
 
 
 def test_scales_without_their_record_are_refused(gathered):
     record = gathered["checkpoint"]["param_groups"][0]["pumice_format"]
-    _, optimizer = fresh(())
+    stored = torch.load(Path(__file__).with_name("format_1_shards.pt"), weights_only=True)
+    first = stored["checkpoint"]["param_groups"][0]["pumice_format"]
+
+    def with_cuts(*cuts):
+        return record.replace(struct.pack("<3q", 0, 9, 17), struct.pack("<3q", *cuts))
+
     for version, cause in [
-        (1, "lost the record"),
-        (record[:-5], "record of its shards is damaged"),
-        (record.replace("[0, 9, 17]", "[0, 9, 18]"), "does not match the record"),
-        (record.replace('"checksum": -', '"checksum": '), "does not match the record"),
+        (2, "written in shards that"),
+        (record[:-8], "record of its shards is damaged"),
+        (with_cuts(0, 9, 18), "does not match the record"),
+        (with_cuts(0, 8, 17), "written in shards that"),
+        (b"\3" + record[1:], "format version 3"),
+        (1, "holds negative"),
+        (first[:-5], "record of its shards is damaged"),
+        (first.replace('"checksum": -', '"checksum": '), "does not match the record"),
     ]:
-        checkpoint = copy.deepcopy(gathered["checkpoint"])
+        checkpoint, (_, optimizer) = copy.deepcopy(gathered["checkpoint"]), fresh(())
+        if version == 1 or isinstance(version, str):
+            checkpoint = copy.deepcopy(stored["checkpoint"])
+            optimizer = ADAMW.build([nn.Parameter(torch.zeros(5, 7, 131))])
         checkpoint["param_groups"][0]["pumice_format"] = version
         with pytest.raises(ValueError, match=f"^AdamW: .*{cause}"):
             optimizer.load_state_dict(checkpoint)
         assert not optimizer.state
 
 
+def state_of(model, optimizer, options=None):
+    parts = get_state_dict(model, optimizer, options=options)
+    return dict(zip(("model", "optimizer"), parts, strict=True))
+
+
+def reloaded(shape, kept, path, options=None, **settings):
+    with new_checkpoint(path) as folder:
+        dcp.save(kept, checkpoint_id=folder)
+    model, optimizer = fresh(shape, **settings)
+    load(model, optimizer, latest_checkpoint(path), options)
+    return moments(optimizer)
+
+
 def save_a_kept_state_dict(shape, path):
+    for bits in (8, 4):
+        model, optimizer = fresh(shape, state_bits=bits)
+        train(optimizer, model, 1)
+        kept, earlier = state_of(model, optimizer), moments(optimizer)
+        gathered = state_of(model, optimizer, StateDictOptions(full_state_dict=True))["optimizer"]
+        copied = copy.deepcopy(kept["optimizer"])
+        train(optimizer, model, 2)
+        assert_identical(reloaded(shape, kept, path, state_bits=bits), moments(optimizer))
+        # What was gathered or copied is no longer the optimizer's memory, and must stay whole.
+        gathered = copy.deepcopy(gathered)
+        for snapshot, whole_dict in ((copied, False), (gathered, True)):
+            options = StateDictOptions(full_state_dict=whole_dict)
+            set_optimizer_state_dict(model, optimizer, snapshot, options=options)
+            assert_identical(moments(optimizer)[1, "exp_avg"], earlier[1, "exp_avg"])
+
+
+def stop_following_a_dict_that_no_rank_holds(shape):
     model, optimizer = fresh(shape)
     train(optimizer, model, 1)
-    kept = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
-    copied = copy.deepcopy(kept["optimizer"])
+    held = [optimizer.state_dict()][: dist.get_rank()]
+    counts = []
+    for _ in range(3):
+        set_gradients(model, 1)
+        with Collectives() as seen:
+            optimizer.step()
+        counts.append(len(seen.calls))
+        held.clear()
+    assert counts == [2, 1, 0]
+
+
+def save_a_kept_flattened_dict(shape, path):
+    model, optimizer = fresh(shape)
+    train(optimizer, model, 1)
+    kept = state_of(model, optimizer, FLAT)
     train(optimizer, model, 2)
-    dcp.save(kept, checkpoint_id=path)
-    with pytest.raises(ValueError, match="scales of step 1 but counts 3 steps"):
-        load(*fresh(shape), path)
-    set_optimizer_state_dict(model, optimizer, copied)
-    assert {int(state["step"]) for state in optimizer.state.values()} == {1}
+    with pytest.warns(UserWarning, match="at most 256 weights is estimated"):
+        loaded = reloaded(shape, kept, path, FLAT)
+    for key, expected in moments(optimizer).items():
+        assert (loaded[key] != expected).sum() <= 256
 
 
-def test_a_state_dict_that_was_kept_across_steps_is_refused(tmp_path):
-    on((2,), save_a_kept_state_dict, tmp_path)
+def keep_state_dicts(shape, path):
+    save_a_kept_state_dict(shape, path)
+    stop_following_a_dict_that_no_rank_holds(shape)
+    save_a_kept_flattened_dict(shape, path)
 
 
-def save_a_loaded_state_dict(shape, path):
-    def build(**settings):
-        model, _ = fresh(shape)
-        # Under 8 bits only this one's blocks line up.
-        return model, ADAMW.build(list(model) if settings else [model[2]], **settings)
+def test_a_state_dict_that_was_kept_across_steps_saves_the_current_state(tmp_path):
+    on((2,), keep_state_dicts, tmp_path)
 
-    for settings in ({}, {"state_bits": 32}):
-        model, optimizer = build(**settings)
-        train(optimizer, model, 1)
-        kept = copy.deepcopy(get_optimizer_state_dict(model, optimizer))
-        set_optimizer_state_dict(model, optimizer, kept)
+
+def resume_and_save_the_same_dict(shape, path):
+    for bits in (8, 32):
+        model, optimizer = fresh(shape, state_bits=bits)
+        if not (path / str(bits)).exists():
+            train(optimizer, model, 1)
+            save(model, optimizer, path / str(bits))
+            model, optimizer = fresh(shape, state_bits=bits)
+        dcp.load(kept := state_of(model, optimizer), checkpoint_id=path / str(bits))
+        set_optimizer_state_dict(model, optimizer, kept["optimizer"])
         train(optimizer, model, 2, first=1)
-        with new_checkpoint(path) as folder:
-            dcp.save(kept, checkpoint_id=folder)
-        model, resumed = build(**settings)
-        dcp.load(
-            saved := get_optimizer_state_dict(model, resumed), checkpoint_id=latest_checkpoint(path)
-        )
-        set_optimizer_state_dict(model, resumed, saved)
-        assert_identical(moments(resumed), moments(optimizer))
+        loaded = reloaded(shape, kept, path / "again", state_bits=bits)
+        assert_identical(loaded, moments(optimizer))
 
 
-def test_a_state_dict_that_was_set_follows_later_steps(tmp_path):
-    on((2,), save_a_loaded_state_dict, tmp_path)
+def test_a_state_dict_that_was_set_follows_later_steps_under_any_shards(tmp_path):
+    for shape in [(2,), (3,), ()]:
+        on(shape, resume_and_save_the_same_dict, tmp_path)
 
 
 def reset_moments(shape):
@@ -339,19 +430,26 @@ def test_dtensors_of_zeros_assigned_to_the_state_reset_the_moments():
     on((2,), reset_moments)
 
 
-def test_torchs_checkpoint_loads_with_a_planner_that_allows_missing_keys(tmp_path):
-    plain = parameters_on(None)
-    theirs = ADAMW.build_torch(plain.parameters())
-    train(theirs, plain, 2)
-    save(plain, theirs, tmp_path)
-    model, ours = fresh((), state_bits=32, lr=0.5)
-    weights, state = get_state_dict(model, ours)
-    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
-    dcp.load({"model": weights, "optimizer": state}, checkpoint_id=tmp_path, planner=planner)
-    set_state_dict(model, ours, model_state_dict=weights, optim_state_dict=state)
-    train(ours, model, 2, first=2)
-    train(theirs, plain, 2, first=2)
-    assert_same_change(wholes(model), plain, parameters_on(None))
+def continue_from_torch(shape, path):
+    for index, options in enumerate([None, FLAT]):
+        begun, _ = fresh(shape)
+        theirs = ADAMW.build_torch(begun.parameters())
+        train(theirs, begun, 2)
+        save(begun, theirs, path / str(index), options)
+        model, ours = fresh(shape, state_bits=32, max_grad_norm=1e9, lr=0.5)
+        load(model, ours, path / str(index), options)
+        assert (ours.param_groups[0]["state_bits"], ours.param_groups[0]["max_grad_norm"]) == (
+            32,
+            1e9,
+        )
+        train(ours, model, 2, first=2)
+        train(theirs, begun, 2, first=2)
+        assert_same_change(wholes(model), wholes(begun), parameters_on(None))
+
+
+@pytest.mark.parametrize("shape", [(), (2,)], ids=str)
+def test_torchs_checkpoint_resumes_with_32_bits(shape, tmp_path):
+    on(shape, continue_from_torch, tmp_path)
 
 
 def load_in_place_only(shape, path):
@@ -378,10 +476,10 @@ def save_blocks_that_line_up(shape):
         saved = optimizer.state_dict()
         optimizer.load_state_dict(saved)
     assert not seen.calls
-    assert saved["param_groups"][0]["pumice_format"] == 1
+    assert saved["param_groups"][0]["pumice_format"] == 2
 
 
-def test_blocks_that_line_up_are_plain_format_one_and_need_no_collective():
+def test_blocks_that_line_up_need_no_record_and_no_collective():
     on((3,), save_blocks_that_line_up)
 
 

@@ -68,7 +68,7 @@ def test_format_version_1_loads_whole_and_resumes_to_the_recorded_weights(device
         saved["param_groups"], record["checkpoint"]["param_groups"], strict=True
     ):
         assert theirs["pumice_format"] == 1
-        assert {key: ours[key] for key in theirs} == theirs
+        assert {key: ours[key] for key in theirs} == theirs | {"pumice_format": 2}
 
     def sample():
         return [decoded(optimizer.state[each].get("master", each))[::8] for each in weights]
@@ -113,12 +113,14 @@ def test_takes_over_from_torch_and_hands_back():
 
 
 DAMAGE = {
-    "format version": lambda state, group: group.update(pumice_format=2),
+    "format version": lambda state, group: group.update(pumice_format=3),
     "exp_avg_format": lambda state, group: group.update(exp_avg_format="e3m4"),
     "exp_avg_e4m3": lambda state, group: group.update(exp_avg_format="e5m2"),
     "exp_avg_e4m3 holds": lambda state, group: state["exp_avg_e4m3"][0].fill_(0x7F),
     "exp_avg_sq_float16 holds": lambda state, group: state["exp_avg_sq_float16"][0].fill_(-1),
     "exp_avg_scales": lambda state, group: state["exp_avg_scales"].fill_(math.inf),
+    "exp_avg is far too large": lambda state, group: state["exp_avg_scales"][3].mul_(2.0**16),
+    "exp_avg_sq_scales is damaged": lambda state, group: state["exp_avg_sq_scales"][3].mul_(1.5),
     "master to have shape": lambda state, group: state.update(master=draw((3,), 0)),
     "value": lambda state, group: group["loss_scale"].update(value=0.0),
 }

@@ -125,6 +125,18 @@ def ademamix(
 RULES = {
     rule.__name__: rule for rule in (sgd, adam, adamw, rmsprop, adagrad, lion, lamb, lars, ademamix)
 }
+# Each class, with settings that give it every moment that it can have.
+CASES = {
+    "AdamW": {"weight_decay": 0.1},
+    "Adam": {"amsgrad": True, "weight_decay": 0.1},
+    "SGD": {"momentum": 0.9, "dampening": 0.2},
+    "RMSprop": {"centered": True, "momentum": 0.5},
+    "Adagrad": {"lr_decay": 0.1, "initial_accumulator_value": 0.01},
+    "Lion": {"weight_decay": 0.1},
+    "LAMB": {},
+    "LARS": {"weight_decay": 0.1},
+    "AdEMAMix": {"betas": (0.9, 0.99, 0.999)},
+}
 
 
 def run(name, weight, gradients, maximize=False, **settings):

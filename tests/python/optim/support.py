@@ -39,19 +39,8 @@ class Case:
         return reference.run(self.name, weight, gradients, **self.settings)
 
 
-ADAMW = Case("AdamW", weight_decay=0.1)
-# Each class, with every moment that it can have.
-CLASSES = [
-    ADAMW,
-    Case("Adam", amsgrad=True, weight_decay=0.1),
-    Case("SGD", momentum=0.9, dampening=0.2),
-    Case("RMSprop", centered=True, momentum=0.5),
-    Case("Adagrad", lr_decay=0.1, initial_accumulator_value=0.01),
-    Case("Lion", weight_decay=0.1),
-    Case("LAMB"),
-    Case("LARS", weight_decay=0.1),
-    Case("AdEMAMix", betas=(0.9, 0.99, 0.999)),
-]
+CLASSES = [Case(name, **settings) for name, settings in reference.CASES.items()]
+ADAMW = CLASSES[0]
 TORCH_CLASSES = [case for case in CLASSES if case.in_torch]
 
 

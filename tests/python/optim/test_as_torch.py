@@ -80,6 +80,19 @@ def test_zeros_assigned_to_the_state_reset_the_moments(build, dtype, saved_first
     assert_identical(*(snapshot(train(each, 2, first=3))[0] for each in (assigned, cleared)))
 
 
+@pytest.mark.parametrize("name", ["exp_avg", "exp_avg_sq"])
+@pytest.mark.parametrize("value", [0.0, 0.02])
+def test_assigning_one_moment_keeps_the_other(name, value):
+    optimizer = train(ADAMW.build(weights()), 3)
+    weight = parameters_of(optimizer)[0]
+    expected = optimizer.torch_state_dict()["state"][0] | {name: torch.full_like(weight, value)}
+    optimizer.state[weight][name] = torch.full_like(weight, value)
+    optimizer.load_state_dict(through_file(optimizer.state_dict()))
+    found = optimizer.torch_state_dict()["state"][0]
+    for key, least in (("exp_avg", 0), ("exp_avg_sq", 1e-3)):
+        assert (found[key] - expected[key]).norm() <= 0.03 * expected[key].norm() + least
+
+
 @pytest.mark.parametrize("state_bits", [8, 32])
 def test_a_momentum_set_to_none_starts_anew(state_bits):
     case = Case("SGD", momentum=0.9, dampening=0.5)

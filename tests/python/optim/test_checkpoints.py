@@ -33,10 +33,10 @@ def resumed(build, optimizer, checkpoint, **settings):
 
 
 @each(CLASSES)
-@pytest.mark.parametrize("dtype", DTYPES[:2])
-def test_resumes_bit_for_bit_with_the_checkpoints_settings(case, dtype, device):
-    clipping = {"max_grad_norm": 5.0, "percentile_clipping": 5}
-    optimizer = train(case.build(weights(device=device, dtype=dtype), **clipping), 2)
+@pytest.mark.parametrize(("dtype", "bits"), [(DTYPES[0], 8), (DTYPES[1], 8), (DTYPES[1], 4)])
+def test_resumes_bit_for_bit_with_the_checkpoints_settings(case, dtype, bits, device):
+    settings = {"max_grad_norm": 5.0, "percentile_clipping": 5, "state_bits": bits}
+    optimizer = train(case.build(weights(device=device, dtype=dtype), **settings), 2)
     fresh = resumed(case.build, optimizer, optimizer.state_dict(), lr=7.0, state_bits=32)
     assert_identical(snapshot(fresh), snapshot(optimizer))
     assert_identical(snapshot(train(fresh, 2, first=2)), snapshot(train(optimizer, 2, first=2)))
@@ -134,10 +134,14 @@ def test_a_skipped_first_step_exports_no_momentum(case):
 def test_torchs_strided_bfloat16_state_loads_as_float32():
     weight = weights([(80, 64)], dtype=torch.bfloat16)[0].detach().t()
     theirs = train(ADAMW.build_torch([weight]), 2)
-    expected = theirs.state[weight]["exp_avg"].float()
+
+    def direction(state):
+        return state["exp_avg"].float() / state["exp_avg_sq"].float().sqrt()
+
+    expected = direction(theirs.state[weight])
     for state_bits, tolerance in ((32, 0), (8, float(expected.abs().max()) / 60)):
         ours = resumed(ADAMW.build, theirs, theirs.state_dict(), state_bits=state_bits)
-        loaded = ours.torch_state_dict()["state"][0]["exp_avg"]
+        loaded = direction(ours.torch_state_dict()["state"][0])
         torch.testing.assert_close(loaded, expected, rtol=0, atol=tolerance)
 
 
@@ -166,7 +170,7 @@ def put(*path, value):
 
 
 DAMAGE = [
-    ("version 2.*upgrade", put("param_groups", 0, "pumice_format", value=2)),
+    ("version 3.*upgrade", put("param_groups", 0, "pumice_format", value=3)),
     ("'state' and 'param_groups'", put("state", value=None)),
     ("'state' and 'param_groups'", put("param_groups", value=None)),
     ("param_groups", put("param_groups", value=lambda groups: groups[0])),
@@ -175,7 +179,9 @@ DAMAGE = [
     (r"\[2\] parameters, got \[2, 2\]", put("param_groups", value=lambda groups: groups * 2)),
     ("lr", put("param_groups", 0, "lr", value=-1.0)),
     ("betas", put("param_groups", 0, "betas", value=(0.9,))),
-    ("state_bits", put("param_groups", 0, "state_bits", value=4)),
+    ("state_bits", put("param_groups", 0, "state_bits", value=16)),
+    ("other settings", put("param_groups", 0, "state_bits", value=4)),
+    ("exp_avg_sq_codes to be torch.int16", put("param_groups", 0, "amsgrad", value=True)),
     ("unlisted", put("state", 7, value={})),
     ("parameter 1", put("state", 1, value=torch.zeros(3))),
     ("step", put("state", 1, "step", value=None)),
@@ -207,6 +213,20 @@ def test_a_damaged_checkpoint_is_refused(cause, damage):
         optimizer.load_state_dict(checkpoint)
     optimizer.load_state_dict(source.state_dict())
     assert_identical(snapshot(optimizer)[1], snapshot(source)[1])
+
+
+@each([ADAMW, Case("SGD", momentum=0.9), Case("LAMB", state_bits=4)])
+def test_any_flipped_bit_in_a_scale_is_refused(case):
+    optimizer = train(case.build(weights()), 2)
+    checkpoint = through_file(optimizer.state_dict())
+    for name in (name for name in checkpoint["state"][0] if name.endswith("_scales")):
+        words = checkpoint["state"][0][name].view(torch.int32)
+        for bit in range(32):
+            flip = torch.tensor(1, dtype=torch.int32) << bit
+            words[bit % 17] ^= flip
+            with pytest.raises(ValueError, match=f"{name} (is damaged|holds negative)"):
+                optimizer.load_state_dict(checkpoint)
+            words[bit % 17] ^= flip
 
 
 @pytest.mark.parametrize("build", [ADAMW.build, ADAMW.build_torch], ids=["native", "torch"])

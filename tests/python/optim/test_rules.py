@@ -63,7 +63,7 @@ OPTIONS = {
     ],
 }
 COMMON = [{}, {"weight_decay": 0.3}, {"weight_decay": 0.3, "maximize": True}]
-CASES = [Case(name, **settings) for name, own in OPTIONS.items() for settings in COMMON + own]
+CASES = [Case(c.name, **settings) for c in CLASSES for settings in COMMON + OPTIONS.get(c.name, [])]
 
 
 def trajectory(optimizer):

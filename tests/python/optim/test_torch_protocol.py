@@ -197,7 +197,7 @@ def test_each_hook_runs_once_and_sees_the_whole_state(case):
     optimizer.register_load_state_dict_pre_hook(lambda _, saved: saved["wrapped"])
     optimizer.register_load_state_dict_post_hook(lambda o: seen.append(("loaded", len(o.state))))
     saved = train(optimizer, 1).state_dict()
-    assert saved["wrapped"]["param_groups"][0]["pumice_format"] == 1
+    assert saved["wrapped"]["param_groups"][0]["pumice_format"] == 2
     optimizer.state.clear()
     optimizer.load_state_dict(saved)
     assert seen == [("step", 0), ("stepped", 2), ("save", 2), ("loaded", 2)]

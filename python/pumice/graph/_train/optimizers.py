@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
 from pumice import _C
-from pumice._engine import formats, rules
+from pumice._engine import rules
 from pumice._engine.rules import Moment
 
 
@@ -30,9 +30,8 @@ class Optimizer:
         name = type(self).__name__
         for setting in dataclasses.fields(self):
             object.__setattr__(self, setting.name, _plain(getattr(self, setting.name)))
-        if self.state_bits not in (known := sorted(formats.BY_STATE_BITS)):
-            bits = " or ".join(map(str, known))
-            raise ValueError(f"{name}: expected state_bits to be {bits}, got {self.state_bits!r}")
+        if self.state_bits not in (8, 32):
+            raise ValueError(f"{name}: expected state_bits to be 8 or 32, got {self.state_bits!r}")
         self._options()
         for overrides in self.per_weight.values():
             self._changed({**overrides, "per_weight": {}})

@@ -19,7 +19,7 @@ from pumice.graph._train.updates import State, Updater
 from pumice.optim.checkpoint.common import check_tensor
 
 _FORMAT = "pumice.graph.TrainingSession"
-_VERSION = 1
+_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -120,13 +120,16 @@ class SessionFile:
         settings = self._updater.resolved(optimizer)
         if any(settings[n].state_bits != s.state_bits for n, s in self._updater.settings.items()):
             raise ValueError(f"{where} is from a session with other state_bits")
-        for name, state in saved["states"].items():
+        states = saved["states"]
+        if saved["version"] == 1:
+            states = {n: self._updater.upgraded(n, settings[n], s) for n, s in states.items()}
+        for name, state in states.items():
             fresh = self._updater.fresh_state(name, settings[name], torch.device("meta"))
             for key in fresh.keys() & state.keys():
                 check_tensor(
                     where, f"{name}'s {key}", state[key], fresh[key].shape, fresh[key].dtype
                 )
-        return Contents(optimizer, weights, saved["states"], Progress(**saved["progress"]))
+        return Contents(optimizer, weights, states, Progress(**saved["progress"]))
 
 
 def _verified(path: str) -> dict[str, Any]:
@@ -138,10 +141,10 @@ def _verified(path: str) -> dict[str, Any]:
             raise damaged from None
     if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
         raise damaged
-    if saved.get("version") != _VERSION:
+    if saved.get("version") not in (1, _VERSION):
         raise ValueError(
-            f"{path} has format version {saved.get('version')!r}, but this Pumice reads version "
-            f"{_VERSION}; upgrade Pumice"
+            f"{path} has format version {saved.get('version')!r}, but this Pumice reads up to "
+            f"version {_VERSION}; upgrade Pumice"
         )
     # torch does not verify the archive's own checksums.
     with contextlib.suppress(ValueError, RuntimeError, TypeError):

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from pumice import _engine
-from pumice._engine import Batch, Clipping, Controls, Slot, clipping, formats
+from pumice._engine import Batch, Clipping, Controls, Slot, clipping, formats, rules
 from pumice._engine.formats import StoredMoment
 from pumice._engine.rules import Moment
 from pumice.graph._train.optimizers import ClipGroup, Optimizer, matching
 from pumice.graph._train.plan import ACCUMULATED, Op, Program, Signature, Together, single
 from pumice.graph._train.processes import Processes
+from pumice.optim.checkpoint import format_1
 
 SKIPPED = "Skipped___"
 _DIVISOR = "GradientScale___"
@@ -76,6 +77,13 @@ class Updater:
             state |= each.zeros(self._trainable[name].shape, device)
         return state
 
+    def upgraded(self, name: str, settings: Optimizer, state: State) -> State:
+        """From a file of version 1, on the host."""
+        moments = rules.possible_moments(settings._RULE)
+        outline = torch.empty((), device="cpu").expand(self._trainable[name].shape)
+        floats = format_1.decoded(_NAME, moments, format_1.renamed(moments, state), outline)
+        return formats.converted(_NAME, self._stored(name, settings, moments), floats, outline)
+
     def op(self, name: str, controls: Sequence[str]) -> Op:
         """`controls` are the gradient's divisor, then any skip flag, then any clip factor."""
 
@@ -89,8 +97,11 @@ class Updater:
     def _stored(
         self, name: str, settings: Optimizer, moments: Sequence[Moment]
     ) -> tuple[StoredMoment, ...]:
-        format = formats.BY_STATE_BITS[settings.state_bits]
-        return tuple(formats.stored_for(each, format, self._trainable[name]) for each in moments)
+        options, weight = settings._options(), self._trainable[name]
+        chosen = functools.partial(
+            formats.format_for, _NAME, options, state_bits=settings.state_bits
+        )
+        return tuple(formats.stored_for(each, chosen(each), weight) for each in moments)
 
     def _slot(self, name: str, weight: Tensor, moments: Sequence[Moment]) -> Slot:
         settings, state = self.settings[name], self.states.get(name, {})

@@ -12,7 +12,8 @@ from pumice._engine import rules, shards
 from pumice.optim.base import Group
 from pumice.optim.checkpoint import bitsandbytes_layout as layout
 from pumice.optim.checkpoint import bitsandbytes_reader as reader
-from pumice.optim.checkpoint.common import OWN_SETTINGS, check_tensor, saved_states
+from pumice.optim.checkpoint import own_settings
+from pumice.optim.checkpoint.common import check_tensor, saved_states
 from pumice.optim.state import HISTORY, StatefulOptimizer
 
 States = Iterator[tuple[int, Tensor, Any, dict[str, Any]]]
@@ -29,9 +30,8 @@ def translated(optimizer: StatefulOptimizer, saved: StateDict) -> tuple[list[Gro
     if _is_from_pytorch_lars(optimizer, groups):
         if trust != _C.Trust.lars:
             raise ValueError(f"{op}: expected a checkpoint of {op}, got one of PytorchLARS")
-        dropped = ("max_unorm", *OWN_SETTINGS)
         plain = [
-            {k: v for k, v in group.items() if k not in dropped}
+            {k: v for k, v in own_settings.without(group).items() if k != "max_unorm"}
             | {"trust_coefficient": own["trust_coefficient"]}
             for group, own in zip(groups, optimizer.param_groups, strict=True)
         ]

@@ -1,4 +1,4 @@
-"""Where a tensor's shards lie, and how 8-bit codes move between two ways of sharding it.
+"""Where a tensor's shards lie, and how codes move between two ways of sharding it.
 
 Each shard has blocks of its own: 256 codes in its own row-major order. So a code keeps its place in
 the whole tensor, but which scale it goes with depends on the shards that it was written under.
@@ -54,7 +54,7 @@ def layout_of(op: str, parameter: Tensor) -> tuple[Cuts, Box]:
     if not shards.is_distributed(parameter):
         return uncut(parameter.shape), tuple(map(range, parameter.shape))
     mesh = parameter.device_mesh
-    cuts, boxes = _grid(parameter.shape, tuple(mesh.shape), parameter.placements)
+    cuts, boxes = grid(parameter.shape, tuple(mesh.shape), parameter.placements)
     box = boxes[tuple(mesh.get_coordinate() or ())]
     filled = {each for each in boxes.values() if volume(each)}
     held = shards.local(parameter).shape
@@ -68,9 +68,10 @@ def layout_of(op: str, parameter: Tensor) -> tuple[Cuts, Box]:
 
 
 @functools.lru_cache(maxsize=256)
-def _grid(
+def grid(
     shape: torch.Size, mesh_shape: tuple[int, ...], placements: tuple[Any, ...]
 ) -> tuple[Cuts, dict[tuple[int, ...], Box]]:
+    """The cuts of a tensor that lies so on a mesh, and the box at each coordinate."""
     # The function by which torch.distributed.checkpoint places the codes.
     from torch.distributed.tensor._utils import _compute_local_shape_and_global_offset as locate
 
@@ -104,46 +105,61 @@ def part(tensor: Tensor, box: Box, origin: Box | None = None) -> Tensor:
     return tensor[tuple(slice(r.start - a, r.stop - a) for r, a in zip(box, starts, strict=True))]
 
 
-def reblocked(
+def unpacked(moment: StoredMoment, codes: Tensor, shape: Sequence[int]) -> Tensor:
+    """One code an element, in this shape."""
+    if moment.is_packed:
+        codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten()[: math.prod(shape)]
+    return codes.reshape(shape)
+
+
+def packed(moment: StoredMoment, codes: Tensor) -> Tensor:
+    """The reverse."""
+    if not moment.is_packed:
+        return codes
+    pairs = torch.nn.functional.pad(codes.flatten(), (0, codes.numel() % 2)).view(-1, 2)
+    return (pairs[:, 0] | pairs[:, 1] << 4).view(moment.outline(codes.shape)[moment.values_key][0])
+
+
+def kept_scales(scales: Tensor, cuts: Cuts, box: Box) -> Tensor | None:
+    """The scales of `box`, if each of its blocks lies in one that was written under `cuts`."""
+    runs = []
+    for cell, place, shared in _overlaps(cuts, box):
+        first, skipped = divmod(_offset(shared, cell), BLOCK_SIZE)
+        if cell[1:] != box[1:] or skipped or _offset(shared, box) % BLOCK_SIZE:
+            return None
+        runs.append(scales[place][first : first + block_count(volume(shared))])
+    return runs[0] if len(runs) == 1 else torch.cat([scales[:0], *runs])
+
+
+def decoded(
     op: str, moment: StoredMoment, codes: Tensor, scales: Tensor, cuts: Cuts, box: Box
-) -> dict[str, Tensor]:
-    """The moment's state for `box`, from its codes and all scales that were written under `cuts`.
+) -> Tensor:
+    """What the unpacked codes of `box` stand for, given all the scales of these `cuts`."""
+    values = scales.new_empty(codes.shape)
+    for cell, place, shared in _overlaps(cuts, box):
+        # The old shard's rows, from the start of a block, with zeros for other ranks' codes.
+        rows = (shared[0], *cell[1:])
+        first, skipped = divmod(_offset(shared, cell), BLOCK_SIZE)
+        run, shape = codes.new_zeros(skipped + volume(rows)), [len(each) for each in rows]
+        part(run[skipped:].view(shape), shared, rows).copy_(part(codes, shared, box))
+        state = {
+            moment.values_key: packed(moment, run),
+            moment.scales_key: scales[place][first : first + block_count(len(run))],
+        }
+        floats = moment.decode(op, state, run.shape)[skipped:].view(shape)
+        part(values, shared, box).copy_(part(floats, shared, rows))
+    return values
 
-    A block whose codes shared a scale is kept exactly. Others are decoded and rounded again.
-    """
-    if volume(box) == 0:
-        return moment.zeros(codes.shape, codes.device)
-    for cell, place in cells(cuts):
-        if cell == box:
-            return {moment.values_key: codes, moment.scales_key: scales[place]}
 
-    count, blocks = codes.numel(), block_count(codes.numel())
-    padded = scales.new_empty(blocks * BLOCK_SIZE)
-    old = padded[:count].view(codes.shape)
+def _overlaps(cuts: Cuts, box: Box) -> Iterator[tuple[Box, slice, Box]]:
+    """The `cells` that meet `box`, each with what they share."""
     for cell, place in cells(cuts):
-        shared = tuple(
-            range(max(a.start, b.start), min(a.stop, b.stop))
-            for a, b in zip(cell, box, strict=True)
-        )
+        pairs = zip(cell, box, strict=True)
+        shared = tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
         if volume(shared):
-            part(old, shared, box).copy_(_scale_of_each(scales[place], cell, shared))
-    padded[count:] = padded[count - 1]
-
-    unscaled = {moment.values_key: codes, moment.scales_key: old.new_ones(blocks)}
-    new = moment.encode(op, moment.decode(op, unscaled, codes.shape).mul_(old))
-    least, most = padded.view(blocks, BLOCK_SIZE).aminmax(dim=1)
-    kept = least == most
-    kept_codes = kept.repeat_interleave(BLOCK_SIZE)[:count].view(codes.shape)
-    return {
-        moment.values_key: torch.where(kept_codes, codes, new[moment.values_key]),
-        moment.scales_key: torch.where(kept, most, new[moment.scales_key]),
-    }
+            yield cell, place, shared
 
 
-def _scale_of_each(scales: Tensor, cell: Box, wanted: Box) -> Tensor:
-    """The scale of each element of `wanted`, which lies in the shard `cell`."""
-    rows = (wanted[0], *cell[1:])
-    first, skipped = divmod((wanted[0].start - cell[0].start) * volume(cell[1:]), BLOCK_SIZE)
-    end = skipped + volume(rows)
-    spread = scales[first : first + block_count(end)].repeat_interleave(BLOCK_SIZE)
-    return part(spread[skipped:end].view([len(each) for each in rows]), wanted, rows)
+def _offset(inner: Box, outer: Box) -> int:
+    """The number of elements of `outer` before the first row of `inner`."""
+    return (inner[0].start - outer[0].start) * volume(outer[1:])

@@ -8,26 +8,32 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
-from pumice._engine import formats
-from pumice._engine.formats import State, StoredMoment
-from pumice._engine.rules import Moment
+from pumice._engine.formats import State
 from pumice.optim.base import Group
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# The adapters store their originals' layouts, which have not changed.
+ADAPTER_VERSION = 1
 # It sits in each parameter group: wrappers that rebuild a state dict drop other top-level keys.
 VERSION_KEY = "pumice_format"
-# The version of a group with packed scales begins so, and goes on to describe the shards.
-SHARDED_VERSION = "1+shards:"
-# The settings of the native optimizers that torch's lack.
-OWN_SETTINGS = ("state_bits", "max_grad_norm", "clip_group", "percentile_clipping", VERSION_KEY)
 
 Converted = tuple[list[Group], dict[Tensor, State]]
 
 
-def publish_groups(optimizer: Optimizer, state_dict: StateDict) -> None:
+def version_of(group: Group) -> Any:
+    """Either format's version may go on to describe shards. None if it is absent or hidden."""
+    version = group.get(VERSION_KEY)
+    if version == {}:
+        return None
+    if isinstance(version, bytes):
+        return int.from_bytes(version[:8], "little")
+    return 1 if str(version).startswith("1+shards:") else version
+
+
+def publish_groups(_: Optimizer, state_dict: StateDict, version: int = ADAPTER_VERSION) -> None:
     for group in state_dict["param_groups"]:
         group.update({name: _without_numpy(value) for name, value in group.items()})
-        group[VERSION_KEY] = FORMAT_VERSION
+        group[VERSION_KEY] = version
 
 
 def _without_numpy(value: Any) -> Any:
@@ -80,11 +86,10 @@ def check_outline(op: str, optimizer: Optimizer, saved: StateDict) -> None:
                 f"got {type(state).__name__}"
             )
     for group in groups:
-        version = group.get(VERSION_KEY, FORMAT_VERSION)
-        if version != FORMAT_VERSION and not str(version).startswith(SHARDED_VERSION):
+        if (version := version_of(group)) not in (None, 1, FORMAT_VERSION):
             raise ValueError(
                 f"{op}: the checkpoint has format version {version!r:.20}, but this Pumice "
-                f"reads version {FORMAT_VERSION}; upgrade Pumice"
+                f"reads up to version {FORMAT_VERSION}; upgrade Pumice"
             )
     ours = [len(group["params"]) for group in optimizer.param_groups]
     theirs = [len(group["params"]) for group in groups]
@@ -135,31 +140,6 @@ def check_tensor(
         )
     if not (value.dtype == dtype if dtype else value.is_floating_point()):
         raise ValueError(f"{where}: expected {name} to be {dtype or 'floating'}, got {value.dtype}")
-
-
-def coded_in(moments: Sequence[Moment], state: Mapping[str, Any]) -> list[StoredMoment]:
-    forms = (each for moment in moments for each in formats.forms_of(moment))
-    return [each for each in forms if each.is_coded and each.values_key in state]
-
-
-def check_coded(where: str, stored: StoredMoment, shape: torch.Size, saved: State) -> None:
-    for key, (size, dtype) in stored.outline(shape).items():
-        check_tensor(where, key, saved.get(key), tuple(size), dtype)
-    if stored.moment.name in saved:
-        # set_state_dict lays a full checkpoint over the optimizer's own, so one of them is stale.
-        raise ValueError(
-            f"{where} has both {stored.moment.name} and {stored.values_key}; to load state of "
-            "other state_bits, pass it to load_state_dict directly"
-        )
-
-
-def check_scales(where: str, name: str, scales: Tensor) -> None:
-    if scales.signbit().all() and scales.any():
-        raise ValueError(
-            f"{where}: {name} holds negative values, as a sharded run writes them, but its "
-            f"group's {VERSION_KEY} has lost the record of the shards"
-        )
-    check_magnitudes(where, name, scales)
 
 
 def check_magnitudes(where: str, name: str, values: Tensor) -> None:

@@ -1,15 +1,24 @@
 """Reads the native optimizers' checkpoints and torch's, and writes torch's."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
 from pumice._engine import formats, rules, shards
-from pumice._engine.formats import State, StoredMoment
+from pumice._engine.formats import State
 from pumice._engine.slots import HISTORY_LENGTH
 from pumice.optim.base import Group
-from pumice.optim.checkpoint import bitsandbytes_import, common, sharded
+from pumice.optim.checkpoint import (
+    bitsandbytes_import,
+    codes,
+    common,
+    format_1,
+    own_settings,
+    sharded,
+)
 from pumice.optim.checkpoint.common import VERSION_KEY, check_tensor
 from pumice.optim.state import HISTORY, StatefulOptimizer, step_count
 
@@ -18,13 +27,12 @@ _TORCH_MARKS = frozenset({"amsgrad", "nesterov", "centered", "lr_decay"})
 _RULE_MARKS = _TORCH_MARKS | {"bias_correction", "trust_coefficient", "exp_avg_format"}
 # A moment that a setting switches on is made at the next step. The others must be there.
 _SWITCHED = ("momentum_buffer", "max_exp_avg_sq")
-# The codes of these formats can spell values that no moment has.
-_FLOAT_CODES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2, "float16": torch.float16}
 
 
 def read(optimizer: StatefulOptimizer, saved: StateDict) -> common.Converted:
     op = optimizer._name
     common.check_outline(op, optimizer, saved)
+    saved = {**saved, "param_groups": own_settings.without_hidden(saved["param_groups"])}
     saved_groups, states = bitsandbytes_import.translated(optimizer, saved)
     groups = common.merged_groups(optimizer, saved_groups, *optimizer._IMPLIED)
     for group, saved_group, merged in zip(
@@ -35,19 +43,25 @@ def read(optimizer: StatefulOptimizer, saved: StateDict) -> common.Converted:
         merged[VERSION_KEY] = common.FORMAT_VERSION
     optimizer._check_groups(groups)
 
-    packings, moments = sharded.packings_in(op, saved), rules.possible_moments(optimizer._RULE)
+    readers = [format_1 if common.version_of(group) == 1 else sharded for group in saved_groups]
+    cut: dict[Any, sharded.Record] = {}
+    for reader, saved_group in zip(readers, saved_groups, strict=True):
+        cut |= sharded.by_key(op, saved_group, reader.records_in)
     converted: dict[Tensor, State] = {}
     shared: set[int] = set()
     for index, parameter, key, state in states:
         where, group = f"{op}: parameter {key} of the checkpoint", groups[index]
         if optimizer._TAKES_SPARSE:
             state.update({k: v.to_dense() for k, v in state.items() if getattr(v, "is_sparse", 0)})
-        own = sharded.localized(where, moments, parameter, state, packings.get(key))
-        own = _checked(optimizer, group, shards.local(parameter), where, own)
-        present = [moment for moment in moments if formats.find(moment, own)]
-        new = optimizer._completed(
-            group, optimizer._stored(group, present, parameter), parameter, own
-        )
+        reader, moments = readers[index], rules.possible_moments(optimizer._RULE)
+        own = format_1.renamed(moments, state) if reader is format_1 else state
+        coded = _checked_codes(optimizer, group, parameter, where, own, reader is format_1)
+        own = reader.localized(where, coded, parameter, own, cut.get(key))
+        if any(reader is format_1 or each.format in codes.FLOAT_CODES for each in coded):
+            options = optimizer._options(group, 0.0)
+            codes.check_mean(where, options, moments[0], own, shards.local(parameter))
+        own = _checked(optimizer, group, where, own)
+        new = optimizer._completed(group, optimizer._present(group, parameter, own), parameter, own)
         # All of a parameter's tensors are shared or none, so a dict that is kept stays consistent.
         if _memory(new) != _memory(state) or not common.is_shareable(new, shared):
             new = new | {key: new[key].clone() for key in new if new[key] is own.get(key)}
@@ -66,21 +80,39 @@ def _check_rule(op: str, group: Group, saved: Group) -> None:
         )
 
 
-def _checked(
-    optimizer: StatefulOptimizer, group: Group, weight: Tensor, where: str, saved: State
-) -> State:
-    """The state in the rule's own terms."""
-    forms = [
-        formats.stored_as(moment, format)
-        for moment in rules.possible_moments(optimizer._RULE)
-        for format in optimizer._saved_formats(group, moment)
-    ]
-    known = {"step", HISTORY}.union(*(each.keys for each in forms))
+def _checked_codes(
+    optimizer: StatefulOptimizer,
+    group: Group,
+    parameter: Tensor,
+    where: str,
+    saved: State,
+    is_format_1: bool,
+) -> sharded.Coded:
+    """Checks the keys, shapes and types of all moments, and returns those that have codes."""
+    moments, coded = rules.possible_moments(optimizer._RULE), []
+    for wanted in optimizer._stored(group, moments, parameter):
+        if (name := wanted.moment.name) in saved:
+            check_tensor(where, name, saved[name], parameter.shape)
+        # Settings that ask for codes take no others: dcp.load casts a file's codes to the type of
+        # those that the optimizer had, so their type does not tell what they are.
+        forms = [wanted if wanted.is_coded else formats.find(wanted.moment, saved)]
+        forms += [formats.stored_as(wanted.moment, format_1.CODE)] * is_format_1
+        if found := next((f for f in forms if f and f.is_coded and f.values_key in saved), None):
+            codes.check_outline(where, found, parameter.shape, saved)
+            coded.append(found)
+    known = {"step", HISTORY, *(each.name for each in moments)}.union(*(f.keys for f in coded))
     if unknown := [name for name in saved if name not in known]:
-        raise ValueError(f"{where} has {unknown}, which belong to another optimizer")
-    for each in forms:
-        if not saved.keys().isdisjoint(each.keys):
-            _check_moment(where, each, weight.shape, saved)
+        raise ValueError(
+            f"{where} has {unknown}, which belong to another optimizer or to other settings"
+        )
+    return tuple(coded)
+
+
+def _checked(optimizer: StatefulOptimizer, group: Group, where: str, saved: State) -> State:
+    """This rank's state in the rule's own terms."""
+    for name, is_signed, _ in rules.possible_moments(optimizer._RULE):
+        if name in saved and not is_signed and (saved[name] < 0).any():
+            raise ValueError(f"{where}: {name} holds negative values")
     saved = optimizer._from_torch(group, saved)
     if not rules.row(optimizer._RULE).needs_step:
         saved = {"step": 1} | saved
@@ -94,20 +126,6 @@ def _checked(
     return saved
 
 
-def _check_moment(where: str, stored: StoredMoment, shape: torch.Size, saved: State) -> None:
-    key, is_signed = stored.values_key, stored.moment.signed
-    if not stored.is_coded:
-        check_tensor(where, key, saved[key], shape)
-        if not is_signed and (saved[key] < 0).any():
-            raise ValueError(f"{where}: {key} holds negative values")
-        return
-    common.check_coded(where, stored, shape, saved)
-    common.check_scales(where, stored.scales_key, saved[stored.scales_key])
-    if dtype := _FLOAT_CODES.get(stored.format):
-        levels = saved[key].view(dtype).half()
-        common.check_magnitudes(where, key, levels.abs() if is_signed else levels)
-
-
 def _memory(state: State) -> dict[str, object]:
     tensors = {key: shards.local(each) for key, each in state.items() if isinstance(each, Tensor)}
     return {key: (each.data_ptr(), each.shape) for key, each in tensors.items()}
@@ -115,11 +133,9 @@ def _memory(state: State) -> dict[str, object]:
 
 @torch.no_grad()
 def export(optimizer: StatefulOptimizer) -> StateDict:
+    format_1.upgrade_live_states(optimizer)
     own = Optimizer.state_dict(optimizer)
-    groups = [
-        {key: value for key, value in group.items() if key not in common.OWN_SETTINGS}
-        for group in own["param_groups"]
-    ]
+    groups = [own_settings.without(group) for group in own["param_groups"]]
     states = {}
     for index, parameter, key, state in common.saved_states(optimizer, own):
         if state["step"] == 0:
@@ -129,8 +145,8 @@ def export(optimizer: StatefulOptimizer) -> StateDict:
         outline = torch.empty_strided(weight.shape, weight.stride(), device="meta")
         plain = {"step": torch.as_tensor(state["step"], dtype=torch.float32, device="cpu").clone()}
         for moment in rules.possible_moments(optimizer._RULE):
-            if found := formats.find(moment, state):
-                values = found.decode(optimizer._name, state, weight.shape)
+            if formats.find(moment, state):
+                values = formats.values_of(optimizer._name, moment, state, weight)
                 # torch's fused kernels take the parameter's strides for its moments' too.
                 laid_out = torch.empty_like(outline, dtype=torch.float32, device=values.device)
                 plain[moment.name] = laid_out.copy_(values)

@@ -1,6 +1,8 @@
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <limits>
+#include <span>
 
 #include "optim/api/checksum.h"
 #include "optim/api/files.h"
@@ -31,7 +33,7 @@ TEST(Checkpoint, ResumesBitForBit) {
   const Folder folder;
   for_each_backend([&](Backend) {
     for (const DType dtype : floating_dtypes) {
-      for (const int bits : {8, 32}) {
+      for (const int bits : {4, 8, 32}) {
         Model model({4100, 0, 7}, dtype);
         Model fresh = model;
         const OptimizerSettings settings{.state_bits = bits, .max_grad_norm = 30.0};
@@ -51,21 +53,43 @@ TEST(Checkpoint, ResumesBitForBit) {
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder.path), {}), 1);
 }
 
-// Written by `save`, after three steps of this model and rule. Never write it again.
-TEST(Checkpoint, ReadsFormat1) {
-  constexpr unsigned char stored[] = {
-#include <format_1.inc>
-  };
+// Each fixture was written by `save`, after three steps of this model and rule. Never write them
+// again. Returns the error of two more steps, as a share of their length.
+double error_after_resuming(std::span<const unsigned char> stored) {
   const Folder folder;
-  write_file(folder.file, {reinterpret_cast<const char*>(stored), sizeof stored});
+  write_file(folder.file, {reinterpret_cast<const char*>(stored.data()), stored.size()});
   Model model({4096, 7}, DType::bfloat16);
   Model loaded = model;
-  Optimizer optimizer(AdamW{.lr = 0.1}, model.trainables());
-  model.train(optimizer, 5);
+  Optimizer optimizer(AdamW{.lr = 0.1}, model.trainables(), {.state_bits = 32});
   Optimizer resumed(AdamW{.lr = 0.1}, loaded.trainables());
   resumed.load(folder.file);
+  EXPECT_EQ(resumed.steps_taken(), 3);
+  model.train(optimizer, 3);
+  const std::vector<float> start = model.values();
+  model.train(optimizer, 2);
   loaded.train(resumed, 2);
-  EXPECT_EQ(loaded.values(), model.values());
+  const std::vector<float> expected = model.values();
+  const std::vector<float> actual = loaded.values();
+  double error = 0;
+  double length = 0;
+  for (std::size_t i = 0; i < start.size(); ++i) {
+    error += std::pow(actual[i] - expected[i], 2);
+    length += std::pow(expected[i] - start[i], 2);
+  }
+  return std::sqrt(error / length);
+}
+
+TEST(Checkpoint, ReadsEveryFormat) {
+  constexpr unsigned char first[] = {
+#include <format_1.inc>
+  };
+  constexpr unsigned char second[] = {
+#include <format_2.inc>
+  };
+  for_each_backend([&](Backend) {
+    EXPECT_LT(error_after_resuming(first), 0.1);
+    EXPECT_LT(error_after_resuming(second), 0.1);
+  });
 }
 
 TEST(Checkpoint, KeepsTheStateThatNonFiniteGradientsLeave) {
@@ -135,8 +159,8 @@ TEST_F(Refusal, OfATruncatedOrAlteredFile) {
 
 TEST_F(Refusal, OfAnotherOptimizersFile) {
   EXPECT_EQ(objection_to("PK\3\4"), "is not a checkpoint of a pumice::Optimizer");
-  EXPECT_EQ(objection_to("pumice optimizer\nformat 2\n"),
-            "has 'format 2' where this release reads 'format 1'");
+  EXPECT_EQ(objection_to("pumice optimizer\nformat 3\n"),
+            "has 'format 3' where this release reads up to 'format 2'");
   EXPECT_EQ(objection_to(file_of(Lion{}, Model())),
             "has 'Lion exp_avg' where this optimizer has 'AdamW exp_avg exp_avg_sq'");
   EXPECT_EQ(objection_to(file_of(AdamW{}, Model({4100, 7, 0}))),
@@ -162,6 +186,10 @@ TEST_F(Refusal, OfImpossibleStateUnderAGoodChecksum) {
     EXPECT_EQ(objection_to(with_value(good, last_scale, scale)),
               "has a negative or non-finite scale in the state of weight 0");
   }
+  std::string flipped = good;
+  flipped[last_scale + 2] ^= 4;
+  EXPECT_EQ(objection_to(resealed(flipped)),
+            "has a scale with a flipped bit in the state of weight 0");
 }
 
 TEST_F(Refusal, ByTheSystemNamesTheFileAndLeavesNoDraft) {

@@ -69,7 +69,7 @@ def test_resuming_is_bit_for_bit(device, name, options):
     saved, untouched = (
         torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=True) for _ in range(2)
     )
-    assert saved["param_groups"][0]["pumice_format"] == 1
+    assert saved["param_groups"][0]["pumice_format"] == (2 if name == "PytorchLARS" else 1)
     assert_same(train(halves, gradients[2:], saved), expected)
     assert all(map(torch.equal, whole, halves))
     if name == "PytorchLARS":  # As bitsandbytes' own does, it loads as torch's optimizers do.
@@ -141,8 +141,8 @@ def test_a_damaged_checkpoint_changes_nothing(loader, key, damage, message):
 @pytest.mark.parametrize("loader", LOADERS)
 def test_a_later_format_is_refused(loader):
     saved = fixture("pumice-1")
-    saved["param_groups"][0]["pumice_format"] = 2
-    with pytest.raises(ValueError, match="format version 2"):
+    saved["param_groups"][0]["pumice_format"] = 3
+    with pytest.raises(ValueError, match="format version 3"):
         LOADERS[loader](zeros()).load_state_dict(saved)
 
 

@@ -53,6 +53,22 @@ def test_a_file_of_version_1_resumes():
     support.assert_same_training(resumed.model.weights, expected)
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_files_with_8_bit_state_resume(version):
+    """Each was saved once, after steps 0 to 2 of the unbroken session, and never will be again."""
+    resumed, unbroken = (session(graph.Adam(0.01, state_bits=8), wide()) for _ in range(2))
+    resumed.load(Path(__file__).with_name(f"format_{version}_codes.pt"))
+    for step in range(3):
+        unbroken.step(batch(step))
+    changes = []
+    for each in (resumed, unbroken):
+        start = each.model.weights["a"].detach().clone()
+        for step in range(3, 6):
+            each.step(batch(step))
+        changes.append(each.model.weights["a"].detach() - start)
+    assert (changes[0] - changes[1]).norm() < 0.05 * changes[1].norm()
+
+
 class Trap:
     def __reduce__(self):
         return pytest.fail, ("the file was unpickled",)
@@ -88,7 +104,7 @@ def saved_by(optimizer=None, trainable=("w*", "b1"), b0=None):
         (lambda path: rewritten(path, states={}), "damaged"),
         (lambda path: rewritten(path, states=Trap()), "damaged"),
         (lambda path: torch.save([1], path), "no file of a training session"),
-        (lambda path: rewritten(path, version=2), "format version 2.*upgrade"),
+        (lambda path: rewritten(path, version=3), "format version 3.*upgrade"),
         (saved_by(graph.LAMB()), "state of LAMB, not of Adam"),
         (saved_by(graph.Adam(state_bits=8)), "other state_bits"),
         (saved_by(trainable="w*"), "only one of the two trains 'b1'"),
