@@ -88,10 +88,12 @@ class StatefulOptimizer(EngineOptimizer):
         chosen = functools.partial(self._format, group, self._options(group, 0.0))
         return tuple(formats.stored_for(each, chosen(each), parameter) for each in moments)
 
-    def _present(self, group: Group, parameter: Tensor, state: State) -> tuple[StoredMoment, ...]:
-        """The same for the moments that `state` has, whether or not a step now takes them."""
-        moments = rules.possible_moments(self._RULE)
-        return self._stored(group, [m for m in moments if formats.find(m, state)], parameter)
+    def _present(
+        self, group: Group, parameter: Tensor, state: State, more: Sequence[Moment] = ()
+    ) -> tuple[StoredMoment, ...]:
+        """The same for `more`, and for the moments that `state` has even if no step takes them."""
+        moments = [m for m in rules.possible_moments(self._RULE) if formats.find(m, state)]
+        return self._stored(group, list(dict.fromkeys([*moments, *more])), parameter)
 
     def _completed(
         self, group: Group, moments: Sequence[StoredMoment], parameter: Tensor, old: State
@@ -144,10 +146,9 @@ class StatefulOptimizer(EngineOptimizer):
 
     def _convert(self, group: Group, parameter: Tensor, state: State) -> None:
         active = rules.active_moments(self._options(group, 0.0))
-        stored = {*self._stored(group, active, parameter), *self._present(group, parameter, state)}
         with torch.inference_mode(False), torch.no_grad():
-            in_order = sorted(stored, key=lambda each: each.values_key)
-            self._commit({parameter: self._completed(group, in_order, parameter, state)})
+            stored = self._present(group, parameter, state, active)
+            self._commit({parameter: self._completed(group, stored, parameter, state)})
 
 
 def step_count(where: str, value: Any) -> int:

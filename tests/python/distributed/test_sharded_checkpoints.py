@@ -5,6 +5,7 @@ import functools
 import math
 import struct
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -39,6 +40,7 @@ from distributed.sharding import (
     wholes,
 )
 from optim.support import ADAMW, CLASSES, Case, assert_identical, assert_same_change, through_file
+from pumice import fp8
 from pumice.distributed import latest_checkpoint, new_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -255,9 +257,14 @@ def test_a_full_state_dict_loads_at_any_size(gathered, broadcast):
 
 
 def reshard_other_codes(shape, path):
-    """Packed codes, with odd sizes and cuts among them, and moments that have no divisor."""
+    """Packed codes, with odd sizes and cuts among them, a mean without a divisor, and FP8."""
     results = []
-    for index, case in enumerate([Case("AdamW", state_bits=4), Case("SGD", momentum=0.9)]):
+    cases = [
+        Case("AdamW", state_bits=4),
+        Case("SGD", momentum=0.9),
+        SimpleNamespace(build=fp8.AdamW),
+    ]
+    for index, case in enumerate(cases):
         model, optimizer = fresh(shape, case)
         if (folder := path / str(index)).exists():
             load(model, optimizer, folder)
@@ -269,12 +276,13 @@ def reshard_other_codes(shape, path):
 
 
 def test_other_codes_load_under_other_shards(tmp_path):
-    packed, momentum = on((2,), reshard_other_codes, tmp_path)
+    packed, momentum, small_floats = on((2,), reshard_other_codes, tmp_path)
     for shape in [(3,), ()]:
         loaded = on(shape, reshard_other_codes, tmp_path)
         assert_within_a_step(loaded[0], packed, coarseness=15)
         assert_identical(loaded[0][2, "exp_avg"], packed[2, "exp_avg"])
         torch.testing.assert_close(loaded[1], momentum, rtol=2**-9, atol=0)
+        assert_within_a_step(loaded[2], small_floats, coarseness=2)
 
 
 def open_stored_shards(shape, folder):

@@ -56,6 +56,16 @@ def test_a_dict_that_was_taken_follows_a_change_of_bits():
     assert_identical(kept["state"], train(optimizer, 1).state_dict()["state"])
 
 
+def test_state_that_is_copied_back_in_place_trains_on():
+    optimizer, straight = (train(ADAMW.build(weights()), 2) for _ in range(2))
+    before = copy.deepcopy(optimizer.state_dict()["state"])
+    train(optimizer, 1, first=2)
+    for state, saved in zip(optimizer.state.values(), before.values(), strict=True):
+        for key, tensor in state.items():
+            tensor.copy_(saved[key])
+    assert_identical(*(snapshot(train(each, 1, first=2))[1] for each in (optimizer, straight)))
+
+
 def test_a_tensor_that_a_checkpoint_has_twice_is_not_stepped_twice():
     optimizer = train(ADAMW.build(weights()), 1)
     saved = through_file(optimizer.state_dict())

@@ -10,6 +10,7 @@ import torch
 
 from optim.support import ADAMW, assert_identical, gradient, on_backend, snapshot
 from pumice import _C
+from pumice._engine import formats, rules
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's memory interfaces")
 
@@ -55,7 +56,10 @@ def test_the_last_of_2_to_the_31_plus_257_elements_is_updated(where):
     assert sum(int((part != 1).sum()) for part in weight.split(2**22)) == 4
     state = optimizer.state[weight]
     assert state["exp_avg_codes"][-2:].tolist() == [0, 127]
-    assert state["exp_avg_sq_codes"][-2:].tolist() == [0, 255]
+    last_block = {key: each[-1:] for key, each in state.items() if key != "step"}
+    square = formats.values_of("test", rules.possible_moments("AdamW")[1], last_block, weight[-1:])
+    assert state["exp_avg_sq_codes"][-2] == 0
+    assert square.item() == pytest.approx(0.001 * 0.5**2, rel=0.01)
 
 
 MEASURE = """

@@ -5,6 +5,7 @@ record are copies, so these are made again after each step for as long as any ra
 """
 
 from collections.abc import Callable, Mapping
+from itertools import compress
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
@@ -59,12 +60,12 @@ class KeptDicts:
         if not self._cut:
             return
         exchange = Exchange([shards.shard_of(optimizer._name, each) for each in self._cut])
-        nothing = torch.zeros(len(self._cut), dtype=torch.float64, device="cpu")
-        is_held = torch.tensor(bool(self._copies), device="cpu")
-        if exchange.complete_and_total([], nothing, is_held)[1]:
+        is_held = torch.full((len(self._cut),), len(self._copies), device="cpu")
+        self._cut = list(compress(self._cut, exchange.over_shards(is_held).tolist()))
+        if self._cut:
             self._copy(optimizer)
         else:
-            self._cut, self._groups = [], []
+            self._groups = []
 
     def _copy(self, optimizer: StatefulOptimizer) -> dict[Tensor, dict[str, "DTensor"]]:
         moments = rules.possible_moments(optimizer._RULE)
