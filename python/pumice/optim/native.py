@@ -13,7 +13,7 @@ from pumice import _engine
 from pumice._engine import Batch, Controls, Slot, formats, rules, shards
 from pumice._engine.formats import State
 from pumice._engine.rules import Moment
-from pumice.optim import wrappers
+from pumice.optim import trainer, wrappers
 from pumice.optim.base import Group
 from pumice.optim.checkpoint import common, format_1, own_settings
 from pumice.optim.checkpoint import native as checkpoint
@@ -29,6 +29,7 @@ class NativeOptimizer(StatefulOptimizer):
     _slots_fingerprint: object = None
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
+        defaults = trainer.with_arguments(type(self), defaults)
         self._check_group(defaults)
         super().__init__(params, defaults)
         self._redundancy_group = wrappers.redundancy_group()

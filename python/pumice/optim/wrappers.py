@@ -19,6 +19,7 @@ from pumice._engine import Batch
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 _FSDP = "torch.distributed.fsdp"
 _DCP = "torch.distributed.checkpoint"
+_TRAINER = "transformers.trainer"
 # An attribute of a DeepSpeed wrapper that cuts the state up -> the option that sets it.
 _CUTTING_STATE = {"elastic_checkpoint": "elastic_checkpoint", "swap_optimizer": "NVMe offload"}
 
@@ -89,6 +90,15 @@ def redundancy_group() -> "dist.ProcessGroup | None":
     return next((each.process_group for each in found if hasattr(each, "process_group")), None)
 
 
+def trainer_building(optimizer: type) -> Any:
+    """The transformers Trainer that is making its optimizer of this class, or None."""
+    for each in _callers(_TRAINER) if _TRAINER in sys.modules else ():
+        named, _ = getattr(each, "optimizer_cls_and_kwargs", None) or (None, None)
+        if named is optimizer and each.optimizer is None:
+            return each
+    return None
+
+
 def is_inside_scaler() -> bool:
     """Frameworks ask an optimizer what a GradScaler asks it, but no step follows from that."""
     return bool(list(_callers("torch.amp.grad_scaler")))
@@ -135,7 +145,8 @@ def _callers(*modules: str) -> Iterator[Any]:
 
     This is the only search of the call stack. It is for what leaves no mark on the tensors or on
     the optimizer: whole parameters that are divided among ranks, what a wrapper will do to the
-    state, and a step that a scaler skips. With default settings each would go wrong without a word.
+    state, a step that a scaler skips, and the arguments that a Trainer keeps to itself. With
+    default settings each would go wrong without a word.
     """
     frame: FrameType | None = sys._getframe()
     while frame is not None:

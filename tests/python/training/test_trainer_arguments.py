@@ -1,0 +1,77 @@
+import pytest
+import torch
+
+import pumice.optim
+
+ARGUMENTS = {
+    "learning_rate": 3e-3,
+    "adam_beta1": 0.7,
+    "adam_beta2": 0.9,
+    "adam_epsilon": 1e-4,
+    "weight_decay": 0.5,
+    "max_grad_norm": 0.1,
+}
+
+
+@pytest.fixture
+def trainer(tmp_path):
+    import transformers
+
+    def build(optimizer=None, options=None, **arguments):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
+        config = transformers.LlamaConfig(vocab_size=80, num_hidden_layers=1, **sizes)
+        rows = [{"input_ids": row, "labels": row} for row in torch.randint(80, (16, 8))]
+        quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True}
+        return transformers.Trainer(
+            transformers.LlamaForCausalLM(config),
+            transformers.TrainingArguments(tmp_path, max_steps=4, save_steps=2, **quiet, **arguments),
+            train_dataset=rows,
+            optimizer_cls_and_kwargs=optimizer and (optimizer, options or {}),
+        )
+
+    return build
+
+
+def trained(trainer, checkpoint=None):
+    trainer.train(resume_from_checkpoint=checkpoint)
+    return trainer.model.state_dict()
+
+
+def test_the_run_is_that_of_trainers_own_adamw(trainer):
+    ours = trained(trainer(pumice.optim.AdamW, {"state_bits": 32}, **ARGUMENTS))
+    torch.testing.assert_close(ours, trained(trainer(**ARGUMENTS)), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("LAMB", {"betas": (0.7, 0.9), "eps": 1e-4}),
+        ("AdEMAMix", {"betas": (0.7, 0.9, 0.9999), "eps": 1e-4}),
+        ("Lion", {"betas": (0.7, 0.9)}),
+        ("Adagrad", {"eps": 1e-10}),
+        ("SGD", {}),
+    ],
+)
+def test_each_class_takes_the_arguments_that_it_has(name, expected, trainer):
+    groups = trainer(getattr(pumice.optim, name), **ARGUMENTS).create_optimizer().param_groups
+    assert {group["weight_decay"] for group in groups} == {0.5, 0}
+    assert all(group.items() >= (expected | {"lr": 3e-3}).items() for group in groups)
+
+
+def test_a_keyword_replaces_an_argument_that_is_left_at_its_default(trainer):
+    optimizer = trainer(pumice.optim.AdamW, {"lr": 0.01}, adam_beta2=0.95).create_optimizer()
+    assert (optimizer.defaults["lr"], optimizer.defaults["betas"]) == (0.01, (0.9, 0.95))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lr": 0.01}, "learning_rate=0.003; give only one"),
+        ({"betas": (0.7, 0.99)}, "adam_beta2=0.9; give only one"),
+        ({"weight_decay": 0.1}, "move it to the training arguments"),
+    ],
+)
+def test_a_contradiction_is_refused(options, message, trainer):
+    with pytest.raises(ValueError, match=message):
+        trainer(pumice.optim.AdamW, options, **ARGUMENTS).create_optimizer()
