@@ -32,8 +32,8 @@ class Slot:
     norm_history: Tensor | None = None
     # Receives the update's squared norm.
     update_norm: Tensor | None = None
-    # The scale and amax of a float16 weight that has them.
-    weight_scale: tuple[Tensor, ...] = ()
+    # A 24-bit weight's remainders, or the scale and amax of a float16 weight that has them.
+    weight_parts: tuple[Tensor, ...] = ()
     # The model's tensor, if `weight` is only its memory or its master's.
     parameter: Tensor | None = None
     # The precise copy that is rounded into `parameter` after a step.

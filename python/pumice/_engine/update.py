@@ -51,7 +51,7 @@ def _prepare(op: str, batch: Batch, controls: Controls) -> _Launch:
             s.step,
             [*s.read_moments(s.state)],
             s.update_norm,
-            *s.weight_scale,
+            *s.weight_parts,
         )
         for s, g in zip(batch.slots, batch.gradients, strict=True)
     ]

@@ -58,6 +58,7 @@ class AdamW(NativeOptimizer):
     """
 
     _RULE = "AdamW"
+    _TAKES_SCALED = True
     _IMPLIED: ClassVar[Group] = NativeOptimizer._IMPLIED | {
         "state_bits": 8,
         "percentile_clipping": 100,
@@ -209,7 +210,7 @@ class AdamW(NativeOptimizer):
         stepped = weight if master is None else master
         store = stepped._store
         payload, scale = store.payload_of(stepped), (store.scale, store.amax)
-        return replace(slot, weight=payload, weight_scale=scale, parameter=weight, master=master)
+        return replace(slot, weight=payload, weight_parts=scale, parameter=weight, master=master)
 
     def _measure(
         self, batches: list[Batch], grad_scale: Tensor | None, found_inf: Tensor | None

@@ -32,6 +32,9 @@ class Adam(NativeOptimizer):
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
         state_bits: int = 8,
+        weight_bits: int = 16,
+        gradient_bits: int | None = None,
+        step_in_backward: bool = False,
         max_grad_norm: float | None = None,
         percentile_clipping: int = 100,
     ) -> None:
@@ -58,6 +61,9 @@ class AdamW(Adam):
         differentiable: bool = False,
         fused: bool | None = None,
         state_bits: int = 8,
+        weight_bits: int = 16,
+        gradient_bits: int | None = None,
+        step_in_backward: bool = False,
         max_grad_norm: float | None = None,
         percentile_clipping: int = 100,
     ) -> None:
@@ -89,6 +95,9 @@ class LAMB(NativeOptimizer):
         bias_correction: bool = True,
         maximize: bool = False,
         state_bits: int = 8,
+        weight_bits: int = 16,
+        gradient_bits: int | None = None,
+        step_in_backward: bool = False,
         max_grad_norm: float | None = None,
         percentile_clipping: int = 100,
     ) -> None:
@@ -116,6 +125,9 @@ class AdEMAMix(NativeOptimizer):
         *,
         maximize: bool = False,
         state_bits: int = 8,
+        weight_bits: int = 16,
+        gradient_bits: int | None = None,
+        step_in_backward: bool = False,
         max_grad_norm: float | None = None,
         percentile_clipping: int = 100,
     ) -> None:

@@ -42,6 +42,9 @@ class RMSprop(NativeOptimizer):
         differentiable: bool = False,
         *,
         state_bits: int = 8,
+        weight_bits: int = 16,
+        gradient_bits: int | None = None,
+        step_in_backward: bool = False,
         max_grad_norm: float | None = None,
         percentile_clipping: int = 100,
     ) -> None:
@@ -90,6 +93,9 @@ class Adagrad(NativeOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         state_bits: int = 8,
+        weight_bits: int = 16,
+        gradient_bits: int | None = None,
+        step_in_backward: bool = False,
         max_grad_norm: float | None = None,
         percentile_clipping: int = 100,
     ) -> None:

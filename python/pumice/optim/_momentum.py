@@ -29,6 +29,9 @@ class SGD(NativeOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         state_bits: int = 8,
+        weight_bits: int = 16,
+        gradient_bits: int | None = None,
+        step_in_backward: bool = False,
         max_grad_norm: float | None = None,
         percentile_clipping: int = 100,
     ) -> None:
@@ -56,6 +59,9 @@ class LARS(NativeOptimizer):
         trust_coefficient: float = 1e-3,
         maximize: bool = False,
         state_bits: int = 8,
+        weight_bits: int = 16,
+        gradient_bits: int | None = None,
+        step_in_backward: bool = False,
         max_grad_norm: float | None = None,
         percentile_clipping: int = 100,
     ) -> None:
@@ -76,6 +82,9 @@ class Lion(NativeOptimizer):
         *,
         maximize: bool = False,
         state_bits: int = 8,
+        weight_bits: int = 16,
+        gradient_bits: int | None = None,
+        step_in_backward: bool = False,
         max_grad_norm: float | None = None,
         percentile_clipping: int = 100,
     ) -> None:

@@ -1,9 +1,10 @@
 """The step and the state dict of the native optimizers. A subclass names its rule."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,10 +16,10 @@ from pumice._engine.formats import State
 from pumice._engine.rules import Moment
 from pumice.optim import trainer, wrappers
 from pumice.optim.base import Group
-from pumice.optim.checkpoint import common, format_1, own_settings
+from pumice.optim.checkpoint import common, float32_weights, format_1, own_settings
 from pumice.optim.checkpoint import native as checkpoint
 from pumice.optim.checkpoint.kept import KeptDicts
-from pumice.optim.state import HISTORY, StatefulOptimizer
+from pumice.optim.state import HISTORY, REMAINDER, StatefulOptimizer
 
 
 class NativeOptimizer(StatefulOptimizer):
@@ -33,6 +34,11 @@ class NativeOptimizer(StatefulOptimizer):
         self._check_group(defaults)
         super().__init__(params, defaults)
         self._redundancy_group = wrappers.redundancy_group()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group |= self._IMPLIED | group
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -101,6 +107,35 @@ class NativeOptimizer(StatefulOptimizer):
     def torch_state_dict(self) -> StateDict:
         """A float32 copy of the state, which torch's optimizer of the same name loads."""
         return checkpoint.export(self)
+
+    def load_float32_weights(self, model: torch.nn.Module, weights: Mapping[str, Any]) -> None:
+        """As `model.load_state_dict(weights)`, but keeps 24 bits where `weight_bits=24`.
+
+        Args:
+            model: Has this optimizer's parameters. They may be DTensors.
+            weights: The model's state dict, with whole tensors or DTensors. Tied weights need
+                only one of their names.
+
+        Example:
+            >>> optimizer = pumice.optim.AdamW(model.bfloat16().parameters(), weight_bits=24)
+            >>> optimizer.load_float32_weights(model, torch.load("float32.pt"))
+        """
+        float32_weights.load(self, model, weights)
+
+    def float32_weights(self, model: torch.nn.Module) -> dict[str, Any]:
+        """Joins the model's 16-bit weights with the 8 bits that `weight_bits=24` keeps here.
+
+        Args:
+            model: Has this optimizer's parameters. They may be DTensors.
+
+        Returns:
+            The model's state dict with every 16-bit float as float32. Tied weights stay tied, and
+            tensors that need no conversion are the model's own.
+
+        Example:
+            >>> torch.save(optimizer.float32_weights(model), "float32.pt")
+        """
+        return float32_weights.export(self, model)
 
     @cached_property
     def _kept(self) -> KeptDicts:
@@ -185,6 +220,7 @@ class NativeOptimizer(StatefulOptimizer):
         wanted: list[object] = []
         for group, batch, moments in zip(self.param_groups, batches, layouts, strict=True):
             wanted += len(group["params"]), group["percentile_clipping"] < 100
+            wanted.append(group["weight_bits"] == 24 and [each.dtype for each in group["params"]])
             wanted += [(moment, self._format(group, batch.options, moment)) for moment in moments]
         states = [each for each in self.state.values() if isinstance(each, dict)]
         held = chain(parameters, self.state, states, chain.from_iterable(map(dict.values, states)))
@@ -203,6 +239,8 @@ class NativeOptimizer(StatefulOptimizer):
         state = self._completed(group, stored, parameter, new_states.get(parameter, live))
         reader = formats.moment_reader(stored)
         slot = Slot(parameter, position, state["step"], state, reader, state.get(HISTORY))
+        if REMAINDER in state:
+            slot.weight_parts = (state[REMAINDER],)
         if shards.is_distributed(parameter):
             slot.shard = shards.shard_of(self._name, parameter)
             slot.noise_key = slot.shard.noise_key(position)

@@ -16,6 +16,9 @@ from pumice._engine.slots import HISTORY_LENGTH, WEIGHT_DTYPES
 from pumice.optim.base import EngineOptimizer, Group
 
 HISTORY = "grad_norm_history"
+REMAINDER = "weight_remainder"
+# The settings of docs/saving-memory.md, at the values that turn them off.
+LEAN_DEFAULTS: Group = {"weight_bits": 16, "gradient_bits": None, "step_in_backward": False}
 
 
 class StatefulOptimizer(EngineOptimizer):
@@ -25,8 +28,10 @@ class StatefulOptimizer(EngineOptimizer):
     _RULE: ClassVar[str]
     # Settings that every group has and the constructor does not take. `defaults` lacks them, so
     # that `type(optimizer)(parameters, **optimizer.defaults)` works.
-    _IMPLIED: ClassVar[Group] = {"clip_group": "default"}
+    _IMPLIED: ClassVar[Group] = {"clip_group": "default"} | LEAN_DEFAULTS
     _TAKES_SPARSE: ClassVar[bool] = False
+    # Whether it steps the scaled weights of `pumice.fp8`, which have formats of their own.
+    _TAKES_SCALED: ClassVar[bool] = False
 
     def _options(self, group: Group, lr: Any) -> _C.StepOptions:
         return rules.step_options(self._name, self._RULE, group, lr=lr)
@@ -66,6 +71,11 @@ class StatefulOptimizer(EngineOptimizer):
         is_limit = limit is None or (isinstance(limit, numbers.Real) and float(limit) > 0)
         is_percentile = isinstance(percentile, int) and 0 <= percentile <= 100
         require("state_bits", group["state_bits"] in bits, " or ".join(map(str, bits)))
+        require("weight_bits", group["weight_bits"] in (16, 24), "16 or 24")
+        require("gradient_bits", group["gradient_bits"] in (8, None), "8 or None")
+        require("step_in_backward", group["step_in_backward"] in (True, False), "True or False")
+        for name, off in LEAN_DEFAULTS.items() if self._TAKES_SCALED else ():
+            require(name, group[name] == off, f"{off} (it is a setting of pumice.optim)")
         require("max_grad_norm", is_limit, "a positive number or None")
         require("clip_group", isinstance(group["clip_group"], str), "a name")
         require("percentile_clipping", is_percentile, "an integer from 0 to 100")
@@ -81,6 +91,12 @@ class StatefulOptimizer(EngineOptimizer):
                     f"{self._name}: clip group {name!r} has max_grad_norm {limits[name]} and "
                     f"{limit}; give each threshold its own clip_group"
                 )
+        if limits and any(group["step_in_backward"] for group in groups):
+            raise ValueError(
+                f"{self._name}: max_grad_norm needs every gradient before any weight steps, which "
+                "step_in_backward rules out; use gradient_bits=8 in its place, or clip each tensor "
+                "with percentile_clipping"
+            )
 
     def _stored(
         self, group: Group, moments: Sequence[Moment], parameter: Tensor
@@ -108,6 +124,11 @@ class StatefulOptimizer(EngineOptimizer):
                 f"{op}: expected a parameter and its gradient to be float32, bfloat16 or float16, "
                 f"got {parameter.dtype}"
             )
+        if type(weight).__name__ == "ScaledTensor" and not self._TAKES_SCALED:
+            raise ValueError(
+                f"{op}: expected an ordinary parameter, got a scaled FP8 weight; step it with "
+                "pumice.fp8.AdamW"
+            )
         state = dict(self._carried_over(group, self._from_torch(group, old), weight))
         found = [formats.find(each.moment, state) for each in moments]
         # A momentum that is switched on later starts as in a first step.
@@ -123,6 +144,12 @@ class StatefulOptimizer(EngineOptimizer):
             if HISTORY not in state:
                 state[HISTORY] = torch.zeros(HISTORY_LENGTH, dtype=torch.float32, device=device)
             state[HISTORY] = state[HISTORY].to(device, torch.float32)
+        if group["weight_bits"] == 16 or parameter.dtype is torch.float32:
+            state.pop(REMAINDER, None)
+        elif not formats.is_buffer(given := state.get(REMAINDER), torch.int8, weight.numel(), device):
+            state[REMAINDER] = formats.zeros(weight.shape, torch.int8, device)
+            if given is not None:
+                state[REMAINDER].copy_(shards.local(given))
         if state.keys() == old.keys() and all(state[key] is old[key] for key in old):
             return old
         self._check_not_capturing(parameter)

@@ -20,7 +20,7 @@ from pumice.optim.checkpoint import (
     sharded,
 )
 from pumice.optim.checkpoint.common import VERSION_KEY, check_tensor
-from pumice.optim.state import HISTORY, StatefulOptimizer, step_count
+from pumice.optim.state import HISTORY, REMAINDER, StatefulOptimizer, step_count
 
 # Settings that tell rules apart. LARS's state looks like SGD's, and LAMB's like Adam's.
 _TORCH_MARKS = frozenset({"amsgrad", "nesterov", "centered", "lr_decay"})
@@ -100,7 +100,10 @@ def _checked_codes(
         if found := next((f for f in forms if f and f.is_coded and f.values_key in saved), None):
             codes.check_outline(where, found, parameter.shape, saved)
             coded.append(found)
-    known = {"step", HISTORY, *(each.name for each in moments)}.union(*(f.keys for f in coded))
+    if REMAINDER in saved:
+        check_tensor(where, REMAINDER, saved[REMAINDER], parameter.shape, torch.int8)
+    known = {"step", HISTORY, REMAINDER, *(each.name for each in moments)}
+    known.update(*(each.keys for each in coded))
     if unknown := [name for name in saved if name not in known]:
         raise ValueError(
             f"{where} has {unknown}, which belong to another optimizer or to other settings"

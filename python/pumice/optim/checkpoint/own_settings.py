@@ -13,11 +13,11 @@ from torch.optim.optimizer import StateDict
 from pumice.optim import wrappers
 from pumice.optim.base import Group
 from pumice.optim.checkpoint.common import VERSION_KEY
-from pumice.optim.state import StatefulOptimizer
+from pumice.optim.state import LEAN_DEFAULTS, StatefulOptimizer
 
 _IN_FORMAT_1 = ("state_bits", "max_grad_norm", "clip_group", "percentile_clipping", VERSION_KEY)
 # Those that came later, with their defaults.
-LATER: Group = {}
+LATER: Group = dict(LEAN_DEFAULTS)
 
 
 class _Hidden(dict[str, Any]):

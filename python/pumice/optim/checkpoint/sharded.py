@@ -92,7 +92,7 @@ def spread_like(parameter: "DTensor", state: Mapping[str, Any], coded: Coded = (
         if state[each.scales_key].shape == shapes[each.scales_key]:
             # This rank has them all, under placements that a vector may not be able to take.
             del shapes[each.scales_key]
-    return {k: _spread(parameter, v, shapes[k]) if k in shapes else v for k, v in state.items()}
+    return {k: spread(parameter, v, shapes[k]) if k in shapes else v for k, v in state.items()}
 
 
 def _is_per_weight(name: str, value: Any, shape: Sequence[int]) -> bool:
@@ -100,7 +100,7 @@ def _is_per_weight(name: str, value: Any, shape: Sequence[int]) -> bool:
     return isinstance(value, Tensor) and value.shape == shape and not is_other
 
 
-def _spread(
+def spread(
     parameter: "DTensor", values: Tensor, shape: Sequence[int], placements: Any = None
 ) -> "DTensor":
     from torch.distributed.tensor import DTensor
@@ -120,7 +120,7 @@ def _divided(parameter: "DTensor", whole: Tensor) -> "DTensor":
     placements = tuple(each if each.is_replicate() else Shard(0) for each in parameter.placements)
     _, boxes = blocks.grid(whole.shape, tuple(mesh.shape), placements)
     mine = blocks.part(whole, boxes[tuple(mesh.get_coordinate() or ())])
-    return _spread(parameter, mine.to(parameter.device, copy=True), whole.shape, placements)
+    return spread(parameter, mine.to(parameter.device, copy=True), whole.shape, placements)
 
 
 def joined(
@@ -152,9 +152,9 @@ def _whole_codes(
     parameter: "DTensor", moment: StoredMoment, own: Tensor, cuts: blocks.Cuts
 ) -> "DTensor":
     if not _splits_bytes(moment, cuts):
-        return _spread(parameter, own, moment.outline(parameter.shape)[moment.values_key][0])
+        return spread(parameter, own, moment.outline(parameter.shape)[moment.values_key][0])
     single = blocks.unpacked(moment, own, shards.local(parameter).shape)
-    whole = shards.whole(_spread(parameter, single, parameter.shape))
+    whole = shards.whole(spread(parameter, single, parameter.shape))
     return _divided(parameter, blocks.packed(moment, whole))
 
 
