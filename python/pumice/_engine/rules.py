@@ -7,10 +7,13 @@ from torch import Tensor
 
 from pumice import _C
 
+# Optimizers that step each group by one of several rules.
+_MIXTURES = {"Muon": ("SGD", "AdamW")}
+
 
 def row(rule: str) -> _C.UpdateRule:
     """Never kept in a global, since nanobind reports at exit whatever is still alive."""
-    return _C.update_rules()[rule]
+    return _C.update_rules()[_MIXTURES.get(rule, (rule,))[0]]
 
 
 class Moment(NamedTuple):
@@ -23,7 +26,7 @@ class Moment(NamedTuple):
 
 
 def possible_moments(rule: str) -> tuple[Moment, ...]:
-    return _moments(row(rule).moments)
+    return tuple(m for each in _MIXTURES.get(rule, (rule,)) for m in _moments(row(each).moments))
 
 
 def active_moments(options: _C.StepOptions) -> tuple[Moment, ...]:

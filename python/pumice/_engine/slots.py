@@ -1,5 +1,6 @@
 """What a front end hands to the engine: a slot for each parameter, in batches."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -68,6 +69,8 @@ class Batch:
     slots: list[Slot] = field(default_factory=list)
     gradients: list[Any] = field(default_factory=list)
     has_shards: bool = False
+    # Runs in the kernel's place, and is given this batch, the controls and the clip factors.
+    own_step: Callable[["Batch", Any, Tensor | None], None] | None = None
 
     def add(self, op: str, slot: Slot, gradient: Tensor) -> None:
         if slot.shard is not None:

@@ -32,7 +32,10 @@ def apply(op: str, batches: Sequence[Batch], controls: Controls) -> None:
             _clip_by_percentile(launch, controls)
     trust_sums = _trust_sums(launches)
     for index, launch in enumerate(launches):
-        launch.step.run(launch.workspace, trust_sums.get(index))
+        if launch.batch.own_step:
+            launch.batch.own_step(launch.batch, controls, launch.clip_factors)
+        else:
+            launch.step.run(launch.workspace, trust_sums.get(index))
         _publish(launch.batch)
 
 

@@ -75,6 +75,30 @@ def test_every_rule_matches_one_process(shape, cuda):
     ranks.run(every_rule_matches, math.prod(shape), shape, cuda=cuda)
 
 
+def muon_matches(shape):
+    start, results = wholes(parameters_on(None)), []
+    for mesh in (mesh_of(*shape), None):
+        parameters = parameters_on(mesh)
+        groups = [{"params": [each], "use_muon": each.ndim == 2} for each in parameters]
+        optimizer = pumice.optim.Muon(groups, lr=0.02, state_bits=32, max_grad_norm=50.0)
+        train(optimizer, parameters, 1)
+        set_gradients(parameters, 1)
+        parameters[0].grad = None
+        optimizer.step()
+        results.append(wholes(parameters))
+        optimizer.param_groups[1]["state_bits"] = 8
+        optimizer.load_state_dict(optimizer.state_dict())
+    for ours, theirs, first in zip(*results, start, strict=True):
+        # With bfloat16 products, a clip factor's last bit can change a few roundings.
+        assert (ours - theirs).norm() <= 0.03 * (theirs - first).norm()
+
+
+@each_mesh
+@on_each_device
+def test_muon_orthogonalizes_whole_matrices(shape, cuda):
+    ranks.run(muon_matches, math.prod(shape), shape, cuda=cuda)
+
+
 def step_equal_halves():
     mesh = mesh_of(2)
     half = draw((16, 256), 0).bfloat16()

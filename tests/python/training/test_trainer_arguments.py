@@ -25,7 +25,9 @@ def trainer(tmp_path):
         quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True}
         return transformers.Trainer(
             transformers.LlamaForCausalLM(config),
-            transformers.TrainingArguments(tmp_path, max_steps=4, save_steps=2, **quiet, **arguments),
+            transformers.TrainingArguments(
+                tmp_path, max_steps=4, save_steps=2, **quiet, **arguments
+            ),
             train_dataset=rows,
             optimizer_cls_and_kwargs=optimizer and (optimizer, options or {}),
         )
@@ -51,6 +53,7 @@ def test_the_run_is_that_of_trainers_own_adamw(trainer):
         ("Lion", {"betas": (0.7, 0.9)}),
         ("Adagrad", {"eps": 1e-10}),
         ("SGD", {}),
+        ("Muon", {"adamw_betas": (0.7, 0.9), "adamw_eps": 1e-4, "eps": 1e-7}),
     ],
 )
 def test_each_class_takes_the_arguments_that_it_has(name, expected, trainer):
@@ -75,3 +78,14 @@ def test_a_keyword_replaces_an_argument_that_is_left_at_its_default(trainer):
 def test_a_contradiction_is_refused(options, message, trainer):
     with pytest.raises(ValueError, match=message):
         trainer(pumice.optim.AdamW, options, **ARGUMENTS).create_optimizer()
+
+
+@pytest.mark.parametrize("options", [{}])
+def test_muon_finds_the_hidden_matrices_and_resumes(options, trainer, tmp_path):
+    first = trainer(pumice.optim.Muon, options, **ARGUMENTS)
+    whole = trained(first)
+    groups = first.optimizer.param_groups
+    outline = [(each["use_muon"], each["weight_decay"], len(each["params"])) for each in groups]
+    assert outline == [(True, 0.5, 7), (False, 0.5, 2), (False, 0, 3)]
+    resumed = trained(trainer(pumice.optim.Muon, options, **ARGUMENTS), tmp_path / "checkpoint-2")
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)

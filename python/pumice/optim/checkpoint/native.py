@@ -23,7 +23,7 @@ from pumice.optim.checkpoint.common import VERSION_KEY, check_tensor
 from pumice.optim.state import HISTORY, REMAINDER, StatefulOptimizer, step_count
 
 # Settings that tell rules apart. LARS's state looks like SGD's, and LAMB's like Adam's.
-_TORCH_MARKS = frozenset({"amsgrad", "nesterov", "centered", "lr_decay"})
+_TORCH_MARKS = frozenset({"amsgrad", "nesterov", "centered", "lr_decay", "ns_steps"})
 _RULE_MARKS = _TORCH_MARKS | {"bias_correction", "trust_coefficient", "exp_avg_format"}
 # A moment that a setting switches on is made at the next step. The others must be there.
 _SWITCHED = ("momentum_buffer", "max_exp_avg_sq")
