@@ -66,6 +66,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     train.set_defaults(command=_train)
     train_arguments.add_to(train)
+
+    to_torch = commands.add_parser("to-torch", help="convert a saved optimizer for torch.optim")
+    to_torch.set_defaults(command=_to_torch)
+    to_torch.add_argument("source", type=Path, metavar="FILE", help="such as optimizer.pt")
+    to_torch.add_argument("destination", type=Path, metavar="OUT", help="may be the same file")
     return parser
 
 
@@ -118,13 +123,29 @@ def _train(options: argparse.Namespace) -> int:
 
         return train(options)
     except OSError as error:
-        named = error.filename is not None and error.strerror
-        return _refuse("train", f"{error.filename}: {error.strerror}" if named else str(error))
+        return _refuse("train", _described(error))
     except (MissingExtraError, ValueError) as error:
         return _refuse("train", str(error))
     except KeyboardInterrupt:
         print("\npumice train: interrupted", file=sys.stderr)
         return 130
+
+
+def _to_torch(options: argparse.Namespace) -> int:
+    from pumice._cli._to_torch import convert
+
+    try:
+        print(convert(options.source, options.destination))
+    except OSError as error:
+        return _refuse("to-torch", _described(error))
+    except ValueError as error:
+        return _refuse("to-torch", str(error))
+    return 0
+
+
+def _described(error: OSError) -> str:
+    named = error.filename is not None and error.strerror
+    return f"{error.filename}: {error.strerror}" if named else str(error)
 
 
 def _refuse(command: str, reason: str) -> int:

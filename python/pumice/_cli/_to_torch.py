@@ -1,0 +1,120 @@
+"""`pumice to-torch`: rewrites a saved optimizer as torch's optimizer of the same name saves it.
+
+A file holds no parameters, so an optimizer is built on stand-ins that have the state's shapes.
+"""
+
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import pumice.optim
+from pumice import replacing
+from pumice.optim.checkpoint import own_settings
+from pumice.optim.checkpoint.common import VERSION_KEY
+
+# A setting, and the class that a group with it belongs to. The first that a group has decides.
+_CLASSES = {
+    "exp_avg_format": "pumice.fp8.AdamW",
+    "trust_coefficient": "LARS",
+    "bias_correction": "LAMB",
+    "t_alpha": "AdEMAMix",
+    "ns_steps": "Muon",
+    "amsgrad": "Adam",
+    "centered": "RMSprop",
+    "lr_decay": "Adagrad",
+    "nesterov": "SGD",
+    "betas": "Lion",
+}
+_PACKED = "_relative4"
+
+
+def convert(source: Path, destination: Path) -> str:
+    """Returns what to tell the user."""
+    saved = _read(source)
+    groups, states = saved["param_groups"], saved["state"]
+    name = _class_name(source, groups)
+    unknown = (0, 0) if name == "Muon" else (0,)
+    shapes = {key: _shape(states.get(key, {})) for group in groups for key in group["params"]}
+    # Their memory is never touched.
+    weights = {key: torch.empty(unknown if each is None else each) for key, each in shapes.items()}
+    optimizer = getattr(pumice.optim, name)(
+        [{"params": [weights[key] for key in group["params"]]} for group in groups]
+    )
+    # Those settings concern the weights and the gradients, and not the moments.
+    plain = [{k: v for k, v in each.items() if k not in own_settings.LATER} for each in groups]
+    optimizer.load_state_dict({"state": states, "param_groups": plain})
+    result, keys = optimizer.torch_state_dict(), list(shapes)
+    result["state"] = {keys[at]: s for at, s in result["state"].items() if states.get(keys[at])}
+    for new, old in zip(result["param_groups"], groups, strict=True):
+        new["params"] = old["params"]
+    with replacing(destination) as file:
+        torch.save(result, file)
+
+    is_adamw = all(group.get("decoupled_weight_decay") for group in groups)
+    lines = [f"{destination} loads into torch.optim.{'AdamW' if is_adamw else name}"]
+    if any(group.get("max_grad_norm") for group in plain):
+        lines.append("That does not clip; call torch.nn.utils.clip_grad_norm_ before each step.")
+    if flat := [key for key, state in states.items() if _is_flat(state)]:
+        lines.append(
+            f"The 4-bit state of parameters {flat} records no shape, so it is written as vectors. "
+            "If one of them is not a vector of even length, use optimizer.torch_state_dict()."
+        )
+    return "\n".join(lines)
+
+
+def _read(source: Path) -> Any:
+    with source.open("rb") as file:
+        try:
+            saved = torch.load(file, map_location="cpu", weights_only=True)
+        except (pickle.UnpicklingError, EOFError, LookupError, OSError, RuntimeError) as error:
+            raise ValueError(
+                f"{source} is damaged, or is not a file of tensors and plain values from torch.save"
+            ) from error
+    groups = saved.get("param_groups") if isinstance(saved, Mapping) else None
+    if not (
+        groups
+        and isinstance(groups, list)
+        and all(
+            isinstance(each, Mapping) and isinstance(each.get("params"), list) for each in groups
+        )
+        and isinstance(saved.get("state"), Mapping)
+        and all(isinstance(each, Mapping) for each in saved["state"].values())
+    ):
+        raise ValueError(f"{source} is not an optimizer's state_dict(), as optimizer.pt is")
+    if not all(VERSION_KEY in each and "state_bits" in each for each in groups):
+        raise ValueError(f"{source} was not saved by a class of pumice.optim")
+    return saved
+
+
+def _class_name(source: Path, groups: list[Any]) -> str:
+    name = next((name for mark, name in _CLASSES.items() if mark in groups[0]), "another class")
+    if not hasattr(torch.optim, name):
+        raise ValueError(f"{source} is from {name}, which torch does not have")
+    if not all(group.get("use_muon", True) for group in groups):
+        raise ValueError(
+            f"{source} has state of both Muon and AdamW, which no class of torch takes"
+        )
+    return name
+
+
+def _per_weight(state: Mapping[str, Any]) -> list[tuple[str, Tensor]]:
+    """Those with a value for each weight come before those with a byte for two."""
+    others = ("step", "_scales", "_history")
+    found = [(k, v) for k, v in state.items() if isinstance(v, Tensor) and not k.endswith(others)]
+    return sorted(found, key=lambda each: each[0].endswith(_PACKED))
+
+
+def _shape(state: Mapping[str, Any]) -> tuple[int, ...] | None:
+    for key, values in _per_weight(state):
+        if key.endswith(_PACKED) and values.ndim:
+            return (*values.shape[:-1], 2 * values.shape[-1])
+        return values.shape
+    return None
+
+
+def _is_flat(state: Mapping[str, Any]) -> bool:
+    return any(key.endswith(_PACKED) and each.ndim == 1 for key, each in _per_weight(state)[:1])
