@@ -15,6 +15,7 @@ import pumice.optim
 from pumice import replacing
 from pumice.optim.checkpoint import own_settings
 from pumice.optim.checkpoint.common import VERSION_KEY
+from pumice.optim.state import REMAINDER
 
 # A setting, and the class that a group with it belongs to. The first that a group has decides.
 _CLASSES = {
@@ -58,6 +59,8 @@ def convert(source: Path, destination: Path) -> str:
     lines = [f"{destination} loads into torch.optim.{'AdamW' if is_adamw else name}"]
     if any(group.get("max_grad_norm") for group in plain):
         lines.append("That does not clip; call torch.nn.utils.clip_grad_norm_ before each step.")
+    if any(REMAINDER in state for state in states.values()):
+        lines.append("The weights' extra 8 bits are dropped; optimizer.float32_weights keeps them.")
     if flat := [key for key, state in states.items() if _is_flat(state)]:
         lines.append(
             f"The 4-bit state of parameters {flat} records no shape, so it is written as vectors. "

@@ -56,6 +56,9 @@ class Muon(NativeOptimizer):
         adamw_eps: float = 1e-8,
         maximize: bool = False,
         state_bits: int = 8,
+        weight_bits: int = 16,
+        gradient_bits: int | None = None,
+        step_in_backward: bool = False,
         max_grad_norm: float | None = None,
         percentile_clipping: int = 100,
     ) -> None:

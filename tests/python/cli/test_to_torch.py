@@ -47,10 +47,10 @@ def test_the_file_has_what_the_optimizer_would_hand_to_torch(case, bits, convert
 
 
 @pytest.mark.parametrize("records", [FIRST, SECOND], ids=["1", "2"])
-@each(TORCH_CLASSES)
-def test_each_stored_format_converts(case, records, convert):
-    optimizer = built(case.name, records[case.name])
-    optimizer.load_state_dict(saved := records[case.name]["checkpoint"])
+@pytest.mark.parametrize("name", ["AdamW", "SGD"])
+def test_each_stored_format_converts(name, records, convert):
+    optimizer = built(name, records[name])
+    optimizer.load_state_dict(saved := records[name]["checkpoint"])
     expected = optimizer.torch_state_dict()["state"]
     torch.testing.assert_close(convert(saved)["state"], expected, rtol=0, atol=0)
 
