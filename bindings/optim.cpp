@@ -7,6 +7,7 @@
 
 #include "families.h"
 #include "optim/engine/gradients.h"
+#include "optim/engine/packing.h"
 #include "optim/engine/step.h"
 #include "optim/engine/table_code.h"
 #include "pumice/error.h"
@@ -87,7 +88,9 @@ optim::Parameter parameter_from(nb::handle item, const char* op) {
     parameter.moments.at(parameter.moment_count++) = moment_from(moment, op);
   }
   parameter.squared_update_norm = buffer_of(fields[5], op, "the update norm");
-  if (fields.size() > 6) {
+  if (fields.size() == 7) {
+    parameter.weight_remainders = buffer_of(fields[6], op, "a weight's remainders");
+  } else if (fields.size() > 7) {
     parameter.weight_scale = buffer_of(fields[6], op, "a parameter's scale");
     parameter.weight_amax = buffer_of(fields[7], op, "a parameter's amax");
   }
@@ -164,6 +167,30 @@ void decode_moment(const char* op, nb::handle moment, nb::handle values) {
   run_on(to.device, [&](Stream stream) { optim::decode_moment(op, from, to, stream.handle); });
 }
 
+void pack_gradient(const char* op, nb::handle gradient, nb::handle codes, nb::handle scales,
+                   bool adds, std::uint64_t noise_key) {
+  const TensorView from = view_of(gradient, op, "a gradient");
+  const Buffer to = buffer_of(codes, op, "the codes");
+  const Buffer words = buffer_of(scales, op, "the scales");
+  run_on(from.device, [&](Stream stream) {
+    optim::pack_gradient(op, from, to, words, adds, noise_key, stream.handle);
+  });
+}
+
+template <bool splits>
+void convert_weight(const char* op, nb::handle weight, nb::handle remainders, nb::handle values) {
+  const TensorView nearest = view_of(weight, op, "a parameter");
+  const Buffer bytes = buffer_of(remainders, op, "a weight's remainders");
+  const Buffer floats = buffer_of(values, op, "the values");
+  run_on(nearest.device, [&](Stream stream) {
+    if constexpr (splits) {
+      optim::split_weight(op, floats, nearest, bytes, stream.handle);
+    } else {
+      optim::join_weight(op, nearest, bytes, floats, stream.handle);
+    }
+  });
+}
+
 nb::dict defaults_of(const RuleRow& row) {
   nb::dict defaults;
   for (const optim::OptionField& field : optim::option_fields()) {
@@ -212,7 +239,8 @@ void bind_formats(nb::module_& module) {
   nb::enum_<Encoding>(module, "GradientEncoding")
       .value("plain", Encoding::plain)
       .value("e4m3", Encoding::e4m3)
-      .value("e5m2", Encoding::e5m2);
+      .value("e5m2", Encoding::e5m2)
+      .value("tapered", Encoding::tapered);
   nb::class_<StateFormat>(module, "StateFormat")
       .def_ro("name", &StateFormat::name)
       .def_ro("is_relative", &StateFormat::is_relative)
@@ -234,6 +262,9 @@ void bind_formats(nb::module_& module) {
   });
   module.def("encode_moment", &encode_moment);
   module.def("decode_moment", &decode_moment);
+  module.def("pack_gradient", &pack_gradient);
+  module.def("split_weight", &convert_weight<true>);
+  module.def("join_weight", &convert_weight<false>);
 }
 
 }  // namespace

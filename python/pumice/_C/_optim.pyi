@@ -13,6 +13,7 @@ class GradientEncoding(enum.Enum):
     plain = 0
     e4m3 = 1
     e5m2 = 2
+    tapered = 3
 
 class TableTask(enum.Enum):
     decode = 0
@@ -114,10 +115,25 @@ def encode_moment(op: str, values: Tensor, moment: Tensor | tuple[Any, ...], /) 
 def decode_moment(op: str, moment: Tensor | tuple[Any, ...], values: Tensor, /) -> None:
     """Writes `values`."""
 
+def pack_gradient(
+    op: str, gradient: Tensor, codes: Tensor, scales: Tensor, adds: bool, noise_key: int, /
+) -> None:
+    """Writes the gradient, or adds it, to int8 codes and a scale for every 256 of them.
+
+    The result is a gradient `(codes, GradientEncoding.tapered, scales)`, and a "tapered" moment.
+    """
+
+def split_weight(op: str, weight: Tensor, remainders: Tensor, values: Tensor, /) -> None:
+    """Writes the 16-bit weight and its int8 remainders, from contiguous float32 values."""
+
+def join_weight(op: str, weight: Tensor, remainders: Tensor, values: Tensor, /) -> None:
+    """Writes `values`."""
+
 def check_step_options(op: str, options: StepOptions, /) -> None: ...
 
 # An entry is (weight, gradient, identity, step, [moment, ...], squared_update_norm or None), and
-# goes on with the scale and amax of a scaled weight. A gradient may be (payload, encoding, scale).
+# goes on with a 16-bit weight's remainders, or with the scale and amax of a scaled weight.
+# A gradient may be (payload, encoding, scale).
 def prepare_step(
     op: str,
     options: StepOptions,

@@ -7,8 +7,9 @@
 
 namespace pumice::PUMICE_TARGET {
 
+template <int period = optim::tile_size>
 PUMICE_DEVICE_INLINE std::uint32_t noise_of(TileNoise noise, int e) {
-  return noise.at(static_cast<std::uint32_t>(TileSpan::place_of(e)));
+  return noise.at(static_cast<std::uint32_t>(TileSpan::place_of(e)) % period);
 }
 
 PUMICE_DEVICE_INLINE RawElements load_moment(const optim::MomentEntry& moment, TileSpan span) {
@@ -52,8 +53,7 @@ PUMICE_DEVICE_INLINE void decode_tile(const optim::MomentEntry& moment, TileSpan
 // `largest` has the bits of the tile's largest magnitude.
 template <class Element>
 PUMICE_DEVICE_INLINE void store_moment(const optim::MomentEntry& moment, TileSpan span,
-                                       std::int32_t largest, Rounding rounding,
-                                       Element&& element) {
+                                       std::int32_t largest, Rounding rounding, Element&& element) {
   RawElements stored;
   if (!moment.is_coded()) {
     PUMICE_UNROLL
@@ -76,8 +76,7 @@ PUMICE_DEVICE_INLINE void store_moment(const optim::MomentEntry& moment, TileSpa
       if (!moment.has_wide_scales() && lane_index() == 0) word = fitted.word;
       PUMICE_UNROLL
       for (int e = 0; e < lane_elements; ++e) {
-        const auto place = static_cast<std::uint32_t>(TileSpan::place_of(e));
-        const std::uint32_t noise = rounding.noise.at(place % Format::noise_period);
+        const std::uint32_t noise = noise_of<Format::noise_period>(rounding.noise, e);
         stored.set(e, static_cast<Format::Code>(codec.encode(element(e), fitted.encoder, noise)));
       }
     }

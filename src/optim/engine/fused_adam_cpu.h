@@ -154,18 +154,17 @@ class FusedAdam {
     const std::int32_t top = reduce_max(largest);
     if (top >= infinity_bits) return false;
     tile.noise = {factors_.noise_key, first / tile_size};
-    const auto fitted = Root::fit(
-        {.largest = max(from_bits(as_unsigned(top)), Root::smallest),
-         .least = from_bits(as_unsigned(least.bits(reduce_max(least.partial())))),
-         .old_word = word,
-         .root_kept = factors_.root_kept,
-         .noise = tile.noise.at(0U)});
+    const auto fitted =
+        Root::fit({.largest = max(from_bits(as_unsigned(top)), Root::smallest),
+                   .least = from_bits(as_unsigned(least.bits(reduce_max(least.partial())))),
+                   .old_word = word,
+                   .root_kept = factors_.root_kept,
+                   .noise = tile.noise.at(0U)});
     word = fitted.word;
     tile.encoder = fitted.encoder;
     if constexpr (is_narrow) {
-      tile.weight_noise =
-          weight_noise(factors_, first / tile_size, fingerprint_of(weights),
-                       fingerprint_of(gradients));
+      tile.weight_noise = weight_noise(factors_, first / tile_size, fingerprint_of(weights),
+                                       fingerprint_of(gradients));
     }
     return true;
   }
@@ -212,7 +211,8 @@ class FusedAdam {
           const int i = k * lanes;
           moved[k] = step.moved(Format::load(weights + i), load(old.directions + begin + i));
           noise[k] = stream.next();
-          codes[k] = Mean::encode(load(old.ratios + begin + i), ratio_encoder, ratio_noise.at(begin, k));
+          codes[k] =
+              Mean::encode(load(old.ratios + begin + i), ratio_encoder, ratio_noise.at(begin, k));
         }
         store_stochastic<Format>(weights, moved, noise);
         store_narrowed(ratio_tile.elements() + begin, codes);
@@ -248,7 +248,8 @@ PUMICE_INLINE std::int64_t try_fused_adam(const optim::Options& options,
   };
   const bool suits = options.rule == optim::Rule::adam && !options.amsgrad && !options.skip_zeros &&
                      entry.weight.layout < 0 && entry.gradient.layout < 0 &&
-                     entry.weight.dtype == entry.gradient.dtype && entry.weight_scale == nullptr;
+                     entry.weight.dtype == entry.gradient.dtype && entry.weight_scale == nullptr &&
+                     entry.weight_remainders == nullptr;
   if (!suits) return first;
   return with_format(entry.weight.dtype, [&]<class Format>(Format) {
     const bool couples_decay = factors.coupled_decay != 0;

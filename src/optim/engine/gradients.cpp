@@ -21,14 +21,18 @@ std::int64_t lay_out(GradientJob& job, void* workspace, Backend backend) {
 
 void check_gradient(std::string_view op, const TensorView& gradient, const Scaling& scaling,
                     Device device) {
+  const bool is_packed = scaling.encoding == Encoding::tapered;
   if (scaling.encoding == Encoding::plain) {
     check_floating(op, "a gradient", gradient.dtype);
+  } else if (is_packed) {
+    check_dtype(op, "a packed gradient", gradient.dtype, DType::int8);
   } else if (gradient.dtype != DType::uint8) {
     throw ArgumentError(op, "an FP8 gradient", "stored as uint8", to_string(gradient.dtype));
   }
   check_device(op, "a gradient", gradient.device, device);
   if (scaling.scale.present() || scaling.encoding != Encoding::plain) {
-    check_buffer(op, "a gradient's scale", scaling.scale, DType::float32, 1, device);
+    check_buffer(op, "a gradient's scale", scaling.scale, DType::float32,
+                 is_packed ? ceil_div(gradient.count(), tile_size) : 1, device);
   }
 }
 
@@ -45,8 +49,8 @@ void Gradients::add(const TensorView& gradient, const Scaling& scaling) {
     throw ArgumentError(op_, "a gradient", "without a scale", "a scaled one");
   }
   if (writable_) check_distinct_elements(op_, "a gradient", gradient);
-  tensors_.add({.gradient = tensors_.operand(gradient, scaling.encoding),
-                .scale = static_cast<const float*>(scaling.scale.data),
+  tensors_.add({.gradient = scaling.of(tensors_.operand(gradient)),
+                .scale = scaling.whole_scale(),
                 .count = gradient.count()});
 }
 

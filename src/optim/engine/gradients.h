@@ -9,9 +9,19 @@
 namespace pumice::optim {
 
 // How a gradient's stored values are read: value = stored * scale, which is one float32 or absent.
+// The tapered code has one for each tile instead.
 struct Scaling {
   Encoding encoding = Encoding::plain;
   Buffer scale;
+
+  [[nodiscard]] const float* whole_scale() const {
+    return encoding == Encoding::tapered ? nullptr : static_cast<const float*>(scale.data);
+  }
+  [[nodiscard]] Operand of(Operand stored) const {
+    stored.encoding = encoding;
+    if (encoding == Encoding::tapered) stored.tile_scales = static_cast<const float*>(scale.data);
+    return stored;
+  }
 };
 
 void check_gradient(std::string_view op, const TensorView& gradient, const Scaling& scaling,

@@ -7,40 +7,49 @@ namespace {
 
 using optim::tile_size;
 
-// Calls `visit(format, access)` for each tile of the chunk.
+// Calls `visit(format, access)` for each tile of a plain gradient's chunk.
 template <class Visit>
 void for_each_stored_tile(const optim::GradientJob& job, std::int64_t chunk, Visit visit) {
   const optim::GradientEntry& entry = job.list.entries[job.list.owner_of(chunk)];
   TileBuffer buffer;
-  with_stored_format(entry.gradient, [&]<class Format>(Format format) {
+  with_format(entry.gradient.dtype, [&]<class Format>(Format format) {
     for_each_tile(range_of(entry, chunk), [&](TileSpan span) {
       visit(format, buffer.access<Format>(entry.gradient, job.list.layouts, span));
     });
   });
 }
 
+// Summing by tile keeps the chains short, for accuracy as for speed.
+template <bool shrunk, class Format>
+PUMICE_INLINE Floats tile_squares(const typename Format::Storage* stored) {
+  Floats sums[4]{};
+  for (int i = 0; i < tile_size; i += 4 * lanes) {
+    prefetch<4 * lanes>(stored + i);
+    PUMICE_UNROLL
+    for (int k = 0; k < 4; ++k) {
+      const int at = i + (k * lanes);
+      Floats x = Format::load(stored + at);
+      if constexpr (shrunk) x *= optim::overflow_gain;
+      sums[k] = fma(x, x, sums[k]);
+    }
+  }
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
 template <bool shrunk>
 float sum_in_floats(const optim::GradientJob& job, std::int64_t chunk) {
+  const optim::GradientEntry& entry = job.list.entries[job.list.owner_of(chunk)];
   Floats total{};
-  for_each_stored_tile(job, chunk, [&]<class Format>(Format, const auto& tile) {
-    const auto* stored = tile.read();
-    constexpr bool is_fp8 = sizeof *stored == 1;
-    alignas(64) float widened[is_fp8 ? tile_size : 1];
-    if constexpr (is_fp8) widen_tile<Format>(stored, 1, widened);
-    // Summing by tile keeps the chains short, for accuracy as for speed.
-    Floats sums[4]{};
-    for (int i = 0; i < tile_size; i += 4 * lanes) {
-      prefetch<4 * lanes>(stored + i);
-      PUMICE_UNROLL
-      for (int k = 0; k < 4; ++k) {
-        const int at = i + (k * lanes);
-        Floats x = is_fp8 ? load(widened + at) : Format::load(stored + at);
-        if constexpr (shrunk) x *= optim::overflow_gain;
-        sums[k] = fma(x, x, sums[k]);
-      }
-    }
-    total += (sums[0] + sums[1]) + (sums[2] + sums[3]);
-  });
+  if (entry.gradient.encoding == optim::Encoding::plain) {
+    for_each_stored_tile(job, chunk, [&]<class Format>(Format, const auto& tile) {
+      total += tile_squares<shrunk, Format>(tile.read());
+    });
+  } else {
+    TileBuffer buffer;
+    for_each_tile(range_of(entry, chunk), [&](TileSpan span) {
+      total += tile_squares<shrunk, Float32>(buffer.read(entry.gradient, job.list.layouts, span));
+    });
+  }
   return reduce_sum(total);
 }
 
@@ -71,14 +80,11 @@ void scale_gradients(const optim::GradientJob& job, const float* factor, Stream 
   if (gain == 1) return;
   parallel_tasks(job.list.chunk_count, [&](std::int64_t chunk) {
     for_each_stored_tile(job, chunk, [gain]<class Format>(Format, const auto& tile) {
-      // FP8 gradients have a scale, so they are not writable.
-      if constexpr (sizeof(typename Format::Storage) > 1) {
-        auto* stored = tile.read();
-        for (int i = 0; i < tile_size; i += lanes) {
-          Format::store(stored + i, Format::load(stored + i) * gain);
-        }
-        tile.write_back();
+      auto* stored = tile.read();
+      for (int i = 0; i < tile_size; i += lanes) {
+        Format::store(stored + i, Format::load(stored + i) * gain);
       }
+      tile.write_back();
     });
   });
 }

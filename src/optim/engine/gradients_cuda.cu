@@ -12,7 +12,7 @@ PUMICE_DEVICE_INLINE void for_each_loaded_tile(const GradientJob& job, Visit&& v
   const optim::GradientEntry entry = job.list.entries[job.list.owner_of(blockIdx.x)];
   for_each_tile(entry, [&](TileSpan span) {
     float values[lane_elements];
-    gradient_to_floats(load_operand(entry.gradient, job.list.layouts, span), entry.gradient,
+    gradient_to_floats(load_operand(entry.gradient, job.list.layouts, span), entry.gradient, span,
                        values);
     visit(entry.gradient, span, values);
   });

@@ -46,7 +46,8 @@ __global__ void encode(MomentJob job) {
   for_each_tile(job, [&](TileSpan span) {
     float values[lane_elements];
     const std::int32_t largest = read_values(job, span, values);
-    store_moment(job.moment, span, largest, {.noise = {job.noise_key, span.index()}}, [&](int e) { return values[e]; });
+    store_moment(job.moment, span, largest, {.noise = {job.noise_key, span.index()}},
+                 [&](int e) { return values[e]; });
   });
 }
 

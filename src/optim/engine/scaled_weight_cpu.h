@@ -39,7 +39,8 @@ inline float encode_weight_tile(const ScaledWeight& scaled, TileSpan span, const
   const float scale = scaled.tile_scale(span.index()) = scaled.scale_for(largest);
   if (finite && scale >= Float16Code::smallest_scale) {
     // Given the noise's high bits, this rounds as the loop below does, in fewer operations.
-    encode_tile<19>(Float16Code{.keeps_positive = false}, weights, Float16Code::inverse_of(scale), tile_noise, out);
+    encode_tile<19>(Float16Code{.keeps_positive = false}, weights, Float16Code::inverse_of(scale),
+                    tile_noise, out);
   } else {
     NoiseStream noise(tile_noise);
     for (int i = 0; i < optim::tile_size; i += lanes) {

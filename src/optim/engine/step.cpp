@@ -5,6 +5,7 @@
 
 #include "core/checks.h"
 #include "core/scratch.h"
+#include "optim/engine/packing.h"
 #include "pumice/error.h"
 
 namespace pumice::optim {
@@ -92,7 +93,7 @@ void Step::add(const Parameter& parameter) {
   }
   ParameterEntry entry{
       .weight = tensors_.operand(parameter.weight),
-      .gradient = tensors_.operand(parameter.gradient, parameter.gradient_scaling.encoding),
+      .gradient = parameter.gradient_scaling.of(tensors_.operand(parameter.gradient)),
       .count = parameter.weight.count(),
       .step_counter = single_value<std::int64_t>("step", parameter.step_counter, DType::int64),
       .step = parameter.step,
@@ -100,9 +101,16 @@ void Step::add(const Parameter& parameter) {
       .clip_factor = single_value<float>("the clip factor", parameter.clip_factor, DType::float32),
       .squared_update_norm =
           single_value<float>("the update norm", parameter.squared_update_norm, DType::float32),
-      .gradient_scale = static_cast<const float*>(parameter.gradient_scaling.scale.data)};
+      .gradient_scale = parameter.gradient_scaling.whole_scale()};
   if (parameter.weight_scale.present() || parameter.weight_amax.present())
     add_weight_scale(parameter, entry);
+  if (parameter.weight_remainders.present()) {
+    if (parameter.weight_scale.present()) {
+      throw ArgumentError(op_, "a weight with remainders", "without a scale", "a scaled one");
+    }
+    entry.weight_remainders =
+        checked_remainders(op_, parameter.weight, parameter.weight_remainders);
+  }
   for (int m = 0; m < job_.moment_count; ++m) {
     entry.moments[m] = add_moment(parameter.moments.at(m), entry.count);
   }

@@ -32,6 +32,8 @@ struct Parameter {
   // replaces them by a fresh power of two and by the largest finite weight's magnitude.
   Buffer weight_scale;
   Buffer weight_amax;
+  // Optional: an int8 for each element of a 16-bit weight, as formats/remainder.h describes.
+  Buffer weight_remainders;
 };
 
 // Optional float32 values that the device reads when the step runs, so the host need not wait.

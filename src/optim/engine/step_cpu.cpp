@@ -6,6 +6,7 @@
 #include "core/parallel.h"
 #include "optim/engine/codec_tile_cpu.h"
 #include "optim/engine/fused_adam_cpu.h"
+#include "optim/engine/remainder_cpu.h"
 #include "optim/engine/scaled_weight_cpu.h"
 #include "optim/engine/tile_cpu.h"
 #include "optim/engine/update.h"
@@ -131,6 +132,9 @@ class ChunkStep {
         entry_.weight_scale == nullptr
             ? weight_.read(entry_.weight, job_.list.layouts, span)
             : weight_.read_scaled(entry_.weight, job_.list.layouts, span, factors_.weight_scale);
+    if (entry_.weight_remainders != nullptr) {
+      join_tile(entry_.weight.dtype, entry_.weight_remainders, span, tile_.weight);
+    }
     tile_.gradient = gradient_.read(entry_.gradient, job_.list.layouts, span);
     for (int m = 0; m < job_.moment_count; ++m) {
       const MomentEntry& moment = entry_.moments[m];
@@ -167,10 +171,12 @@ class ChunkStep {
   }
 
   void write(TileSpan span) {
-    if (entry_.weight_scale == nullptr) {
-      write_weight(span);
-    } else {
+    if (entry_.weight_scale != nullptr) {
       write_scaled_weight(span);
+    } else if (entry_.weight_remainders != nullptr) {
+      write_split_weight(span);
+    } else {
+      write_weight(span);
     }
     if (entry_.moments[0].is_relative) {
       tile_.largest[0] = ratios_from_means(moments_[0], moments_[job_.divisor]);
@@ -178,7 +184,8 @@ class ChunkStep {
     for (int m = 0; m < job_.moment_count; ++m) {
       const MomentEntry& moment = entry_.moments[m];
       if (moment.is_coded()) {
-        write_coded_tile(moment, span, moments_[m], tile_.largest[m], rounding_for(job_, factors_, m, span.index()));
+        write_coded_tile(moment, span, moments_[m], tile_.largest[m],
+                         rounding_for(job_, factors_, m, span.index()));
       } else {
         floats_of(m, span).write_back();
       }
@@ -198,6 +205,13 @@ class ChunkStep {
       }
       stored.write_back();
     });
+  }
+
+  void write_split_weight(TileSpan span) {
+    const auto nearest = weight_.access<BFloat16>(entry_.weight, job_.list.layouts, span);
+    split_tile(entry_.weight.dtype, weight_.floats, NoiseStream(weight_noise_), nearest.elements(),
+               entry_.weight_remainders, span);
+    nearest.write_back();
   }
 
   void write_scaled_weight(TileSpan span) {

@@ -4,6 +4,7 @@
 // Kernels are instantiated by the number of moments alone. Rules, codecs and dtypes are chosen by
 // branches that are uniform across the warp and cost little beside the memory traffic.
 #include "optim/engine/codec_tile_cuda.h"
+#include "optim/engine/remainder_cuda.h"
 #include "optim/engine/update.h"
 
 namespace pumice::PUMICE_TARGET {
@@ -41,7 +42,8 @@ class TileStep {
     PUMICE_UNROLL
     for (int m = 0; m < moment_count; ++m) {
       if constexpr (pass == Pass::update) {
-        store_moment(entry_.moments[m], span_, largest_[m], rounding_for(job_, factors_, m, span_.index()),
+        store_moment(entry_.moments[m], span_, largest_[m],
+                     rounding_for(job_, factors_, m, span_.index()),
                      [&](int e) { return moments_[e][m]; });
       } else if (entry_.moments[m].has_wide_scales() && lane_index() == 0) {
         raise_to(spare_scale(job_, entry_.moments[m], span_.index()), largest_[m]);
@@ -63,7 +65,10 @@ class TileStep {
     }
     to_floats(weight, entry_.weight.dtype, weight_);
     if (entry_.weight_scale != nullptr) scale_weight(factors_.weight_scale);
-    gradient_to_floats(gradient, entry_.gradient, gradient_);
+    if (entry_.weight_remainders != nullptr) {
+      join_tile(entry_.weight.dtype, entry_.weight_remainders, span_, weight_);
+    }
+    gradient_to_floats(gradient, entry_.gradient, span_, gradient_);
     PUMICE_UNROLL
     for (int m = 0; m < moment_count; ++m) {
       decode_tile(entry_.moments[m], span_, stored[m], scales[m],
@@ -170,6 +175,12 @@ class TileStep {
     if (entry_.weight_scale != nullptr) {
       write_scaled_weight(noise);
       return;
+    }
+    if (entry_.weight_remainders != nullptr) {
+      // What it leaves needs no more rounding, and gets none.
+      split_tile(
+          entry_.weight.dtype, weight_, [&](int e) { return noise_of(noise, e); },
+          entry_.weight_remainders, span_);
     }
     store_operand(entry_.weight, job_.list.layouts, span_, [&](auto format, int e) {
       return format.stochastic(weight_[e], noise_of(noise, e));

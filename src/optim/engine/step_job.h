@@ -34,6 +34,7 @@ struct ParameterEntry {
   float* weight_scale;
   float* weight_amax;
   std::int64_t first_tile_scale;
+  std::int8_t* weight_remainders;  // or null
 };
 
 // What `begin` works out for one tensor.

@@ -18,8 +18,9 @@ constexpr int tile_size = 256;
 constexpr int cpu_chunk_size = 256 * tile_size;
 constexpr int cuda_chunk_size = 32 * tile_size;
 
-// The 8-bit floats have no dtype of their own: they are stored as uint8.
-enum class Encoding : std::uint8_t { plain, e4m3, e5m2 };
+// The 8-bit floats have no dtype of their own: they are stored as uint8. A packed gradient
+// (packing.h) is int8 in the tapered code.
+enum class Encoding : std::uint8_t { plain, e4m3, e5m2, tapered };
 
 // A floating tensor. `layout` indexes the list's strides, and is negative if it is contiguous.
 struct Operand {
@@ -27,6 +28,7 @@ struct Operand {
   int layout;
   DType dtype;
   Encoding encoding = Encoding::plain;
+  const float* tile_scales = nullptr;  // of the tapered code
 
   [[nodiscard]] PUMICE_INLINE const Strides* strides(const Strides* layouts) const {
     return layout < 0 ? nullptr : layouts + layout;
@@ -71,8 +73,8 @@ class TensorListBuilder {
   explicit TensorListBuilder(Backend backend)
       : chunk_size_(runs_cuda_kernels(backend) ? cuda_chunk_size : cpu_chunk_size) {}
 
-  Operand operand(const TensorView& view, Encoding encoding = Encoding::plain) {
-    Operand operand{.data = view.data, .layout = -1, .dtype = view.dtype, .encoding = encoding};
+  Operand operand(const TensorView& view) {
+    Operand operand{.data = view.data, .layout = -1, .dtype = view.dtype};
     if (view.is_contiguous()) return operand;
     operand.layout = static_cast<int>(layouts_.size());
     layouts_.push_back(strides_of(view));

@@ -6,6 +6,7 @@
 #include "core/parallel.h"
 #include "formats/fp8.h"
 #include "formats/noise.h"
+#include "formats/tapered.h"
 #include "optim/engine/tensor_list.h"
 #include "simd/memory.h"
 
@@ -154,6 +155,7 @@ struct alignas(64) TileBuffer {
 
   // The tile as floats: the tensor's own memory where that is possible.
   PUMICE_INLINE float* read(const optim::Operand& operand, const Strides* layouts, TileSpan span) {
+    if (operand.encoding == optim::Encoding::tapered) return read_packed(operand, layouts, span);
     return with_stored_format(operand, [&]<class Format>(Format) -> float* {
       auto* stored = access<Format>(operand, layouts, span).read();
       if constexpr (sizeof *stored == sizeof(float)) {
@@ -170,6 +172,19 @@ struct alignas(64) TileBuffer {
     });
   }
 
+  float* read_packed(const optim::Operand& operand, const Strides* layouts, TileSpan span) {
+    auto* padded = reinterpret_cast<std::int8_t*>(halves);
+    const std::int8_t* codes =
+        TileAccess(operand.data, operand.strides(layouts), span, padded).read();
+    prefetch<optim::tile_size>(codes);
+    const float scale = operand.tile_scales[span.index()];
+#pragma GCC unroll 4
+    for (int i = 0; i < optim::tile_size; i += lanes) {
+      store(floats + i, Tapered::decode<Floats>(load_widened(codes + i), scale));
+    }
+    return floats;
+  }
+
   // The same for a float16 tensor, times a scale.
   PUMICE_INLINE float* read_scaled(const optim::Operand& operand, const Strides* layouts,
                                    TileSpan span, float scale) {
@@ -181,7 +196,8 @@ struct alignas(64) TileBuffer {
 // Two vectors at once, which AVX2 packs in fewer instructions.
 PUMICE_INLINE void store_high_halves(std::uint16_t* to, UInts first, UInts second) {
 #ifdef PUMICE_TARGET_AVX2
-  const __m256i packed = _mm256_packus_epi32(raw(as_signed(first >> 16)), raw(as_signed(second >> 16)));
+  const __m256i packed =
+      _mm256_packus_epi32(raw(as_signed(first >> 16)), raw(as_signed(second >> 16)));
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_permute4x64_epi64(packed, 0xD8));
 #else
   store_high_halves(to, first);

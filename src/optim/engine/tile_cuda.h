@@ -3,6 +3,7 @@
 #pragma once
 
 #include "formats/fp8.h"
+#include "formats/tapered.h"
 #include "optim/engine/tensor_list.h"
 #include "simt/simt.h"
 
@@ -212,15 +213,21 @@ PUMICE_DEVICE_INLINE void to_floats(const RawElements& raw, DType dtype,
   });
 }
 
-// A gradient may also be FP8.
+// A gradient may also be FP8, or packed.
 PUMICE_DEVICE_INLINE void gradient_to_floats(const RawElements& raw, const optim::Operand& gradient,
-                                             float (&values)[lane_elements]) {
+                                             TileSpan span, float (&values)[lane_elements]) {
   const auto widen = [&](auto format) {
     PUMICE_UNROLL
     for (int e = 0; e < lane_elements; ++e) values[e] = format.read(raw.get<std::uint8_t>(e));
   };
   if (gradient.encoding == optim::Encoding::plain) {
     to_floats(raw, gradient.dtype, values);
+  } else if (gradient.encoding == optim::Encoding::tapered) {
+    const float scale = gradient.tile_scales[span.index()];
+    PUMICE_UNROLL
+    for (int e = 0; e < lane_elements; ++e) {
+      values[e] = Tapered::decode<float>(raw.get<std::int8_t>(e), scale);
+    }
   } else if (gradient.encoding == optim::Encoding::e4m3) {
     widen(E4M3{});
   } else {

@@ -24,8 +24,7 @@ PUMICE_INLINE TileNoise weight_noise(const optim::Factors& factors, std::int64_t
                                      std::uint32_t weight_sum, std::uint32_t gradient_sum) {
   // Without the gradient's exponent, a loss scale changes nothing.
   const std::uint64_t contents = (weight_sum & 0x7FFFF) | ((gradient_sum & 0x3FF) << 19);
-  return {factors.noise_key + contents + (std::uint64_t{1} << 32),
-          tile};
+  return {factors.noise_key + contents + (std::uint64_t{1} << 32), tile};
 }
 
 // The bits that float16 has.

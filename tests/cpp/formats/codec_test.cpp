@@ -67,9 +67,8 @@ class Codecs : public testing::TestWithParam<Codec> {
 };
 
 INSTANTIATE_TEST_SUITE_P(EightBit, Codecs,
-                         testing::Values(Codec::tapered_signed,
-                                         Codec::dynamic_signed, Codec::dynamic_unsigned,
-                                         Codec::dynamic_positive));
+                         testing::Values(Codec::tapered_signed, Codec::dynamic_signed,
+                                         Codec::dynamic_unsigned, Codec::dynamic_positive));
 
 TEST_P(Codecs, EveryLevelComesBackAsItself) {
   const std::vector<float> values = between_levels(0, 3);

@@ -197,7 +197,8 @@ TEST(Step, ScalesThatSpanSeveralTiles) {
 TEST(Step, ANonFiniteGradientHarmsOnlyItsOwnElement) {
   for_each_rule([](const Options& options) {
     std::vector<Trainee> trainees;
-    for (const Storage storage : {Storage::float32, Storage::bits8, Storage::bits4, Storage::dynamic}) {
+    for (const Storage storage :
+         {Storage::float32, Storage::bits8, Storage::bits4, Storage::dynamic}) {
       Trainee& trainee = trainees.emplace_back(options, Shape{.count = 1030, .storage = storage});
       trainee.gradient.set(300, std::numeric_limits<float>::infinity());
       trainee.gradient.set(1029, std::numeric_limits<float>::quiet_NaN());
@@ -330,7 +331,8 @@ TEST(Step, ReachesElementsBeyond32Bits) {
       EXPECT_EQ(mean[at], 127);
       const double root = test::RangedWord(square_scales[at / tile_size]).level(square[at]);
       EXPECT_NEAR(root, std::sqrt(0.1) * 0.375, 1e-4);
-      EXPECT_NEAR(mean_scales[at / tile_size] * test::tapered_level(127, 2), 0.2 / std::sqrt(0.1), 1e-6);
+      EXPECT_NEAR(mean_scales[at / tile_size] * test::tapered_level(127, 2), 0.2 / std::sqrt(0.1),
+                  1e-6);
       EXPECT_EQ(weight[at - skipped], 0);
     }
   });
@@ -350,7 +352,10 @@ TEST(Step, RefusesAFaultyParameterByName) {
       {"state to be int8", [](Parameter& p) { p.moments[0].values.dtype = DType::uint8; }},
       {"scales", [](Parameter& p) { --p.moments[0].scales.count; }},
       {"block size", [](Parameter& p) { p.moments[0].block_size = 2048; }},
-      {"a coded divisor", [](Parameter& p) { p.moments[1] = {.values = {.data = p.weight.data, .count = 777, .dtype = DType::float32}}; }},
+      {"a coded divisor",
+       [](Parameter& p) {
+         p.moments[1] = {.values = {.data = p.weight.data, .count = 777, .dtype = DType::float32}};
+       }},
       {"format 1", [](Parameter& p) { p.moments[1].codec = Codec::tapered_unsigned; }},
       {"step to be at least 1", [](Parameter& p) { p.step_counter = {}; }},
       {"clip factor", [](Parameter& p) { p.clip_factor.count = 2; }}};
