@@ -51,9 +51,8 @@ optim::Moment moment_from(nb::handle item, const char* op) {
                        .values = buffer_of(fields[1], op, "a parameter's state"),
                        .scales = buffer_of(fields[2], op, "the scales of a parameter's state")};
   if (fields.size() > 3) {
-    moment.table = buffer_of(fields[3], op, "the code table");
-    moment.block_size = nb::cast<std::int64_t>(fields[4]);
-    moment.paged = nb::cast<bool>(fields[5]);
+    moment.block_size = nb::cast<std::int64_t>(fields[3]);
+    moment.paged = nb::cast<bool>(fields[4]);
   }
   return moment;
 }

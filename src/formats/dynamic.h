@@ -2,20 +2,20 @@
 // magnitude.
 //
 // The table holds 0, 1 and, in decade i = 0..6, K evenly spaced values between 10^(i-7) and
-// 10^(i-6): K = 2^i and their negatives if signed, else K = 2^(i+1). A value's position in it is
-// therefore a piecewise linear function, and no search is needed.
+// 10^(i-6): K = 2^i and their negatives if signed, else K = 2^(i+1). So a level and its position
+// are piecewise linear functions of each other, and the table itself is never read.
 #pragma once
 
-#include "simd/generic.h"
+#include "formats/block_code.h"
+#include "simd/lookup.h"
 
 namespace pumice::PUMICE_TARGET {
 
+template <bool is_signed>
 struct Dynamic {
   using Code = std::uint8_t;
-  static constexpr int noise_period = 256;
+  static constexpr int noise_period = short_noise_period;
 
-  const float* table;
-  bool is_signed;
   // For divisors: a positive value must not become zero.
   bool keeps_positive;
 
@@ -24,8 +24,17 @@ struct Dynamic {
   }
 
   template <class F>
-  [[nodiscard]] PUMICE_INLINE F decode(Int<F> code, float scale) const {
-    return gather(table, code) * scale;
+  static PUMICE_INLINE F decode(Int<F> code, float scale) {
+    // Counted from zero, each decade's levels fill a binade. The last entry is for the level 1.
+    const Int<F> steps = is_signed ? code - signed_zero : code;
+    const UInt<F> rank = to_bits(abs(to_float(steps)) + (density - 0.5F));
+    const F within = from_bits((rank & mantissa_mask) | one_bits) - 1.0F;
+    constexpr float last = 1 / (0.1F + (0.9F / (256 * density)));
+    const F decade = lookup8({1e-6F, 1e-5F, 1e-4F, 1e-3F, 1e-2F, 1e-1F, 1, last},
+                             as_signed(rank >> 23) - (is_signed ? 127 : 128));
+    const F level = (decade * scale) * fma(within, broadcast<F>(0.9F), broadcast<F>(0.1F));
+    const UInt<F> sign = is_signed ? as_unsigned(steps) & sign_bit : UInt<F>{};
+    return from_bits(as_unsigned(select(steps == 0, steps, as_signed(to_bits(level)))) | sign);
   }
 
   static PUMICE_INLINE float inverse_of(float scale) { return 1.0F / max(scale, smallest_scale); }
@@ -33,61 +42,39 @@ struct Dynamic {
   template <class F>
   [[nodiscard]] PUMICE_INLINE Int<F> encode(F x, float inverse, UInt<F> noise) const {
     using I = Int<F>;
-    const F magnitude = abs(x) * inverse;
     const I bits = as_signed(to_bits(x));
     // One for a positive value that must stay so, else at most zero.
     const I least = min(bits, broadcast<I>(keeps_positive ? 1 : 0));
-    if (!is_signed) {
-      const I steps = rounded(levels_from_zero<2>(magnitude), noise);
-      return min(max(steps, least), broadcast<I>(255));
-    }
-    const I steps = max(rounded(levels_from_zero<1>(magnitude), noise), least);
+    const I steps = max(truncate(position(abs(x) * inverse) + fraction_of<F>(noise)), least);
+    if constexpr (!is_signed) return min(steps, broadcast<I>(255));
     return min(max(with_sign_of(steps, bits) + signed_zero, I{}), broadcast<I>(255));
   }
 
  private:
   static constexpr int signed_zero = 127;
-  static constexpr int fraction_bits = 22;
-  static constexpr std::uint32_t fraction_mask = (1U << fraction_bits) - 1;
+  static constexpr float density = is_signed ? 1 : 2;
   static constexpr float smallest_scale = 0x1p-120F;
 
+  // The number of levels from zero. It is whole at each level and straight between levels, so that
+  // rounding it is unbiased.
   template <class F>
-  static PUMICE_INLINE Int<F> rounded(F position, UInt<F> noise) {
-    const Int<F> fixed_point = truncate(position * (1 << fraction_bits));
-    return (fixed_point + as_signed(noise & fraction_mask)) >> fraction_bits;
-  }
-
-  // Whole at each level and straight between levels, so that rounding it is unbiased. Reading the
-  // two neighbours from the table instead would take most of a step's time on AVX2.
-  template <int levels_a_rank, class F>
-  static PUMICE_INLINE F levels_from_zero(F magnitude) {
-    constexpr float density = levels_a_rank;
-    const F rank = decade_rank(magnitude) * density;
-    // Levels lie at half ranks. Between two decades the rank's slope falls fivefold, so there it
-    // bulges by a third of a level.
-    const F border = from_bits((to_bits(rank) + (1U << 22)) & as_unsigned(infinity_bits));
-    const F bulge =
-        max(fma(abs(rank - border), broadcast<F>(-2.0F / 3), broadcast<F>(1.0F / 3)), F{});
-    const F inner = (rank - (density - 0.5F)) - bulge;
+  static PUMICE_INLINE F position(F magnitude) {
+    // The nearest border between decades, from 1e-6 to 0.1. The bits are logarithm enough for that.
+    constexpr float per_bit = 0.30103F / (1 << 23);
+    const F logarithm = fma(to_float(magnitude_bits(magnitude)), broadcast<F>(per_bit),
+                            broadcast<F>(6.5F - (127 * 0.30103F)));
+    const Int<F> border = truncate(min(max(logarithm, F{}), broadcast<F>(5.0F)));
+    const F rank = from_bits(as_unsigned(border + (is_signed ? 128 : 129)) << 23);
+    // In the lower decade's levels. Its last is at -0.5; the next, where they are five times as far
+    // apart, is at 2.5.
+    const F relative = magnitude * lookup8({1e6F, 1e5F, 1e4F, 1e3F, 1e2F, 1e1F, 0, 0}, border);
+    const F past = (relative - 1.0F) * (rank * (1 / 1.8F));
+    const F gap = fma(past, broadcast<F>(1.0F / 3), broadcast<F>(-1.0F / 3));
+    const F inner = min(min(past, gap), past * 0.2F) + (rank - (density - 0.5F));
     // The levels 0 and 1 are off that grid.
-    const F near_zero = magnitude * (levels_a_rank == 1 ? 1 / 5.5e-7F : 1 / 3.25e-7F);
-    const F near_one = fma(rank, broadcast<F>(2.0F), broadcast<F>(1 - (129 * density)));
-    return select(near_zero < 1.0F, near_zero, max(inner, near_one));
-  }
-
-  // Runs from 2^i to 2^(i+1) across decade i.
-  template <class F>
-  static PUMICE_INLINE F decade_rank(F magnitude) {
-    F rank = broadcast<F>(128.0F);
-    float slope = 1e6F / 0.9F;
-    float intercept = 8.0F / 9.0F;
-    PUMICE_UNROLL
-    for (int decade = 0; decade < 7; ++decade) {
-      rank = min(fma(magnitude, broadcast<F>(slope), broadcast<F>(intercept)), rank);
-      slope /= 5;
-      intercept *= 2;
-    }
-    return rank;
+    const F near_zero = magnitude * (is_signed ? 1 / 5.5e-7F : 1 / 3.25e-7F);
+    const F near_one = fma(inner, broadcast<F>(2.0F), broadcast<F>(-127 * density));
+    return max(min(inner, near_zero), near_one);
   }
 };
 

@@ -71,7 +71,7 @@ class StateFormat:
         """The number of elements that share a scale, or 0 if the format has no scales."""
     @property
     def has_table(self) -> bool:
-        """Whether a moment brings its own 256 levels, and may have wider blocks."""
+        """Whether codes are indices into one of bitsandbytes' tables, and may have wider blocks."""
     def codec(self, signed: bool, /) -> int:
         """The first item of a moment's tuple."""
     def dtype(self, signed: bool, /) -> str:
@@ -107,7 +107,7 @@ def format_for(
     """The format of a tensor of `count` elements. Raises if no format has those `state_bits`."""
 
 # A moment is given as to `prepare_step`: float32 values alone, (codec, values, scales or None), or
-# (codec, values, scales or None, table or None, block_size, paged). `values` is contiguous, and is
+# (codec, values, scales or None, block_size, paged). `values` is contiguous, and is
 # float32, bfloat16 or float16.
 def encode_moment(op: str, values: Tensor, moment: Tensor | tuple[Any, ...], /) -> None:
     """Writes the moment, rounding stochastically. A format with scales stores inf and NaN as 0."""

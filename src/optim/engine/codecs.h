@@ -75,11 +75,10 @@ PUMICE_INLINE void with_codec(const optim::MomentEntry& moment, Visit&& visit) {
     case Codec::root16:
       return visit(RangedRoot<16>{});
     case Codec::dynamic_signed:
-    case Codec::dynamic_unsigned:
     case Codec::dynamic_positive:
-      return visit(Dynamic{.table = moment.table,
-                           .is_signed = codec != Codec::dynamic_unsigned,
-                           .keeps_positive = codec != Codec::dynamic_signed});
+      return visit(Dynamic<true>{.keeps_positive = codec == Codec::dynamic_positive});
+    case Codec::dynamic_unsigned:
+      return visit(Dynamic<false>{.keeps_positive = true});
     case Codec::e4m3_signed:
     case Codec::e4m3_positive:
       return visit(E4M3Code{.keeps_positive = codec == Codec::e4m3_positive});
@@ -94,8 +93,8 @@ PUMICE_INLINE void with_codec(const optim::MomentEntry& moment, Visit&& visit) {
   }
 }
 
-// The scale of a block that spans several tiles. Only formats with a table have such blocks.
-PUMICE_INLINE float wide_scale_for(float largest) { return Dynamic::scale_for(largest); }
+// The scale of a block that spans several tiles. Only the dynamic code has such blocks.
+PUMICE_INLINE float wide_scale_for(float largest) { return Dynamic<true>::scale_for(largest); }
 
 // A relative mean, from and to its stored form. The root is that of the divisor as it is stored,
 // and as it was before rounding, so the divisor's rounding leaves their ratio alone.

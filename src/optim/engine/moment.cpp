@@ -53,8 +53,6 @@ MomentEntry checked_moment(std::string_view op, const Moment& moment, std::int64
     }
     entry.scale_count = block == 0 ? 1 : ceil_div(count, moment.block_size);
     entry.scale_shift = block == 0 ? whole_tensor_shift : std::countr_zero(block / tile_size);
-    check_buffer(op, "the code table", moment.table, DType::float32, 256, device);
-    entry.table = static_cast<const float*>(moment.table.data);
   } else if (moment.block_size != tile_size) {
     throw ArgumentError(op, "the block size", "256", std::to_string(moment.block_size));
   }

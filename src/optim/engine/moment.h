@@ -15,9 +15,8 @@ struct Moment {
   Codec codec = Codec::float32;
   Buffer values;
   Buffer scales;
-  // For a format with a table: its 256 levels, and the elements that share a scale, which is a
-  // power of two from `tile_size` up, or 0 for the whole tensor.
-  Buffer table;
+  // The elements that share a scale. In a format with a table it may be any power of two from
+  // `tile_size` up, or 0 for the whole tensor.
   std::int64_t block_size = tile_size;
   // The values are in pinned host memory, although the weight is on a GPU.
   bool paged = false;
@@ -36,7 +35,6 @@ constexpr int whole_tensor_shift = 62;
 struct MomentEntry {
   void* values;
   float* scales;
-  const float* table;
   // A scale that spans several tiles must be known before any of them is written. A step's probe
   // finds it in the job's spare scales from this index on, and then trades it for the old one.
   std::int64_t first_spare;

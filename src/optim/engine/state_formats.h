@@ -48,7 +48,7 @@ struct StateFormat {
   int value_bits = 8;
   std::int64_t smallest_count = smallest_coded;  // a smaller tensor keeps float32 state
   std::int64_t block_size = tile_size;           // the elements that share a scale; 0 for no scales
-  // A moment brings its own 256 levels, and may have wider blocks.
+  // Codes are indices into one of bitsandbytes' tables, and may have wider blocks.
   bool has_table = false;
   // A signed moment is stored over the square root of the rule's first divisor. Such ratios are
   // alike in a block whose gradients are not, and no rounding error can make one large.

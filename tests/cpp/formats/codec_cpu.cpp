@@ -6,9 +6,10 @@ namespace pumice::PUMICE_TARGET {
 
 float round_trip(const CodecCall& call) {
   float scale = 0;
-  with_codec({.table = call.table, .codec = call.codec}, [&]<class Format>(Format codec) {
+  with_codec({.codec = call.codec}, [&]<class Format>(Format codec) {
     // The others have no fixed table of levels, and are tested through the step.
-    if constexpr (std::is_same_v<Format, Tapered> || std::is_same_v<Format, Dynamic>) {
+    if constexpr (std::is_same_v<Format, Tapered> || std::is_same_v<Format, Dynamic<true>> ||
+                  std::is_same_v<Format, Dynamic<false>>) {
       scale = codec.scale_for(call.largest);
       for (int i = 0; i < call.count; i += lanes) {
         UInts noise{};

@@ -10,7 +10,6 @@ namespace pumice {
 // `count` is a multiple of every vector width. Codes are not narrowed, so an excess shows.
 struct CodecCall {
   optim::Codec codec;
-  const float* table;
   float largest;
   const float* values;
   const std::uint32_t* noise;

@@ -30,7 +30,6 @@ struct Rounded {
 
   Rounded(Backend backend, Codec codec, const std::vector<float>& values, float largest)
       : codes(values.size() * draws), decoded(codes.size()) {
-    const Levels levels(codec);
     std::vector<float> repeated;
     std::vector<std::uint32_t> noise;
     for (const float value : values) {
@@ -38,8 +37,8 @@ struct Rounded {
       for (int draw = 0; draw < draws; ++draw) noise.push_back(spread_noise(draw));
     }
     scale = PUMICE_CPU_KERNEL(
-        backend, round_trip)({codec, levels.values.data(), largest, repeated.data(), noise.data(),
-                              codes.data(), decoded.data(), static_cast<int>(codes.size())});
+        backend, round_trip)({codec, largest, repeated.data(), noise.data(), codes.data(),
+                              decoded.data(), static_cast<int>(codes.size())});
   }
 };
 

@@ -73,7 +73,7 @@ class MomentKeys:
         if size is None:
             return [(_FLOAT32, row, None, None, BLOCK_SIZE, paged) for row in rows]
         pairs = zip(rows, self.rows(state[self.scales_key(state)]), strict=True)
-        return [(self.codec, row, scales, state[self.table], size, paged) for row, scales in pairs]
+        return [(self.codec, row, scales, size, paged) for row, scales in pairs]
 
     def zeros(self, shape: tuple[int, ...], block_size: int | None, device: torch.device) -> State:
         stacked = (*self.stack, *shape)

@@ -30,7 +30,6 @@ struct Stored {
   std::vector<std::uint8_t> bytes =
       std::vector<std::uint8_t>(ceil_div(std::int64_t{count} * format->value_bits, 8));
   std::vector<float> scales = std::vector<float>(scale_count(), 3);
-  std::vector<float> table = test::dynamic_table(coding.codec != Codec::dynamic_unsigned);
 
   [[nodiscard]] std::int64_t scale_count() const {
     if (block_size == tile_size) return format->scale_count(count);
@@ -43,7 +42,6 @@ struct Stored {
                        .count = format->value_count(count),
                        .dtype = coding.dtype},
             .scales = buffer_of(scales, DType::float32),
-            .table = buffer_of(table, DType::float32),
             .block_size = block_size};
   }
 

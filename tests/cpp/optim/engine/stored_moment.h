@@ -55,7 +55,6 @@ class StoredMoment {
                        .count = format_->value_count(count_),
                        .dtype = format_->coding(is_signed()).dtype},
             .scales = buffer_of(floats_, DType::float32),
-            .table = buffer_of(levels_.values, DType::float32),
             .block_size = block_size_};
   }
 
