@@ -32,7 +32,7 @@ struct Dynamic {
     constexpr float last = 1 / (0.1F + (0.9F / (256 * density)));
     const F decade = lookup8({1e-6F, 1e-5F, 1e-4F, 1e-3F, 1e-2F, 1e-1F, 1, last},
                              as_signed(rank >> 23) - (is_signed ? 127 : 128));
-    const F level = (decade * scale) * fma(within, broadcast<F>(0.9F), broadcast<F>(0.1F));
+    const F level = decade * fma(within, broadcast<F>(0.9F), broadcast<F>(0.1F)) * scale;
     const UInt<F> sign = is_signed ? as_unsigned(steps) & sign_bit : UInt<F>{};
     return from_bits(as_unsigned(select(steps == 0, steps, as_signed(to_bits(level)))) | sign);
   }

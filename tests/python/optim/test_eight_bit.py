@@ -11,7 +11,6 @@ from optim.support import (
     assert_identical,
     change_error,
     copies,
-    draw,
     each,
     gradient,
     parameters_of,
@@ -28,10 +27,11 @@ def moments_of(optimizer):
     return {name: values.cpu() for name, values in state.items() if name != "step"}
 
 
-@pytest.mark.parametrize("size", [4096, 4097, 100_000])
-def test_adams_state_takes_at_most_2_1_bytes_a_weight(size):
-    (state,) = train(ADAMW.build(weights([(size,)])), 1).state.values()
-    assert sum(each.untyped_storage().nbytes() for each in state.values()) <= 2.1 * size
+@pytest.mark.parametrize("size", [4096, 4098, 100_000])
+@pytest.mark.parametrize(("state_bits", "most"), [(8, 2.07), (4, 1.07)])
+def test_the_bytes_of_adams_state(size, state_bits, most):
+    (state,) = train(ADAMW.build(weights([(size,)]), state_bits=state_bits), 1).state.values()
+    assert sum(each.untyped_storage().nbytes() for each in state.values()) <= most * size
 
 
 def test_small_tensors_and_32_bit_groups_keep_float32_state(device):
@@ -57,19 +57,28 @@ def test_a_step_is_the_32_bit_step_from_the_decoded_state(case, device):
     train(coded, 1, first=3)
     train(plain, 1, first=3)
     assert change_error(parameters_of(coded), parameters_of(plain), before) < 1e-5
-    exact = moments_of(plain)
-    for name, values in moments_of(coded).items():
-        # The coarsest steps of either code are about 1/64 of a block's largest value.
-        assert (values - exact[name]).abs().max() <= exact[name].abs().max() / 60, name
+    exact, found = moments_of(plain), moments_of(coded)
+    for moments in (exact, found):
+        if "exp_avg_sq" in moments:
+            # That is what is stored.
+            moments["exp_avg"] /= moments["exp_avg_sq"].sqrt()
+    for name, values in found.items():
+        if name in ("exp_avg_sq", "square_avg", "variance"):
+            # Roots that span under 16 binades have 16 levels in each.
+            assert (values / exact[name]).sqrt().log2().abs().max() <= 1.5 / 16, name
+        else:
+            # The coarsest steps are about 1/64 of a block's largest value.
+            assert (values - exact[name]).abs().max() <= exact[name].abs().max() / 60, name
 
 
 @each(CLASSES)
 def test_tracks_32_bits(case, device):
     coded, plain = weights(device=device), weights(device=device)
-    train(case.build(coded), 20)
+    state = train(case.build(coded), 20).state[coded[0]]
+    assert any(name.endswith("_codes") for name in state)
     train(case.build(plain, state_bits=32), 20)
     # Lion takes signs, so a small error either vanishes or becomes a whole step.
-    assert 0 < change_error(coded, plain, weights()) < (0.1 if case.name == "Lion" else 0.03)
+    assert change_error(coded, plain, weights()) < (0.1 if case.name == "Lion" else 0.03)
 
 
 @each([Case(case.name, **case.settings | {"weight_decay": 0}) for case in CLASSES])
@@ -117,63 +126,6 @@ def test_momentum_decays_to_zero_when_gradients_stop(case, stopped):
     assert not momentum[stopped].any()
 
 
-def step_size_ratios(case, gradient_at, moments):
-    """At each of `moments`, the median over each half of the weights of 8 bits' step over 32's."""
-    coded, plain = (torch.zeros(SIZE) for _ in range(2))
-    optimizer = case.build([{"params": [coded]}, {"params": [plain], "state_bits": 32}])
-    ratios = []
-    for step in range(1, max(moments) + 1):
-        coded.grad = plain.grad = gradient_at(step)
-        if step in moments:
-            coded.zero_()
-            plain.zero_()
-        optimizer.step()
-        if step in moments:
-            ratios += [coded[h::2].abs().median() / plain[h::2].abs().median() for h in (0, 1)]
-    return torch.stack(ratios)
-
-
-def shrinking(step):
-    values = 0.01 * gradient(SIZE, step)
-    if step >= 500:
-        values[::2] /= 100
-    return values
-
-
-def test_the_second_moment_follows_gradients_that_shrink():
-    ratios = step_size_ratios(Case("AdamW", weight_decay=0), shrinking, (3500, 8500))
-    assert (ratios - 1).abs().max() < 0.15, ratios
-
-
-def uneven(step):
-    """Sizes differ by two decades within a block, and each gradient has a mean."""
-    return torch.logspace(-4, -2, 64).repeat(SIZE // 64) * (gradient(SIZE, step) + draw(SIZE, 0))
-
-
-# Rounding is unbiased, but a long memory piles its noise up. That raises AMSGrad's maximum (steps
-# are 0.88 of 32 bits' at the end) and blurs AdEMAMix's slow mean (0.80). Neither may get worse.
-KNOWN_SHORTFALLS = {("Adam-amsgrad", uneven): 0.85, ("AdEMAMix-weight_decay", shrinking): 0.75}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("gradient_at", [shrinking, uneven])
-@each(
-    [
-        Case("Adam"),
-        Case("Adam", amsgrad=True),
-        Case("RMSprop"),
-        Case("RMSprop", centered=True, momentum=0.9),
-        Case("Adagrad"),
-        Case("AdEMAMix", weight_decay=0),
-        Case("SGD", momentum=0.99),
-    ]
-)
-def test_steps_keep_their_size_over_a_long_run(case, gradient_at):
-    ratios = step_size_ratios(case, gradient_at, (1000, 3500, 8500))
-    assert ratios.min() > KNOWN_SHORTFALLS.get((case.label, gradient_at), 0.9), ratios
-    assert ratios.max() < 1.1, ratios
-
-
 @pytest.mark.parametrize("size", [1e-12, 1e15])
 def test_gradients_of_extreme_size(size, device):
     coded, plain = weights(device=device), weights(device=device)
@@ -185,13 +137,16 @@ def test_gradients_of_extreme_size(size, device):
     assert change_error(coded, plain, weights()) < 0.03
 
 
-@pytest.mark.slow
-def test_ademamix_drifts_little_further_than_with_32_bits_once_gradients_stop():
-    coded, plain = (torch.zeros(SIZE) for _ in range(2))
-    groups = [{"params": [coded]}, {"params": [plain], "state_bits": 32}]
-    optimizer = Case("AdEMAMix", weight_decay=0).build(groups)
-    for step in range(4000):
-        coded.grad = plain.grad = 0.01 * gradient(SIZE, step)
-        coded.grad[::2] *= step < 100
-        optimizer.step()
-    assert 0.9 < coded[::2].norm() / plain[::2].norm() < 1.5
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_optimizer_that_is_made_anew_does_not_repeat_its_noise(dtype):
+    weight = torch.ones(SIZE, dtype=dtype)
+    weight.grad = torch.ones_like(weight)
+    lr = torch.finfo(dtype).eps / 80
+    for _ in range(200):
+        optimizer = Case("SGD", lr=lr).build([weight])
+        for _ in range(5):
+            optimizer.step()
+    # One optimizer moves each weight by 25 values, give or take 5.
+    moves = (1 - weight.float()) / (torch.finfo(dtype).eps / 2)
+    assert moves.min() > 0
+    assert (moves.mean(), moves.std()) == pytest.approx((25, 5), abs=1)

@@ -71,7 +71,7 @@ class MomentKeys:
         rows = self.rows(state[self.values])
         size = self.block_size(state)
         if size is None:
-            return [(_FLOAT32, row, None, None, BLOCK_SIZE, paged) for row in rows]
+            return [(_FLOAT32, row, None, BLOCK_SIZE, paged) for row in rows]
         pairs = zip(rows, self.rows(state[self.scales_key(state)]), strict=True)
         return [(self.codec, row, scales, size, paged) for row, scales in pairs]
 

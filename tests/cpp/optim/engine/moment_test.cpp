@@ -126,7 +126,7 @@ TEST(Moments, ComeBackNearTheirValues) {
     // The coarsest format is E5M2, with two bits of mantissa.
     const double slack = stored.format->block_size == 0 ? 0 : 0.25;
     for (int i = 0; i < stored.count; ++i) {
-      if (stored.format->value_bits >= 8) {
+      if (stored.format->value_bits >= 8 || values[i] == 0) {
         ASSERT_NEAR(decoded[i], values[i], slack * std::abs(values[i])) << i;
       } else if (stored.is_signed) {
         ASSERT_NEAR(decoded[i], values[i], stored.scales[i / tile_size]) << i;

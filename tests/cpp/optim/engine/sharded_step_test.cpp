@@ -77,7 +77,7 @@ void check_shards(const Options& options, const std::vector<test::Shape>& shapes
         const double move = std::abs(wanted->weight - before[s].weight.at(i));
         ASSERT_NEAR(shard.weight.at(i), wanted->weight, 1e-5 + (5e-5 * move));
       }
-      for (int m = 0; m < std::ssize(shard.moments); ++m) shard.moments[m].expect_holds(exact, m);
+      shard.expect_moments(exact);
     }
   });
 }

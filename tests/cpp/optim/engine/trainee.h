@@ -102,6 +102,10 @@ struct Trainee {
       const double slack = floor + (5e-5 * std::abs(wanted - before.weight.at(i)));
       ASSERT_NEAR(weight.at(i), wanted, slack + spacing(wanted, shape.weight_dtype)) << "at " << i;
     }
+    expect_moments(exact);
+  }
+
+  void expect_moments(const std::vector<Element>& exact) const {
     for (std::size_t m = 0; m < moments.size(); ++m) {
       SCOPED_TRACE("moment " + std::to_string(m));
       std::vector<double> values;
