@@ -83,7 +83,7 @@ optim::Parameter parameter_from(nb::handle item, const char* op) {
   } else {
     parameter.step_counter = buffer_of(fields[3], op, "step");
   }
-  for (const nb::handle moment : nb::cast<nb::list>(fields[4])) {
+  for (const nb::handle moment : nb::tuple(nb::handle(fields[4]))) {
     parameter.moments.at(parameter.moment_count++) = moment_from(moment, op);
   }
   parameter.squared_update_norm = buffer_of(fields[5], op, "the update norm");

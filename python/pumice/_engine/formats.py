@@ -6,7 +6,7 @@ has its codes and its scales under keys that torch's optimizers cannot mistake f
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ _LEAST_ROOT = 2.0**-7
 
 State = dict[str, Any]
 # Gives a state's moments as `_C.prepare_step` takes them.
-MomentReader = Callable[[Mapping[str, Any]], Iterable[Any]]
+MomentReader = Callable[[Mapping[str, Any]], Sequence[Any]]
 
 
 def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

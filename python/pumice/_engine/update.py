@@ -34,9 +34,12 @@ def apply(op: str, batches: Sequence[Batch], controls: Controls) -> None:
     for index, launch in enumerate(launches):
         if launch.batch.own_step:
             launch.batch.own_step(launch.batch, controls, launch.clip_factors)
-        else:
-            launch.step.run(launch.workspace, trust_sums.get(index))
-        _publish(launch.batch)
+            continue
+        # Before the kernel has pushed thousands of tensors' headers out of the cache.
+        mastered = _tell_autograd(launch.batch)
+        launch.step.run(launch.workspace, trust_sums.get(index))
+        for parameter, master in mastered:
+            parameter.copy_(master)
 
 
 def _prepare(op: str, batch: Batch, controls: Controls) -> _Launch:
@@ -52,7 +55,7 @@ def _prepare(op: str, batch: Batch, controls: Controls) -> _Launch:
             g,
             s.noise_key,
             s.step,
-            [*s.read_moments(s.state)],
+            s.read_moments(s.state),
             s.update_norm,
             *s.weight_parts,
         )
@@ -96,19 +99,20 @@ def _trust_sums(launches: Sequence[_Launch]) -> dict[int, Tensor]:
     return dict(zip(sums, clipping.split_like(totals, own), strict=True))
 
 
-def _publish(batch: Batch) -> None:
-    """Rounds masters into their parameters, and tells autograd what the kernel wrote."""
-    written = [slot.weight for slot in batch.slots]
+def _tell_autograd(batch: Batch) -> list[tuple[Tensor, Tensor]]:
+    """Marks what the kernel writes. Returns the parameters that then take their masters' values."""
+    written, mastered = [slot.weight for slot in batch.slots], []
     for slot in batch.slots:
         if slot.parameter is None:
             continue
         if slot.master is None:
             written.append(slot.parameter)
         else:
-            slot.parameter.copy_(slot.master)
+            mastered.append((slot.parameter, slot.master))
     if batch.has_shards:
         written += [s.shard.parameter for s in batch.slots if s.shard and not s.shard.idle]
     torch.autograd.graph.increment_version(written)
+    return mastered
 
 
 def _on(device: torch.device, value: Tensor | None) -> Tensor | None:

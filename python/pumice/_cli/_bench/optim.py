@@ -28,11 +28,13 @@ def cases(settings: Settings) -> Iterator[Case]:
     gpt2 = _gpt2_shapes(*((32, 256, 16) if settings.small else (768, 50257, 1024)))
     count = 20 if settings.small else 2000
     tiny: list[Shape] = [(64 * (1 + i % 32),) for i in range(count)]
+    # It compiles its kernel at first use, which takes a minute.
+    offloads = settings.device == "cpu" and not settings.small
     workload = partial(_Workload, settings.device)
     for name, work in {
-        f"AdamW, {size} fp32 weights": workload(large, eight_bit_peers=True),
+        f"AdamW, {size} fp32 weights": workload(large, eight_bit_peers=True, deepspeed=offloads),
         "AdamW, fp32, ten times the weights": workload(tenfold),
-        f"AdamW, {size} bf16 weights": workload(large, dtype=torch.bfloat16),
+        f"AdamW, {size} bf16 weights": workload(large, dtype=torch.bfloat16, deepspeed=offloads),
         f"AdamW with 32-bit state, {size} weights": workload(large, state_bits=32),
         "AdamW, distilgpt2's parameters": workload(gpt2),
         f"AdamW, {count} small tensors": workload(tiny),
@@ -61,6 +63,7 @@ class _Workload:
     clip: bool = False
     eight_bit_peers: bool = False
     adapter: bool = False
+    deepspeed: bool = False
 
     def bytes_moved(self) -> int:
         """Weights and both moments are read and written; gradients are read, twice to clip."""
@@ -95,8 +98,11 @@ class _Workload:
             own = prepare("pumice.compat._bitsandbytes.optim", "AdamW8bit")
             real = prepare("bitsandbytes.optim", "AdamW8bit")
             peer = Contender("bitsandbytes AdamW8bit", real, "bitsandbytes")
-            return [Contender("pumice", own), peer]
+            return [Contender("pumice", own), Contender(fused_name, fused), peer]
         contenders = [Contender("pumice", own), Contender(fused_name, fused)]
+        if self.deepspeed:
+            cpu_adam = prepare("deepspeed.ops.adam", "DeepSpeedCPUAdam")
+            contenders.append(Contender("DeepSpeedCPUAdam", cpu_adam, "deepspeed", slow=True))
         if self.eight_bit_peers:
             for package in ("bitsandbytes", "torchao"):
                 other = prepare(f"{package}.optim", "AdamW8bit")
