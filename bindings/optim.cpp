@@ -44,12 +44,12 @@ struct Prepared {
 // The tuples are laid out as pumice/_C/_optim.pyi describes.
 optim::Moment moment_from(nb::handle item, const char* op) {
   if (!nb::isinstance<nb::tuple>(item) || nb::len(item) < 3) {
-    return {.codec = Codec::float32, .values = buffer_of(item, op, "a parameter's state")};
+    return {.codec = Codec::float32, .values = own_buffer_of(item, op, "a parameter's state")};
   }
   const auto fields = nb::borrow<nb::tuple>(item);
   optim::Moment moment{.codec = static_cast<Codec>(nb::cast<std::uint8_t>(fields[0])),
-                       .values = buffer_of(fields[1], op, "a parameter's state"),
-                       .scales = buffer_of(fields[2], op, "the scales of a parameter's state")};
+                       .values = own_buffer_of(fields[1], op, "a parameter's state"),
+                       .scales = own_buffer_of(fields[2], op, "the scales of a parameter's state")};
   if (fields.size() > 3) {
     moment.block_size = nb::cast<std::int64_t>(fields[3]);
     moment.paged = nb::cast<bool>(fields[4]);
@@ -81,7 +81,7 @@ optim::Parameter parameter_from(nb::handle item, const char* op) {
   if (nb::isinstance<nb::int_>(fields[3])) {
     parameter.step = nb::cast<std::int64_t>(fields[3]);
   } else {
-    parameter.step_counter = buffer_of(fields[3], op, "step");
+    parameter.step_counter = own_buffer_of(fields[3], op, "step");
   }
   for (const nb::handle moment : nb::tuple(nb::handle(fields[4]))) {
     parameter.moments.at(parameter.moment_count++) = moment_from(moment, op);

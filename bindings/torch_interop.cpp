@@ -159,6 +159,11 @@ TensorView borrow(nb::handle tensor, const char* op, const char* argument) {
   return view;
 }
 
+Buffer contiguous(const TensorView& view, const char* op, const char* argument) {
+  if (!view.is_contiguous()) throw ArgumentError(op, argument, "contiguous", "a strided tensor");
+  return {.data = view.data, .count = view.count(), .dtype = view.dtype, .device = view.device};
+}
+
 }  // namespace
 
 void connect_to_torch() {
@@ -191,10 +196,11 @@ std::optional<TensorView> optional_view_of(nb::handle tensor, const char* op,
 }
 
 Buffer buffer_of(nb::handle tensor, const char* op, const char* argument) {
-  if (tensor.is_none()) return {};
-  const TensorView view = view_of(tensor, op, argument);
-  if (!view.is_contiguous()) throw ArgumentError(op, argument, "contiguous", "a strided tensor");
-  return {.data = view.data, .count = view.count(), .dtype = view.dtype, .device = view.device};
+  return tensor.is_none() ? Buffer{} : contiguous(view_of(tensor, op, argument), op, argument);
+}
+
+Buffer own_buffer_of(nb::handle tensor, const char* op, const char* argument) {
+  return tensor.is_none() ? Buffer{} : contiguous(borrow(tensor, op, argument), op, argument);
 }
 
 nb::object new_workspace(nb::handle like, DType dtype, std::int64_t bytes) {

@@ -22,6 +22,9 @@ std::optional<TensorView> optional_view_of(nanobind::handle tensor, const char* 
 
 // The tensor must be contiguous. None gives an absent buffer.
 Buffer buffer_of(nanobind::handle tensor, const char* op, const char* argument);
+// For a tensor that Pumice made or has checked, and so is no lazily negated view. Asking torch
+// about that is half of what a small tensor's state costs a step.
+Buffer own_buffer_of(nanobind::handle tensor, const char* op, const char* argument);
 
 // Made by `like`, whose dtype is given, so that torch's allocator ties the memory to the stream.
 nanobind::object new_workspace(nanobind::handle like, DType dtype, std::int64_t bytes);

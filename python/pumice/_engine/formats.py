@@ -47,6 +47,7 @@ def is_buffer(value: object, dtype: torch.dtype, count: int, device: torch.devic
         and (value.dtype, value.layout, value.device) == (dtype, torch.strided, device)
         and value.numel() == count
         and value.is_contiguous()
+        and not value.is_neg()
     )
 
 

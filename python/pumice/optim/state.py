@@ -146,7 +146,9 @@ class StatefulOptimizer(EngineOptimizer):
             state[HISTORY] = state[HISTORY].to(device, torch.float32)
         if group["weight_bits"] == 16 or parameter.dtype is torch.float32:
             state.pop(REMAINDER, None)
-        elif not formats.is_buffer(given := state.get(REMAINDER), torch.int8, weight.numel(), device):
+        elif not formats.is_buffer(
+            given := state.get(REMAINDER), torch.int8, weight.numel(), device
+        ):
             state[REMAINDER] = formats.zeros(weight.shape, torch.int8, device)
             if given is not None:
                 state[REMAINDER].copy_(shards.local(given))

@@ -21,7 +21,9 @@ def export(optimizer: StatefulOptimizer, model: Module) -> dict[str, Any]:
     entries, widened = _entries(optimizer, model), {}
     for tensor in {each for each in entries.values() if isinstance(each, Tensor)}:
         if (remainder := optimizer.state.get(tensor, {}).get(REMAINDER)) is None:
-            widened[tensor] = tensor.detach().float() if tensor.dtype in _NARROW else tensor.detach()
+            widened[tensor] = (
+                tensor.detach().float() if tensor.dtype in _NARROW else tensor.detach()
+            )
             continue
         weight = shards.local(tensor)
         values = torch.empty(weight.shape, dtype=torch.float32, device=weight.device)
