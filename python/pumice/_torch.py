@@ -125,6 +125,20 @@ def is_in_backward() -> bool:
     return _C._current_graph_task_id() != -1
 
 
+# Tells one backward pass from the next.
+current_backward_pass = _C._current_graph_task_id
+
+
+def after_backward(callback: Any) -> None:
+    """Calls it when the running backward pass ends, for which there is no public hook."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def gradient_hooks(parameter: torch.Tensor) -> list[Any]:
+    """Those of `register_post_accumulate_grad_hook`, which torch does not list."""
+    return list((parameter._post_accumulate_grad_hooks or {}).values())
+
+
 def will_accumulate(node: Any) -> bool:
     """Whether a gradient is bound for `.grad`, and not for the caller of `torch.autograd.grad`."""
     try:

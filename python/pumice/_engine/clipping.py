@@ -44,6 +44,16 @@ class Controls:
             clip_group_norms={each.group: unknown for each in active if each.max_norm is not None},
         )
 
+    @classmethod
+    def of_parts(cls, parts: Sequence["Controls"]) -> "Controls":
+        """The report of a step whose slots were measured and applied apart."""
+        flags = [each.skipped.reshape(1) for each in parts if each.skipped is not None]
+        sizes = [each.grad_norm.reshape(1) for each in parts if each.grad_norm is not None]
+        return cls(
+            skipped=joined(flags).any() if flags else None,
+            grad_norm=joined(sizes).double().norm().float() if sizes else None,
+        )
+
 
 def measure(
     op: str,

@@ -15,7 +15,7 @@ from pumice._engine.exchange import Exchange
 from pumice._engine.formats import gradient_operand
 from pumice._torch import outside_compiler
 from pumice._tracing import refuse_tracing
-from pumice.optim import wrappers
+from pumice.optim import spent, wrappers
 
 
 @outside_compiler
@@ -32,7 +32,7 @@ def clip_grad_norm_(
     As `torch.nn.utils.clip_grad_norm_`, except that the norm is always float32, and that gradients
     are left alone if it is not finite. `foreach` only chooses among torch's implementations.
     DTensor parameters may be mixed with plain ones; the norm is of them all, and is a plain tensor.
-    Of a scaled FP8 gradient only the scale changes.
+    Of a packed or a scaled FP8 gradient only the scales change.
     """
     op = "clip_grad_norm_"
     refuse_tracing(op)
@@ -51,6 +51,10 @@ def clip_grad_norm_(
     # Those of another format, such as FP8, have a scale of their own to multiply.
     coded: list[Tensor] = []
     for gradient in (shards.local(each.grad) for each in owners if each.grad is not None):
+        if isinstance(gradient, spent.SpentGradient):
+            if (max_norm, norm_type) != (math.inf, 2):
+                spent.refuse(op)
+            continue
         is_plain = type(gradient) is Tensor or gradient_operand(gradient) is gradient
         (plain.setdefault(gradient.device, []) if is_plain else coded).append(gradient)
     lists = {device: _C.prepare_gradients(op, each, True) for device, each in plain.items()}
@@ -74,7 +78,8 @@ def _whole_norms(op: str, parameters: list[Tensor], norm_type: float) -> Tensor:
         shards.unwrap(op, p, p.grad) if shards.is_distributed(p) else (None, p, p.grad)
         for p in parameters
     ]
-    layout, _, gradients = zip(*parts, strict=True)
+    layout, _, own = zip(*parts, strict=True)
+    gradients = [g.magnitude.float() if isinstance(g, spent.SpentGradient) else g for g in own]
     exchange = Exchange(layout)
     exchange.complete(gradients)
     runs = groupby(gradients, attrgetter("device"))

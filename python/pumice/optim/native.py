@@ -19,6 +19,7 @@ from pumice.optim.base import Group
 from pumice.optim.checkpoint import common, float32_weights, format_1, own_settings
 from pumice.optim.checkpoint import native as checkpoint
 from pumice.optim.checkpoint.kept import KeptDicts
+from pumice.optim.hooks import BackwardHooks, wants_hooks
 from pumice.optim.state import HISTORY, REMAINDER, StatefulOptimizer
 
 
@@ -39,6 +40,7 @@ class NativeOptimizer(StatefulOptimizer):
         super().__setstate__(state)
         for group in self.param_groups:
             group |= self._IMPLIED | group
+        self._hooks.attach(self.param_groups, takes_over=True)
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -82,6 +84,7 @@ class NativeOptimizer(StatefulOptimizer):
         super().add_param_group(param_group)
         # From a flattened state dict, set_state_dict takes only the keys that the group has.
         param_group |= self._IMPLIED | param_group | {common.VERSION_KEY: common.FORMAT_VERSION}
+        self._hooks.attach(self.param_groups, len(self.param_groups) - 1, takes_over=True)
 
     def state_dict(self) -> StateDict:
         """With DTensor parameters, every rank must call."""
@@ -138,6 +141,10 @@ class NativeOptimizer(StatefulOptimizer):
         return float32_weights.export(self, model)
 
     @cached_property
+    def _hooks(self) -> BackwardHooks:
+        return BackwardHooks(self)
+
+    @cached_property
     def _kept(self) -> KeptDicts:
         return KeptDicts()
 
@@ -154,15 +161,45 @@ class NativeOptimizer(StatefulOptimizer):
         return any(group["state_bits"] != 32 for group in self.param_groups)
 
     def _update(self) -> None:
+        self._check_step()
+        if any(map(wants_hooks, self.param_groups)):
+            self._check_hooks_can_work()
+        earlier = self._hooks.finish(self)
+        new_states: dict[Tensor, State] = {}
+        controls = self._run(self._batches(new_states))
+        self._controls = Controls.of_parts([*earlier, controls]) if earlier else controls
+        self._commit(new_states)
+        self._kept.follow(self)
+
+    def _check_step(self) -> None:
         self._check_groups(self.param_groups)
         clips = any(group["max_grad_norm"] is not None for group in self.param_groups)
         wrappers.check_deepspeed_options(self._name, clips, self._has_codes())
         self._kept.check_not_overwritten(self)
         format_1.upgrade_live_states(self)
+
+    def _check_hooks_can_work(self) -> None:
+        wrappers.check_hooks_can_work(self._name, self._parameters(), self._given)
+
+    def _begin_steps_in_backward(self) -> None:
+        self._check_step()
+        self._outline_step()
+
+    def _step_one(self, group: Group, position: int, parameter: Tensor) -> tuple[Controls, Any]:
+        """Also returns the gradient that the kernel read."""
         new_states: dict[Tensor, State] = {}
-        self._controls = self._run(self._batches(new_states))
+        batch, gradient = self._new_batch(group, parameter.device), parameter.grad
+        assert gradient is not None
+        moments = rules.active_moments(batch.options)
+        slot = self._slots[position] or self._new_slot(
+            group, moments, position, parameter, new_states
+        )
+        gradient = gradient.to_dense() if self._is_sparse(gradient) else gradient
+        batch.add(self._name, slot, gradient.detach())
+        read = batch.gradients[0]
+        controls = self._run([batch])
         self._commit(new_states)
-        self._kept.follow(self)
+        return controls, read
 
     def _measure(
         self, batches: list[Batch], grad_scale: Tensor | None, found_inf: Tensor | None
@@ -170,8 +207,8 @@ class NativeOptimizer(StatefulOptimizer):
         peers = self._redundancy_group
         return _engine.measure(self._name, batches, grad_scale, found_inf, peers=peers)
 
-    def _batches(self, new_states: dict[Tensor, State]) -> list[Batch]:
-        """Parameters can be thousands, so an ordinary one costs no Python call here."""
+    def _outline_step(self) -> tuple[list[Batch], list[tuple[Moment, ...]], list[torch.device]]:
+        """Each group's empty batch and moments, and each parameter's device. Drops stale slots."""
         batches = [self._first_batch(group) for group in self.param_groups]
         layouts = [rules.active_moments(batch.options) for batch in batches]
         parameters = self._parameters()
@@ -179,6 +216,11 @@ class NativeOptimizer(StatefulOptimizer):
         fingerprint = self._fingerprint(batches, layouts, parameters, devices)
         if fingerprint != self._slots_fingerprint:
             self._slots, self._slots_fingerprint = [None] * len(parameters), fingerprint
+        return batches, layouts, devices
+
+    def _batches(self, new_states: dict[Tensor, State]) -> list[Batch]:
+        """Parameters can be thousands, so an ordinary one costs no Python call here."""
+        batches, layouts, devices = self._outline_step()
         slots, first, strided = self._slots, 0, torch.strided
         result: list[Batch] = []
         for group, batch, moments in zip(self.param_groups, batches, layouts, strict=True):

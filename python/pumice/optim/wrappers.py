@@ -3,12 +3,14 @@
 Element-wise rules do not notice. A norm would be silently wrong, so it is completed or refused.
 """
 
+import gc
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Size, Tensor
 from torch.nn.parameter import is_lazy
@@ -49,6 +51,54 @@ def check_whole_tensors(
             "of them here; use ZeRO stage 0, DDP or FSDP2, or to clip, DeepSpeed's "
             "gradient_clipping"
         )
+
+
+def check_hooks_can_work(op: str, parameters: Sequence[Tensor], given: Sequence[Outline]) -> None:
+    """These wrappers reduce gradients in memory of their own, which no hook of ours sees."""
+    is_fsdp1 = _FSDP in sys.modules and any(hasattr(each, "_fsdp_flattened") for each in parameters)
+    if is_fsdp1 or _are_flattened(parameters, given) or list(_callers("deepspeed.runtime.")):
+        raise ValueError(
+            f"{op}: gradient_bits and step_in_backward cannot work under DeepSpeed or "
+            "FullyShardedDataParallel (FSDP1); use fully_shard (FSDP2) or DDP"
+        )
+
+
+def reduced_by_ddp() -> dict[int, bool]:
+    """By each parameter's id, whether its gradient is a view of DDP's bucket."""
+    is_possible = dist.is_available() and dist.is_initialized()
+    found = _instances(torch.nn.parallel.DistributedDataParallel) if is_possible else []
+    return {
+        id(parameter): bool(each.gradient_as_bucket_view)
+        for each in found
+        if "reducer" in vars(each)
+        for parameter in each.module.parameters()
+    }
+
+
+def check_loss_is_not_scaled(op: str) -> None:
+    """In a backward pass. A GradScaler shows itself to the optimizer only after it."""
+    last_operations = {
+        type(getattr(root, "grad_fn", None)).__name__
+        # On CUDA, hooks run on another thread than the call of `backward`.
+        for top in sys._current_frames().values()
+        for frame in _frames(top)
+        if frame.f_code is torch.autograd.backward.__code__
+        for root in frame.f_locals["tensors"]
+    }
+    scalers = _instances(torch.amp.GradScaler) if "MulBackward0" in last_operations else []
+    if any(getattr(each, "_scale", None) is not None for each in scalers):
+        raise ValueError(
+            f"{op}: a GradScaler must see every gradient before any weight steps, which "
+            "step_in_backward rules out; use gradient_bits=8 in its place, or bfloat16 without a "
+            "scaler"
+        )
+
+
+def clipping_limit() -> float | None:
+    """The `max_norm` of torch's clipping, if that is running. It shows a tensor only the factor."""
+    frames = _frames(sys._getframe(1))
+    clipping = (f for f in frames if f.f_globals.get("__name__") == "torch.nn.utils.clip_grad")
+    return next((each.f_locals.get("max_norm") for each in clipping), None)
 
 
 def check_not_fsdp1(op: str, setting: str, parameters: Iterable[Tensor]) -> None:
@@ -143,13 +193,23 @@ def _deepspeed(*names: str) -> list[Any]:
 def _callers(*modules: str) -> Iterator[Any]:
     """The `self`, or None, of each running function of these modules, innermost first.
 
-    This is the only search of the call stack. It is for what leaves no mark on the tensors or on
+    Only this file searches the call stack. That is for what leaves no mark on the tensors or on
     the optimizer: whole parameters that are divided among ranks, what a wrapper will do to the
     state, a step that a scaler skips, and the arguments that a Trainer keeps to itself. With
     default settings each would go wrong without a word.
     """
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
+    for frame in _frames(sys._getframe(1)):
         if str(frame.f_globals.get("__name__")).startswith(modules):
             yield frame.f_locals.get("self")
+
+
+def _frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
         frame = frame.f_back
+
+
+def _instances(kind: type) -> list[Any]:
+    """For what leaves no mark on a parameter before a hook must decide. It takes a tenth of a
+    second, so an optimizer asks once."""
+    return [each for each in gc.get_objects() if type.__subclasscheck__(kind, type(each))]
