@@ -12,7 +12,7 @@ from common import InputError
 from pumice import replacing
 from pumice.distributed import latest_checkpoint
 
-FORMAT = 2
+FORMAT = 3
 # In a parallel run's checkpoint: all that is not weights or optimizer state.
 RECORD = "run.pt"
 ADVICE = "choose another --out, or discard it with --restart"
@@ -30,6 +30,7 @@ class Settings:
     lr: float
     seed: int
     dtype: str = "float32"
+    lean: bool = False
 
 
 @dataclass

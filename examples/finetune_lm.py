@@ -16,6 +16,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -38,14 +39,25 @@ with from_the_extra():
 HANDED_OVER = "--handed-over"
 
 
-def prepared(create_model: Callable[[], nn.Module]) -> nn.Module:
-    return prepare(create_model())
+def prepared(create_model: Callable[[], Any], lean: bool) -> nn.Module:
+    model = create_model()
+    if lean:
+        model.activation_checkpointing_enable()
+    return prepare(cast(nn.Module, model))
 
 
 def pumice_adamw(
     parameters: list[nn.Parameter], lr: float, max_norm: float | None = MAX_GRAD_NORM
 ) -> torch.optim.Optimizer:
     return pumice.optim.AdamW(parameters, lr=lr, max_grad_norm=max_norm)
+
+
+def lean_adamw(
+    parameters: list[nn.Parameter], lr: float, max_norm: float | None = MAX_GRAD_NORM
+) -> torch.optim.Optimizer:
+    return pumice.optim.AdamW(
+        parameters, lr=lr, max_grad_norm=max_norm, state_bits=4, gradient_bits=8
+    )
 
 
 def torch_adamw(
@@ -76,6 +88,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         add(f"--{name.replace('_', '-')}", type=type(small), help=defaults)
     dtypes = ["bfloat16", "float32"]
     add("--dtype", choices=dtypes, default=dtypes[0], help="of Pumice's side (default: bfloat16)")
+    add("--lean", action="store_true", help="the least memory that still clips, for Pumice's side")
     add("--seed", type=int, default=0)
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--only", choices=list(OPTIMIZERS), help="train this side alone")
@@ -96,6 +109,10 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         elif not 0 < getattr(options, name) < math.inf:
             parser.error(f"--{name.replace('_', '-')} must be positive and finite")
     options.batch_size = max(options.batch_size, options.ranks)
+    if options.lean and options.parallel == "deepspeed":
+        parser.error(
+            "DeepSpeed keeps the gradients itself; give --lean with --parallel ddp or fsdp"
+        )
     if not 0 <= options.seed < 2**32:
         parser.error("--seed must be from 0 to 4294967295")
     if options.device == "cuda" and not torch.cuda.is_available():
@@ -138,7 +155,7 @@ def run(options: argparse.Namespace, device: torch.device, sides: list[str]) -> 
         seed=options.seed,
         **{name: getattr(options, name) for name in SMALL_LLAMA_DEFAULTS},
     )
-    settings = {"pumice": replace(shared, dtype=options.dtype), "torch": shared}
+    settings = {"pumice": replace(shared, dtype=options.dtype, lean=options.lean), "torch": shared}
     paths = {n: checkpoint.path_of(options.out, n, bool(options.parallel)) for n in OPTIMIZERS}
     for name, own in settings.items():  # a refusal should come before any training
         if options.handed_over or not options.restart:
@@ -159,8 +176,8 @@ def run(options: argparse.Namespace, device: torch.device, sides: list[str]) -> 
         create = partial(source.create, settings[name].dtype)
         model, histories[name] = train(
             name,
-            partial(prepared, create) if name == "pumice" else create,
-            partial(OPTIMIZERS[name], max_norm=max_norm),
+            partial(prepared, create, options.lean) if name == "pumice" else create,
+            partial(lean_adamw if settings[name].lean else OPTIMIZERS[name], max_norm=max_norm),
             corpus,
             settings[name],
             device,

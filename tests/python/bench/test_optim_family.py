@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -37,6 +38,12 @@ def test_the_check_catches_a_wrong_step(case, fault, monkeypatch):
     adamw = pumice.optim.AdamW
     monkeypatch.setattr(pumice.optim, "AdamW", lambda p, **options: adamw(p, **options | fault))
     (ours,) = measure(case, SMALL)
+    assert "wrong result" in ours.error
+
+
+def test_the_check_catches_a_muon_without_momentum(monkeypatch):
+    monkeypatch.setattr(pumice.optim, "Muon", partial(pumice.optim.Muon, momentum=0))
+    (ours,) = measure(CASES["Muon, a transformer layer of width 32"], SMALL)
     assert "wrong result" in ours.error
 
 

@@ -73,6 +73,28 @@ def test_a_model_whose_layers_get_no_gradient_is_wrong(bench, monkeypatch):
     assert (status, sides["pumice-fp32"]["status"]) == (1, "wrong")
 
 
+@pytest.mark.usefixtures("_in_this_process")
+@pytest.mark.parametrize("case", ["least", "growth", "billion"])
+def test_the_lean_sides_learn(case, bench):
+    status, sides = bench("--only", case, "--skip-slow", "--length", "16")
+    assert status == 0
+    assert sides["pumice-lean"]["status"] == sides["pumice-backward"]["status"] == "ok"
+    assert case != "least" or sides["adafactor"]["status"] == "ok"
+
+
+def test_growth_is_the_peaks_difference_for_each_weight_more(bench, monkeypatch, capsys):
+    weights_in_two_layers = 2 * (2 * 64 * 64 + 2 * 64 * 32 + 3 * 64 * 128 + 2 * 64)
+    peaks = iter([1000, 1000 + 4 * weights_in_two_layers])
+
+    def run_side(task):
+        return SideResult(task.side, peak_bytes=next(peaks), seconds=[1, 1, 1], losses=BASELINE)
+
+    monkeypatch.setattr(step, "run_side", run_side)
+    _, sides = bench("--only", "growth", "--side", "pumice-lean")
+    assert sides["pumice-lean"]["bytes_per_weight"] == 4
+    assert "grows by  4.00 bytes a weight" in capsys.readouterr().out
+
+
 def test_ratios_leave_out_the_first_step(bench, monkeypatch, capsys):
     pretend(monkeypatch, seconds=[90, 1, 3], peak_bytes=100, losses=[5.01, 4.1, 2.9])
     status, sides = bench("--only", "LoRA")
@@ -120,7 +142,7 @@ def test_a_side_runs_in_a_process_of_its_own(bench, capsys):
     status, sides = bench("--only", "full", "--side", "pumice-bf16", "--steps", "3")
     assert (status, len(sides["pumice-bf16"]["losses"])) == (0, 3)
     # The imports alone take several times that.
-    assert 0 < sides["pumice-bf16"]["peak_bytes"] < 100e6
+    assert 0 < sides["pumice-bf16"]["peak_bytes"] < 100e6 < sides["pumice-bf16"]["process_bytes"]
     assert "pumice-bf16: step 3 of 3" in capsys.readouterr().err
 
 
@@ -129,7 +151,7 @@ def test_a_side_runs_in_a_process_of_its_own(bench, capsys):
     [
         ("raise ValueError('no good')", "failed", "ValueError: no good"),
         ("import os; os.kill(os.getpid(), 9)", "failed", "smaller --length"),
-        ("print('[1, 2, 3]')", "failed", "exit status 0"),
+        ("print('[1, 2, 3, 4]')", "failed", "exit status 0"),
         ("import time; kept = b'1' * 2**26; time.sleep(30)", "does not fit", "smaller --length"),
     ],
 )

@@ -55,6 +55,14 @@ def test_each_stored_format_converts(name, records, convert):
     torch.testing.assert_close(convert(saved)["state"], expected, rtol=0, atol=0)
 
 
+def test_the_remainders_of_24_bit_weights_are_reported_as_dropped(convert, capsys):
+    parameters = weights(SHAPES, dtype=torch.bfloat16)
+    optimizer = stepped(pumice.optim.AdamW(parameters, weight_bits=24), parameters)
+    expected = optimizer.torch_state_dict()["state"]
+    torch.testing.assert_close(convert(optimizer.state_dict())["state"], expected, rtol=0, atol=0)
+    assert "float32_weights" in capsys.readouterr().out
+
+
 def test_parameters_keep_their_names_and_a_lost_shape_is_reported(convert, capsys):
     parameters = weights([(4100,), (3,)])
     saved = stepped(pumice.optim.AdamW(parameters, state_bits=4), parameters).state_dict()

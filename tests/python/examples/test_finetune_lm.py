@@ -64,6 +64,16 @@ def test_only_pumices_side_is_prepared_and_takes_the_dtype(monkeypatch, capsys):
     assert "dtype was float32 and is now bfloat16" in capsys.readouterr().err
 
 
+def test_the_lean_recipe_learns_with_less_state_and_is_not_resumed_as_another(capsys):
+    assert run("--only", "pumice", "--lean") == 0
+    saved = load("runs/small-llama/pumice.pt")
+    group, losses = saved["optimizer"]["param_groups"][0], saved["history"]["validation_loss"]
+    assert (group["state_bits"], group["gradient_bits"], group["max_grad_norm"]) == (4, 8, 1)
+    assert losses[12] < 0.8 * losses[0]
+    assert run("--only", "pumice") == 1
+    assert "lean was True and is now False" in capsys.readouterr().err
+
+
 def test_the_program_hands_over_to_a_copy_that_reports_on_both_sides(tmp_path, capsys):
     arguments, folders = [*TINY, "--restart"], []
     finetune_lm.main(arguments, lambda: folders.append(os.listdir("runs/small-llama")))

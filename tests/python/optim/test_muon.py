@@ -62,6 +62,16 @@ def test_clips_and_keeps_torchs_momentum_while_that_is_scheduled():
         torch.testing.assert_close(state["momentum_buffer"], expected)
 
 
+def test_24_bit_weights_follow_float32_ones():
+    narrow = weights(SHAPES, dtype=torch.bfloat16)
+    wide = [nn.Parameter(each.detach().float()) for each in narrow]
+    start, optimizer = copy.deepcopy(wide), Muon(narrow, weight_bits=24)
+    train(optimizer, narrow)
+    joined = optimizer.float32_weights(nn.ParameterList(narrow)).values()
+    moves = [new - old for new, old in zip(joined, start, strict=True)]
+    assert_near(moves, train(Muon(wide), wide), 0.05)
+
+
 def test_state_moves_to_torch_and_back():
     parameters = weights(SHAPES[:2])
     optimizer = Muon(parameters)

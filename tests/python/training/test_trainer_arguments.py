@@ -72,6 +72,7 @@ def test_a_keyword_replaces_an_argument_that_is_left_at_its_default(trainer):
     [
         ({"lr": 0.01}, "learning_rate=0.003; give only one"),
         ({"betas": (0.7, 0.99)}, "adam_beta2=0.9; give only one"),
+        ({"step_in_backward": True}, "set max_grad_norm=0"),
         ({"weight_decay": 0.1}, "move it to the training arguments"),
     ],
 )
@@ -80,7 +81,7 @@ def test_a_contradiction_is_refused(options, message, trainer):
         trainer(pumice.optim.AdamW, options, **ARGUMENTS).create_optimizer()
 
 
-@pytest.mark.parametrize("options", [{}])
+@pytest.mark.parametrize("options", [{}, {"gradient_bits": 8, "state_bits": 4}])
 def test_muon_finds_the_hidden_matrices_and_resumes(options, trainer, tmp_path):
     first = trainer(pumice.optim.Muon, options, **ARGUMENTS)
     whole = trained(first)
@@ -89,3 +90,10 @@ def test_muon_finds_the_hidden_matrices_and_resumes(options, trainer, tmp_path):
     assert outline == [(True, 0.5, 7), (False, 0.5, 2), (False, 0, 3)]
     resumed = trained(trainer(pumice.optim.Muon, options, **ARGUMENTS), tmp_path / "checkpoint-2")
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("optimizer", [pumice.optim.AdamW, pumice.optim.Muon])
+def test_stepping_in_backward_is_the_same_run(optimizer, trainer):
+    arguments = ARGUMENTS | {"max_grad_norm": 0}
+    early = trained(trainer(optimizer, {"step_in_backward": True}, **arguments))
+    torch.testing.assert_close(early, trained(trainer(optimizer, **arguments)), rtol=0, atol=0)

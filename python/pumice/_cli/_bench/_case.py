@@ -95,7 +95,12 @@ class Count:
 
 @dataclass
 class SideResult:
-    """How one side of a job fared. It has the seconds and the loss of each step that it made."""
+    """How one side of a job fared. It has the seconds and the loss of each step that it made.
+
+    Attributes:
+        process_bytes: The process's whole peak, imports included.
+        bytes_per_weight: How far the peak is above a smaller model's, for each weight more.
+    """
 
     name: str
     status: Literal["ok", "not installed", "skipped", "does not fit", "failed", "wrong"] = "ok"
@@ -103,6 +108,8 @@ class SideResult:
     peak_bytes: int | None = None
     seconds: list[float] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
+    process_bytes: int | None = None
+    bytes_per_weight: float | None = None
 
 
 @dataclass(frozen=True)

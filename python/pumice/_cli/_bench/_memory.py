@@ -51,6 +51,13 @@ def resident_bytes(process: int | str = "self") -> int:
         return 0
 
 
+def resident_peak_bytes() -> int | None:
+    """This process's largest size since `start_peak`, or None if that cannot be told."""
+    with suppress(OSError, ValueError):
+        return _field("/proc/self/status", "VmHWM")
+    return None
+
+
 def available_bytes() -> int | None:
     """What another process could use, or None if that cannot be told."""
     amounts = []

@@ -97,11 +97,15 @@ def format_count(record: Record) -> str:
 
 
 def format_side(record: Record, baseline: str) -> str:
-    parts = [f"{record['name']:<14}"]
+    parts = [f"{record['name']:<15}"]
     if record["median"] is not None:
         parts.append(f"{record['median']:8.3f} s a step")
         if record["peak_bytes"] is not None:
             parts.append(f"peak {record['peak_bytes'] / 1e6:5.0f} MB")
+        if record["process_bytes"] is not None:
+            parts.append(f"({record['process_bytes'] / 1e6:5.0f} with imports)")
+        if record["bytes_per_weight"] is not None:
+            parts.append(f"grows by {record['bytes_per_weight']:5.2f} bytes a weight")
         losses = [math.nan if each is None else each for each in record["losses"]]
         parts.append(f"loss {losses[0]:.4f} -> {losses[-1]:.4f}")
     if record["status"] != "ok":

@@ -39,7 +39,7 @@ def run_side(task: Task) -> SideResult:
         )
         with process, _watched(process, limit) as too_large:
             for line in process.stdout or ():
-                seconds, loss, result.peak_bytes = json.loads(line)
+                seconds, loss, result.peak_bytes, result.process_bytes = json.loads(line)
                 result.seconds.append(seconds)
                 result.losses.append(loss)
                 progress = f"step {len(result.losses)} of {task.steps}, {seconds:.2f} s"
@@ -84,8 +84,11 @@ def _watched(process: "subprocess.Popen[bytes]", limit: int | None) -> Iterator[
 def _serve() -> None:
     with os.fdopen(os.dup(1), "w") as results:
         os.dup2(2, 1)  # the libraries print too
-        task = Task(**json.load(sys.stdin))
-        train(task, lambda *step: print(json.dumps(step), file=results, flush=True))
+
+        def report(*step: object) -> None:
+            print(json.dumps([*step, _memory.resident_peak_bytes()]), file=results, flush=True)
+
+        train(Task(**json.load(sys.stdin)), report)
 
 
 if __name__ == "__main__":

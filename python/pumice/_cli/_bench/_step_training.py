@@ -18,10 +18,25 @@ Loop = Literal["full", "lora", "trl"]
 _MAX_GRAD_NORM = 1.0
 _LORA_RANK = 16
 
+_LEAN: dict[str, dict[str, Any]] = {
+    "pumice-lean": {"state_bits": 4, "gradient_bits": 8, "max_grad_norm": _MAX_GRAD_NORM},
+    "pumice-backward": {"state_bits": 4, "step_in_backward": True},
+}
+# Other optimizers that save memory: the module, the class and its options.
+PEERS: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "torchao-4bit": ("torchao.optim", "AdamW4bit", {}),
+    "bnb-8bit": ("bitsandbytes.optim", "AdamW8bit", {}),
+    # As Trainer sets it up. Torch's own takes the rate for a share of each weight's size.
+    "adafactor": ("transformers", "Adafactor", {"scale_parameter": False, "relative_step": False}),
+}
+
 
 @dataclass(frozen=True)
 class Task:
-    """One side's work. `tokens` is the batch of every step."""
+    """One side's work. `tokens` is the batch of every step.
+
+    If `is_random`, the model's folder has only a configuration.
+    """
 
     side: str
     loop: Loop
@@ -31,6 +46,7 @@ class Task:
     lr: float
     device: str
     threads: int
+    is_random: bool = False
 
     @property
     def is_prepared(self) -> bool:
@@ -38,7 +54,8 @@ class Task:
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.side.endswith("bf16") else torch.float32
+        is_narrow = self.side.endswith("bf16") or self.side in _LEAN
+        return torch.bfloat16 if is_narrow else torch.float32
 
 
 def train(task: Task, report: Callable[[float, float, int | None], object]) -> None:
@@ -65,6 +82,8 @@ def _import_everything(task: Task, config: Any) -> None:
     transformers = importlib.import_module("transformers")
     _ = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], pumice.prepare
     torch.optim.AdamW([torch.zeros(1)])
+    if task.side in PEERS:
+        _optimizer(task, [torch.zeros(1)])
     if task.loop == "lora":
         importlib.import_module("peft")
     if task.loop == "trl":
@@ -81,9 +100,15 @@ def _load(task: Task, config: Any) -> Any:
     for name, value in config.to_dict().items():
         if "drop" in name and isinstance(value, float):
             setattr(config, name, 0.0)
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        task.model, config=config, dtype=task.dtype, trust_remote_code=False
-    )
+    if task.is_random:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=task.dtype)
+        _draw_matrices(model)
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            task.model, config=config, dtype=task.dtype, trust_remote_code=False
+        )
+    if task.side in _LEAN or task.side in PEERS:
+        model.activation_checkpointing_enable()
     if task.loop == "trl" and task.dtype == torch.float32:
         _fill_low_bits(model)
     model.to(task.device).train()
@@ -100,6 +125,16 @@ def _load(task: Task, config: Any) -> Any:
     return model
 
 
+def _draw_matrices(model: Any) -> None:
+    """In float32, a part at a time, so that every side and dtype starts from the same weights."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in (each for each in model.parameters() if each.ndim == 2):
+        for part in parameter.detach().view(-1).split(2**16):
+            part.copy_(
+                torch.randn(part.shape, generator=generator) * model.config.initializer_range
+            )
+
+
 def _fill_low_bits(model: Any) -> None:
     """Moves each weight by less than bfloat16 can show. Weights from a bfloat16 checkpoint all lie
     on its grid, so autocast would round their first updates away, and the loss would lag."""
@@ -110,14 +145,18 @@ def _fill_low_bits(model: Any) -> None:
             part.view(torch.int32).add_(noise * (part != 0))
 
 
+def _optimizer(task: Task, parameters: list[Any]) -> Any:
+    if task.is_prepared:
+        options = _LEAN.get(task.side, {"max_grad_norm": _MAX_GRAD_NORM})
+        return AdamW(parameters, lr=task.lr, **options)
+    module, name, options = PEERS.get(task.side, ("torch.optim", "AdamW", {"fused": True}))
+    return getattr(importlib.import_module(module), name)(parameters, lr=task.lr, **options)
+
+
 def _train_by_hand(task: Task, model: Any, end_step: Callable[[float], None]) -> None:
     tokens = torch.tensor(task.tokens, device=task.device)
     parameters = [each for each in model.parameters() if each.requires_grad]
-    optimizer = (
-        AdamW(parameters, lr=task.lr, max_grad_norm=_MAX_GRAD_NORM)
-        if task.is_prepared
-        else torch.optim.AdamW(parameters, lr=task.lr, fused=True)
-    )
+    optimizer = _optimizer(task, parameters)
     for _ in range(task.steps):
         loss = model(tokens, labels=tokens).loss
         loss.backward()
@@ -144,7 +183,6 @@ def _train_with_trl(task: Task, model: Any, end_step: Callable[[float], None]) -
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end")
     # Trainer's own AdamW rounds to nearest, so most updates would not change a bfloat16 weight.
     is_16_bit = task.dtype != torch.float32
-    optimizer = AdamW(model.parameters(), lr=task.lr, weight_decay=0) if is_16_bit else None
     with tempfile.TemporaryDirectory() as folder:
         arguments = trl.SFTConfig(
             folder,
@@ -165,5 +203,5 @@ def _train_with_trl(task: Task, model: Any, end_step: Callable[[float], None]) -
             train_dataset=datasets.Dataset.from_dict({"input_ids": task.tokens}),
             processing_class=tokenizer,
             callbacks=[Reporter()],
-            optimizers=(optimizer, None),
+            optimizer_cls_and_kwargs=(AdamW, {}) if is_16_bit else None,
         ).train()

@@ -1,4 +1,4 @@
-"""AdamW steps, with and without gradient clipping."""
+"""AdamW steps, with and without gradient clipping, and Muon steps."""
 
 import importlib
 import math
@@ -42,6 +42,48 @@ def cases(settings: Settings) -> Iterator[Case]:
         f"bitsandbytes adapter's AdamW8bit, {size} weights": workload(large, adapter=True),
     }.items():
         yield Case(name, work.bytes_moved(), work.contenders, in_place=settings.device == "cpu")
+    # Without bfloat16 instructions, torch's Muon takes seconds for even this layer.
+    width = 32 if settings.small else 256
+    layer: list[Shape] = [*4 * [(width, width)], (4 * width, width), (width, 4 * width)]
+    yield Case(
+        f"Muon, a transformer layer of width {width}",
+        14 * sum(map(math.prod, layer)),
+        partial(_muon_contenders, settings.device, layer),
+        flops=lambda: sum(5 * min(each) ** 2 * (4 * max(each) + 2 * min(each)) for each in layer),
+    )
+
+
+def _muon_contenders(device: str, shapes: Sequence[Shape]) -> list[Contender]:
+    first, second = ([torch.randn(each, device=device) for each in shapes] for _ in range(2))
+
+    def trial(module: str) -> Trial:
+        weights = [torch.zeros_like(each, requires_grad=True) for each in first]
+        optimizer = importlib.import_module(module).Muon(weights, lr=_LR, weight_decay=0)
+
+        def check() -> None:
+            for gradients in (first, second):
+                for weight, gradient in zip(weights, gradients, strict=True):
+                    weight.grad = gradient
+                optimizer.step()
+            for weight, old, new in zip(weights, first, second, strict=True):
+                # Nesterov's directions, up to their sizes, with the default momentum.
+                moves = _orthogonalized(old) + _orthogonalized(0.95**2 * old + 1.95 * new)
+                rows, columns = weight.shape
+                require_close(weight, -_LR * math.sqrt(max(1, rows / columns)) * moves, 0.05)
+
+        return Trial(optimizer.step, check)
+
+    return [Contender(name, partial(trial, f"{name}.optim")) for name in ("pumice", "torch")]
+
+
+def _orthogonalized(matrix: Tensor) -> Tensor:
+    """Muon's default iteration, applied to the singular values in float64."""
+    left, values, right = torch.linalg.svd(matrix.double(), full_matrices=False)
+    values = values / values.norm()
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    result: Tensor = left * values @ right
+    return result
 
 
 def _gpt2_shapes(width: int, vocabulary: int, positions: int) -> list[Shape]:

@@ -9,23 +9,41 @@ import importlib.util
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 
 from pumice._cli._bench._case import Job, Settings, SideResult, UsageError
 from pumice._cli._bench._step_process import run_side
-from pumice._cli._bench._step_training import Loop, Task
+from pumice._cli._bench._step_training import PEERS, Loop, Task
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_TEXT = "\n\n".join(topics.values())
 _BASELINE = "torch-fp32"
-_SIDES = (_BASELINE, "torch-compile", "torch-bf16", "pumice-fp32", "pumice-bf16")
+_LEAN = ("pumice-lean", "pumice-backward")
+_SIDES = (_BASELINE, "torch-compile", "torch-bf16", "pumice-fp32", "pumice-bf16", *_LEAN, *PEERS)
+_SLOW = ("torch-compile", "torch-bf16", "torchao-4bit", "bnb-8bit")
+# Their updates are not those of AdamW with clipping, so their losses only have to fall.
+_OTHER_UPDATES = ("adafactor", "pumice-backward")
 _PACKAGES = {"full": None, "lora": "peft", "trl": "trl"}
 # bfloat16 activations move a loss by a few tenths of a percent.
 _FIRST_LOSS_TOLERANCE = 0.01
 _FALL_TOLERANCE = 0.2
+
+
+def _llama(width: int, inner: int, layers: int, heads: int, groups: int, words: int) -> Any:
+    return importlib.import_module("transformers").LlamaConfig(
+        hidden_size=width,
+        intermediate_size=inner,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=groups,
+        vocab_size=words,
+        tie_word_embeddings=True,
+    )
 
 
 @dataclass(frozen=True)
@@ -36,6 +54,9 @@ class _Plan:
     length: int
     sides: tuple[str, ...]
     steps: int = 4
+    # The arguments of `_llama`, for random models in place of the named one. Given two, each side
+    # reports on the second, and on how far its peak is above the first's.
+    llamas: tuple[tuple[int, ...], ...] = ()
 
 
 def is_default(settings: Settings) -> bool:
@@ -58,6 +79,12 @@ def cases(settings: Settings) -> Iterator[Job]:
     rows, length = settings.batch_size or 2, settings.length or (32 if settings.small else 512)
     pair = (_BASELINE, "pumice-bf16")
     prepared = (*pair, "pumice-fp32")
+    lean = (_BASELINE, *_LEAN)
+    two_sizes = tuple((1024, 2816, layers, 16, 4, 32_000) for layers in (4, 16))
+    largest = (2048, 8192, 16, 32, 8, 128_256)  # the sizes of Llama 3.2 1B
+    if settings.small:
+        two_sizes = tuple((64, 128, layers, 4, 2, 256) for layers in (1, 3))
+        largest = two_sizes[1]
     for plan in (
         _Plan("full fine-tuning", "full", rows, length, (*prepared, "torch-compile")),
         _Plan("LoRA", "lora", rows, length, pair),
@@ -65,6 +92,10 @@ def cases(settings: Settings) -> Iterator[Job]:
         # Without bfloat16 instructions, torch takes minutes for a bfloat16 step of the usual size.
         _Plan("one short row", "full", 1, max(length // 4, 2), (*pair, "torch-bf16")),
         _Plan("ten times the length", "full", 1, 10 * length, pair, steps=2),
+        _Plan("least memory", "full", rows, length, (*lean, *PEERS)),
+        _Plan("growth of the peak", "full", 1, length, lean, steps=3, llamas=two_sizes),
+        # Float32 torch would need 20 GB before any activation.
+        _Plan("1.2 billion weights", "full", 1, length, _LEAN, steps=3, llamas=(largest,)),
     ):
         if sides := [each for each in plan.sides if each in (settings.sides or _SIDES)]:
             name = f"{plan.title}, {plan.rows} x {plan.length}"
@@ -72,35 +103,66 @@ def cases(settings: Settings) -> Iterator[Job]:
 
 
 def _run(plan: _Plan, sides: list[str], settings: Settings) -> Iterator[SideResult]:
-    package = _PACKAGES[plan.loop]
-    if package is not None and importlib.util.find_spec(package) is None:
+    if missing := _missing(_PACKAGES[plan.loop]):
         for side in sides:
-            yield SideResult(side, "not installed", f"pip install {package}")
+            yield SideResult(side, "not installed", missing)
         return
     with tempfile.TemporaryDirectory() as folder:
-        model, tokens = _model_and_text(settings, plan, folder)
-        config = importlib.import_module("transformers").AutoConfig.from_pretrained(model)
+        if plan.llamas:
+            models = {f"{folder}/{at}": _llama(*sizes) for at, sizes in enumerate(plan.llamas)}
+            for model, config in models.items():
+                config.save_pretrained(model)
+            tokens = _batch(plan, list(_TEXT.encode()))
+        else:
+            model, tokens = _model_and_text(settings, plan, folder)
+            config = importlib.import_module("transformers").AutoConfig.from_pretrained(model)
+            models = {model: config}
         limit = getattr(config, "max_position_embeddings", plan.length)
         # The rate only has to lower the loss by far more than rounding moves it.
-        lr = 1e-3 if plan.loop == "lora" or model == folder else 1e-4
+        is_tiny = settings.small and model.startswith(folder)
+        lr = 1e-3 if plan.loop == "lora" or is_tiny else 1e-4
         steps = settings.steps or plan.steps
         baseline = None
         for side in sides:
-            if settings.skip_slow and side in ("torch-compile", "torch-bf16"):
+            if settings.skip_slow and side in _SLOW:
                 yield SideResult(side, "skipped")
+                continue
+            if missing := _missing(PEERS[side][0] if side in PEERS else None):
+                yield SideResult(side, "not installed", missing)
                 continue
             if plan.length > limit:
                 advice = f"the model reads at most {limit} tokens; try a smaller --length"
                 yield SideResult(side, "skipped", advice)
                 continue
-            threads = torch.get_num_threads()
-            task = Task(side, plan.loop, model, tokens, steps, lr, settings.device, threads)
-            result = run_side(task)
+            place = settings.device, torch.get_num_threads()
+            task = Task(side, plan.loop, model, tokens, steps, lr, *place, bool(plan.llamas))
+            result = _run_each(task, models)
             if result.status == "ok" and side == _BASELINE:
                 baseline = result
             if result.status == "ok":
                 _check_losses(result, baseline)
             yield result
+
+
+def _missing(module: str | None) -> str | None:
+    package = module and module.partition(".")[0]
+    return f"pip install {package}" if package and not importlib.util.find_spec(package) else None
+
+
+def _run_each(task: Task, models: dict[str, Any]) -> SideResult:
+    """The result for the last model, or for one that fails."""
+    peaks = []
+    for model in models:
+        result = run_side(replace(task, model=model))
+        if result.status != "ok":
+            return result
+        peaks += [result.peak_bytes] if result.peak_bytes else []
+    if len(peaks) == 2:
+        with torch.device("meta"):
+            create = importlib.import_module("transformers").LlamaForCausalLM
+            fewer, more = (create(config).num_parameters() for config in models.values())
+        result.bytes_per_weight = (peaks[1] - peaks[0]) / (more - fewer)
+    return result
 
 
 def _check_losses(result: SideResult, baseline: SideResult | None) -> None:
@@ -111,9 +173,10 @@ def _check_losses(result: SideResult, baseline: SideResult | None) -> None:
         start = baseline.losses[0]
         allowed = _FALL_TOLERANCE * (start - min(baseline.losses))
         pairs = zip(result.losses, baseline.losses, strict=True)
+        follows = all(abs((first - own) - (start - other)) <= allowed for own, other in pairs)
         if not abs(first - start) <= _FIRST_LOSS_TOLERANCE * start:
             result.error = f"the first loss is {first:.4f}, and the baseline's is {start:.4f}"
-        elif not all(abs((first - own) - (start - other)) <= allowed for own, other in pairs):
+        elif not (follows or result.name in _OTHER_UPDATES):
             result.error = "the loss does not fall as the baseline's does"
     if result.error is not None:
         result.status = "wrong"
@@ -123,20 +186,19 @@ def _model_and_text(settings: Settings, plan: _Plan, folder: str) -> tuple[str, 
     """The model's name or folder, and a batch. No side then has to download anything."""
     transformers = importlib.import_module("transformers")
     transformers.logging.disable_progress_bar()
-    text = "\n\n".join(topics.values())
     if settings.small and settings.model is None:
         sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
         heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
         config = transformers.LlamaConfig(vocab_size=256, **sizes, **heads)
         transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
-        name, tokens = folder, list(text.encode())
+        name, tokens = folder, list(_TEXT.encode())
     else:
         name = settings.model or _MODEL
         try:
             load = {"pretrained_model_name_or_path": name, "trust_remote_code": False}
             transformers.AutoModelForCausalLM.from_pretrained(**load)
             tokenizer = transformers.AutoTokenizer.from_pretrained(**load)
-            tokens = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+            tokens = tokenizer(_TEXT, add_special_tokens=False, verbose=False).input_ids
             if not tokens:
                 raise ValueError("It has no tokenizer.")
         except (OSError, ValueError) as error:
@@ -144,6 +206,10 @@ def _model_and_text(settings: Settings, plan: _Plan, folder: str) -> tuple[str, 
                 f"The step family is left out: it needs the model {name}.\n{error}\n"
                 "Give --model a causal model's name or folder, or use --small, which needs neither."
             ) from error
+    return name, _batch(plan, tokens)
+
+
+def _batch(plan: _Plan, tokens: list[int]) -> list[list[int]]:
     count = plan.rows * plan.length
     stream = torch.tensor(tokens)[torch.arange(count) % len(tokens)]
-    return name, stream.view(plan.rows, plan.length).tolist()
+    return stream.view(plan.rows, plan.length).tolist()
