@@ -23,6 +23,8 @@ from pumice.fp8._weight import TAKEN, can_scale, scale_in_place
 HISTORIES = ("input_history", "grad_history")
 # How many forward passes of one layer can wait for their recomputation under delayed scaling.
 _REMEMBERED_CALLS = 256
+# In a state dict's metadata: the weight is scaled float16, and so finer than the model's dtype.
+_FINER = "scaled_float16"
 # An optimizer is given only parameters, and finds their recipes here.
 _layers: "weakref.WeakKeyDictionary[Layer, None]" = weakref.WeakKeyDictionary()
 
@@ -142,6 +144,8 @@ class Layer(torch.nn.Module):
                     return torch.zeros_like(tensor, device=result.device)
                 return tensor.to(result.device)
             if isinstance(tensor, ScaledTensor) and not isinstance(result, ScaledTensor):
+                if tensor.is_meta:
+                    return result
                 return tensor.to(result.device, result.dtype)
             return result
 
@@ -154,9 +158,11 @@ class Layer(torch.nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if isinstance(weight := destination.get(prefix + "weight"), ScaledTensor) and not keep_vars:
             destination[prefix + "weight"] = weight._store.lend(weight)
+            if weight.format == "float16" and weight.dtype != torch.float32:
+                getattr(destination, "_metadata", {}).get(prefix[:-1], {})[_FINER] = True
 
     def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
     ) -> None:
         """An unconverted model's state has no histories, so they start afresh."""
         for name in HISTORIES:
@@ -164,9 +170,15 @@ class Layer(torch.nn.Module):
             if history is not None and prefix + "weight" in state_dict:
                 device = state_dict[prefix + "weight"].device
                 state_dict.setdefault(prefix + name, torch.zeros_like(history, device=device))
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        weight, saved = self._parameters.get("weight"), state_dict.get(prefix + "weight")
+        is_finer = metadata.get(_FINER) or (
+            isinstance(saved, ScaledTensor) and saved.format == "float16"
+        )
+        if is_finer and saved is not None and weight is not None:
+            self._make_room_for_float16(weight)
+        super()._load_from_state_dict(state_dict, prefix, metadata, *args)
         weight = self._parameters.get("weight")
-        if weight is None or prefix + "weight" not in state_dict:
+        if weight is None or saved is None:
             return
         if isinstance(weight, ScaledTensor):
             weight._store.take_back()
@@ -174,6 +186,12 @@ class Layer(torch.nn.Module):
             self._scale_weight()
             if isinstance(weight, ScaledTensor) and weight.format == "e4m3":
                 weight.recast_("e4m3")
+
+    def _make_room_for_float16(self, weight: Tensor) -> None:
+        """Neither 16-bit dtype holds every scaled float16 value, which earlier versions saved."""
+        is_narrow = weight.dtype in (torch.bfloat16, torch.float16)
+        if is_narrow and self.recipe.weight_format == "float16" and can_scale(weight):
+            scale_in_place(weight, "float16")
 
     def _rounds_on_loading(self) -> bool:
         """A weight that trains keeps the finer values, which its optimizer wants."""

@@ -186,6 +186,7 @@ class AdamW(NativeOptimizer):
         if master is not None and getattr(weight, "format", "float16") == "float16":
             parameter = weight if slot.shard is None else slot.shard.parameter
             new_states[parameter] = {k: each for k, each in slot.state.items() if k != MASTER}
+            _absorb(weight, master)
         if not isinstance(weight, ScaledTensor):
             return slot
         if weight.per_row or not weight._store.is_covered_by(weight):
@@ -246,6 +247,12 @@ def _round_stochastically(values: Tensor, seed: int) -> None:
         bits, dropped = values.view(torch.int32), 2**13
         noisy = torch.empty_like(bits).random_(dropped, generator=noise).add_(bits)
         torch.where(values.isfinite(), noisy.bitwise_and_(-dropped), bits, out=bits)
+
+
+def _absorb(weight: Tensor, master: ScaledTensor) -> None:
+    """A weight that was saved in E4M3, and is now finer, gets back what only its master held."""
+    rounded = master.recast("e4m3").dequantize(weight.dtype)
+    weight.copy_(torch.where(weight == rounded, master.dequantize(torch.float32), weight.float()))
 
 
 def _master_for(weight: ScaledTensor, old: ScaledTensor | None) -> ScaledTensor:

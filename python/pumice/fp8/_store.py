@@ -23,6 +23,7 @@ class Store:
             ordinary tensors, so what it writes goes to `plain` and is not rounded.
         plain: The values in ordinary memory, which a state dict may share. While it exists it is
             the truth, and the payload is out of date.
+        shared: An alias that keeps `plain` for good, since other processes may write to it.
         revision: Replaced at every write. torch's version counter misses those through `.data`.
         cleared: The last write was `clear`.
         awaits_term: The next write is autograd's sum, which is rounded.
@@ -36,6 +37,7 @@ class Store:
     format: Format
     keeps_writes: bool = False
     plain: Tensor | None = None
+    shared: Tensor | None = None
     revision: object = field(default_factory=object)
     cleared: bool = False
     awaits_term: bool = False

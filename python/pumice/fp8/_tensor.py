@@ -89,6 +89,10 @@ class ScaledTensor(StoreView):
 
     @data.setter
     def data(self, value: Tensor) -> None:
+        is_part = isinstance(value, ScaledTensor) and not value._store.is_covered_by(value)
+        if is_part and self._store.keeps_writes and isinstance(self, torch.nn.Parameter):
+            # Pruning keeps some rows of a weight, and an optimizer needs a scale for just those.
+            value = cast(ScaledTensor, value)._store.lend(value, value.dtype)
         if not isinstance(value, ScaledTensor):
             value = self._sharing(value)
         vars(torch._C.TensorBase)["data"].__set__(self, value)
@@ -116,8 +120,15 @@ class ScaledTensor(StoreView):
         values = self._store.lend(self, self.dtype).requires_grad_(self.requires_grad)
         return values.numpy(force=force)
 
+    def __dlpack__(self, **options: Any) -> Any:
+        values = self._store.lend(self, self.dtype).requires_grad_(self.requires_grad)
+        return values.__dlpack__(**options)
+
     def share_memory_(self: _Scaled) -> _Scaled:
-        self._store.mapped(Tensor.share_memory_)
+        store = self._store
+        store.mapped(Tensor.share_memory_)
+        if store.keeps_writes:
+            store.shared = store.lend(self, self.dtype).share_memory_()
         return self
 
     def tolist(self) -> list[Any]:
@@ -148,7 +159,8 @@ class ScaledTensor(StoreView):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         store = self._store
         if store.plain is not None:
-            values = store.read(self, store.plain.dtype).requires_grad_(self.requires_grad)
+            get = store.read if store.shared is None else store.lend
+            values = get(self, store.plain.dtype).requires_grad_(self.requires_grad)
             if isinstance(self, torch.nn.Parameter):
                 values = torch.nn.Parameter(values.to(self.dtype), self.requires_grad)
             vars(values).update(

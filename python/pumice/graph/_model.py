@@ -76,6 +76,11 @@ class _Calls(nn.Module):
     def set_extra_state(self, state: Tensor) -> None:
         self.count = int(state)
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Weights that come without a count start the streams afresh."""
+        state_dict.setdefault(prefix + "_extra_state", torch.tensor(0, device="cpu"))
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
 
 @dataclass(frozen=True)
 class _Program:
@@ -85,6 +90,9 @@ class _Program:
 
 class Model(nn.Module):
     """An ONNX model; `load` makes one. Its weights are parameters, named as in the file."""
+
+    # Of its state dict. In version 1 merged weights were one, and other tensors trained.
+    _version = 2
 
     def __init__(self, parsed: Parsed, tie: bool, limit: int) -> None:
         super().__init__()
@@ -100,6 +108,9 @@ class Model(nn.Module):
         self._literals = parsed.stored.keys() - {e.name for e in parsed.hollow.graph.initializer}
         self._roles = assign_roles(self._graph, parsed.stored, self._literals, provenance)
         self._undecided, self._notes = parsed.findings.undecided, parsed.findings.guesses
+        self._additions = parsed.findings.additions
+        # The tensors that took their values from a checkpoint. The next holds them even if frozen.
+        self._carried: set[str] = set()
         # The tensors about which the user has not overruled a guess, nor been told of it.
         self._guessed = {*self._notes, *(n for n, role in self._roles.items() if role.guessed)}
         self._has_warned = False
@@ -207,8 +218,7 @@ class Model(nn.Module):
             for name in self._guessed - excluded - set(names)
             if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
         }
-        if promoted := [name for name in self._fixed if name in chosen]:
-            self._register(promoted)
+        self._make_parameters(chosen)
         for name in self._paths:
             self._tensor(name).requires_grad_(name in chosen)
 
@@ -250,6 +260,43 @@ class Model(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_programs": {}}
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
+    ) -> None:
+        keys = {name: prefix + ".".join(self._paths.get(name, [name])) for name in self._roles}
+        sources = {name: name for name in keys if keys[name] in state_dict}
+        if metadata.get("version") == 1:
+            keys = {e.former_name: prefix + e.former_name for e in self._additions.values()} | keys
+            sources = self._earlier_sources({name for name in keys if keys[name] in state_dict})
+            values = {name: state_dict[keys[source]] for name, source in sources.items()}
+            for source in sources.values():
+                state_dict.pop(keys[source], None)
+            values = {name: self._tensor(name).detach() for name in self._paths} | values
+            state_dict.update({keys[name]: each for name, each in values.items()})
+        self._make_parameters([n for n in sources if self._roles[n].kind is Kind.CONSTANT])
+        super()._load_from_state_dict(state_dict, prefix, metadata, *args)
+
+    def _earlier_sources(self, saved: Collection[str]) -> dict[str, str]:
+        """Which tensor of a checkpoint of version 1 holds the value of each of today's."""
+
+        def source(name: str | None) -> str | None:
+            if name is None or name in saved:
+                return name
+            if (addition := self._additions.get(name)) is None:
+                return None
+            return (
+                addition.former_name if addition.former_name in saved else source(addition.origin)
+            )
+
+        return {name: found for name in self._roles if (found := source(name)) is not None}
+
+    def _make_parameters(self, names: Collection[str]) -> None:
+        """Those that were folded into constants become frozen parameters."""
+        if promoted := [name for name in self._fixed if name in names]:
+            self._register(promoted)
+            for name in promoted:
+                self._tensor(name).requires_grad_(False)
 
     def _begin_training(self, trained: Collection[str]) -> None:
         """Refuses what the user has to decide, and warns once of what was guessed."""

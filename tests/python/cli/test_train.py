@@ -319,3 +319,38 @@ def test_a_checkpoint_of_version_1_resumes(capsys):
     train(capsys, *command, "--restart")
     for name, unbroken in weights("tuned.onnx").items():
         assert relative_error(resumed[name], unbroken) < 1e-4
+
+
+# Version 1 trained this model's two equal layers as one, trained its buffer `window`, and froze its
+# `gate`. It wrote the checkpoint and trained.onnx after 3 steps. They must never be written again.
+MERGED = Path(__file__).with_name("merged_version_1")
+
+
+def test_a_checkpoint_of_version_1_that_trained_other_weights_resumes(capsys):
+    shutil.copytree(MERGED, ".", dirs_exist_ok=True)
+    command = [*CLASSIFY, "--schedule", "constant", "--batch-size", "4", "--resume", "--steps"]
+    train(capsys, *command, "3")
+    x, old = X[:4], onnxruntime.InferenceSession("trained.onnx")
+    np.testing.assert_allclose(predict(x=x), old.run(None, {"x": x})[0], rtol=1e-5)
+    start = weights("tuned.onnx")
+    for steps in (4, 5):
+        assert f"after step {steps - 1}" in train(capsys, *command, str(steps))
+    end = weights("tuned.onnx")
+    assert [name for name in end if torch.equal(start[name], end[name])] == ["window"]
+    assert not torch.equal(end["layers.0.0.weight"], end["layers.1.0.weight"])
+    shutil.copy(MERGED / "tuned.onnx.checkpoint", ".")
+    other = graph.load("model.onnx")
+    other.weights["gate"].data += 1
+    other.save("other.onnx")
+    assert "another model" in train(capsys, "other.onnx", *command[1:], "4", status=2)
+
+
+def test_a_state_dict_of_version_1_that_trained_other_weights_loads():
+    saved, x = torch.load(MERGED / "state.pt"), torch.tensor(np.load(MERGED / "data.npz")["x"][:4])
+    state = saved["state"]
+    for _ in range(2):
+        model = graph.load(MERGED / "model.onnx")
+        model.load_state_dict(state)
+        torch.testing.assert_close(model(x), saved["y"])
+        assert "window" not in model.trainable
+        state = model.state_dict()

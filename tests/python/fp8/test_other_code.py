@@ -2,6 +2,7 @@
 
 import copy
 import io
+from pathlib import Path
 
 import pytest
 import torch
@@ -194,6 +195,69 @@ def test_a_parametrization_can_come_and_go(kind):
     expected = model.eval()[0].weight.detach()
     nn.utils.parametrize.remove_parametrizations(model[0], "weight")
     assert torch.equal(model[0].weight, expected)
+
+
+def test_an_earlier_versions_bfloat16_weight_keeps_its_finer_bits(tmp_path):
+    """The fixture is the state dict of this model after a step, and is never written again."""
+    state = torch.load(Path(__file__).with_name("bfloat16_version_1.pt"))
+    values = state["0.weight"].float()
+    assert not torch.equal(values.bfloat16().float(), values)
+    for _ in range(2):
+        model = fp8.convert(nn.Sequential(nn.Linear(6, 5)).bfloat16())
+        fp8.AdamW(model.parameters())
+        model.load_state_dict(state)
+        assert torch.equal(model[0].weight.float(), values)
+        state = through_torch(model.state_dict(), tmp_path)
+
+
+@pytest.mark.parametrize("format", ["float16", None])
+def test_a_finer_weight_takes_over_the_master_of_an_e4m3_one(format):
+    model, optimizer = trained("e4m3")
+    finer = small_model(weight_format=format)
+    resumed = fp8.AdamW(finer.parameters())
+    finer.load_state_dict(model.state_dict())
+    resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    resumed.param_groups[0]["lr"] = 0.0
+    fit(finer, resumed, 1)
+    assert torch.equal(finer[0].weight.float(), optimizer.state[model[0].weight]["master"].float())
+
+
+@every_kind
+def test_dlpack_gives_the_weights(kind):
+    model, _ = trained(kind)
+    values = values_of(model)
+    assert_holds(
+        {n: torch.from_dlpack(each.detach()) for n, each in model.named_parameters()}, values
+    )
+
+
+def test_a_shared_model_sees_writes_to_its_memory_after_steps():
+    model, optimizer = trained("float16")
+    model.share_memory()
+    fit(model, optimizer, 2)
+    memory = model.state_dict()["0.weight"]
+    assert memory.is_shared()
+    memory.fill_(0.1)
+    assert torch.all(model[0].weight == 0.1)
+
+
+@pytest.mark.parametrize("kind", ["float16", "e4m3"])
+def test_a_trained_model_can_go_through_the_meta_device(kind):
+    model, _ = trained(kind)
+    state, values = copy.deepcopy(model.state_dict()), values_of(model)
+    model.to("meta").to_empty(device="cpu").load_state_dict(state)
+    assert_holds(values_of(model), values)
+
+
+def test_a_layer_that_was_cut_down_trains_on():
+    model = fp8.convert(nn.Sequential(nn.Linear(8, 6, bias=False)))
+    fp8.AdamW(model.parameters())
+    kept = model[0].weight[2:].detach().clone()
+    model[0].weight.data = model[0].weight.data[2:]
+    optimizer = fp8.AdamW(model.parameters(), lr=0.01, weight_decay=0)
+    model(torch.ones(3, 8)).sum().backward()
+    optimizer.step()
+    torch.testing.assert_close(model[0].weight.float(), kept - 0.01, atol=1e-3, rtol=0)
 
 
 def test_converting_leaves_an_earlier_state_dict_alone_and_an_optimizer_keeps_it_current():

@@ -15,7 +15,7 @@ import torch
 from pumice import graph
 from pumice._cli._train import _setup
 from pumice._cli._train._setup import Job
-from pumice.graph._internal import BY_CLASS, IGNORED, class_axis, scored_labels
+from pumice.graph._internal import BY_CLASS, IGNORED, class_axis, digest, scored_labels
 
 _REPORT_SECONDS = 5
 # The run ends after this many steps in a row whose loss or gradient is not finite.
@@ -82,13 +82,23 @@ def _resume(job: Job, options: argparse.Namespace, steps: int, say: Say) -> None
         return
     advice = "choose another --out, or start anew with --restart"
     try:
-        extra = session.load(path)
+        contents = session._load(os.fspath(path))
     except ValueError as error:
         raise ValueError(f"{error}; {advice}") from None
+    extra = contents.progress.extra
     if extra.get("pumice train") != _VERSION:
         raise ValueError(f"{path} is no checkpoint of this command; {advice}")
-    for key, now in job.identity.items():
-        if (then := extra["run"].get(key)) != now:
+    identity = job.identity
+    if extra["run"]["the model"] != identity["the model"]:
+        # A session's file of version 1 may have trained other tensors than this session does.
+        model = _setup.load_model(options)
+        trained = {s: n for n, s in contents.sources.items() if n not in model._statistics}
+        identity = identity | {
+            "the model": digest({s: model._tensor(n) for s, n in trained.items()})
+        }
+    for key, now in identity.items():
+        # An older checkpoint lacks the newer options.
+        if (then := extra["run"].get(key, now)) != now:
             change = f"{key} was {then} and is now {now}" if key[0] == "-" else f"{key} differs"
             raise ValueError(f"{path} is from another run: {change}; {advice}")
     if session.steps > steps:

@@ -30,17 +30,32 @@ class _Use:
         return self.node.op_type == "BatchNormalization" and self.slot in (3, 4)
 
 
-@dataclass
-class Findings:
-    """What the file leaves open, as a phrase for each tensor.
+@dataclass(frozen=True)
+class Addition:
+    """A tensor that the file lacks.
 
     Attributes:
-        undecided: Those that may be one weight or several. They cannot train until the user says.
-        guesses: Those that were treated as is most likely right.
+        origin: What it is a copy of. None for a bias of zeros.
+        former_name: Its name in checkpoints of version 1, where those had split it.
+    """
+
+    origin: str | None
+    former_name: str
+
+
+@dataclass
+class Findings:
+    """What the file leaves open or lacks.
+
+    Attributes:
+        undecided: A phrase for each tensor that may be one weight or several. It cannot train
+            until the user says which.
+        guesses: A phrase for each that was treated as is most likely right.
     """
 
     undecided: dict[str, str] = field(default_factory=dict)
     guesses: dict[str, str] = field(default_factory=dict)
+    additions: dict[str, Addition] = field(default_factory=dict)
 
 
 def is_flat(tensor: Tensor) -> bool:
@@ -108,8 +123,9 @@ class Splitter:
                 is_first = node.op_type == "Conv" or numbers.get("transB")
                 size = len(weight) if is_first else weight.shape[1] * numbers.get("group", 1)
                 if names[0] not in made:
-                    made[names[0]] = self._unused(names[0], 0)
-                    self._store(made[names[0]], weight.new_zeros(size))
+                    made[names[0]] = bias = self._unused(names[0], 0)
+                    self._store(bias, weight.new_zeros(size))
+                    self.findings.additions[bias] = Addition(None, bias)
                 node.input.append(made[names[0]])
 
     def _unfold_expansions(self) -> None:
@@ -179,6 +195,7 @@ class Splitter:
                     if self.choice is None and not is_statistic and not is_member(first):
                         self.findings.guesses[first] = f"taken for a copy of {origin!r}, not a tie"
                     self._store(first, self.stored[origin])
+                    self.findings.additions[first] = Addition(origin, first)
                     replaced.add(first)
                     for name in others:
                         identities[name].input[0] = first
@@ -229,6 +246,7 @@ class Splitter:
         wish = member if member and origin in self.provenance.members else origin
         name = self._unused(wish, use.position)
         self._store(name, self.stored[origin])
+        self.findings.additions[name] = Addition(origin, f"{origin}_{use.position}")
         if member is not None:
             self.provenance.record(name, [member] if member else [])
             if not member:

@@ -50,7 +50,7 @@ def _reading(model: Model, loss: losses.Loss, output: str) -> Reading:
         return Reading(Holds.PROBABILITIES)
     if reading.holds is Holds.UNCLEAR:
         raise ValueError(
-            f"{loss.function}: {output!r} is computed from a Softmax or Sigmoid, and may hold "
+            f"{loss.function}: {output!r} is computed from a Softmax, Sigmoid or Exp, and may hold "
             "probabilities or scores. Give Loss from_logits=False (--no-from-logits) for "
             "probabilities, or from_logits=True (--from-logits) for scores."
         )

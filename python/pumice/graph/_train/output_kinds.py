@@ -85,13 +85,17 @@ def _read(
     given = [readings[name] for name in data if name in readings]
     kinds = {each.holds for each in given}
     if kinds <= {Holds.SCORES}:
-        return SCORES
+        # A softmax or a sigmoid can be spelled out in many ways, but each has an exponential.
+        return _UNCLEAR if node.is_a("Exp") else SCORES
     if definition(node).weights:
         # A layer makes new scores, unless it only adds classes up.
         tables = [stored[name] for name in data if name in stored]
         return _UNCLEAR if any(((t == 0) | (t == 1)).all() for t in tables[:1]) else SCORES
     if Holds.SCORES in kinds and not node.is_a(*_JOINING):
-        return SCORES
+        # An input that multiplies probabilities may be a mask.
+        sources = [_source(name, makers) for name in data if name in readings]
+        is_masked = node.is_a("Mul") and any(each not in makers for each in sources)
+        return _UNCLEAR if is_masked else SCORES
     if kinds == {Holds.LOGARITHMS}:
         if node.is_a("Exp"):
             return replace(given[0], holds=Holds.PROBABILITIES)
@@ -122,9 +126,14 @@ def _read(
     return _UNCLEAR
 
 
+def _source(name: str, makers: Mapping[str, Node]) -> str:
+    """The tensor whose elements this one selects."""
+    while name in makers and makers[name].is_a(*SELECTING):
+        name = makers[name].inputs[0]
+    return name
+
+
 def _is_share(node: Node, makers: Mapping[str, Node]) -> bool:
     """x / sum(x), which is how a softmax is spelled out."""
-    total = makers.get(node.inputs[1]) if node.is_a("Div") else None
-    while total is not None and total.is_a(*SELECTING):
-        total = makers.get(total.inputs[0])
+    total = makers.get(_source(node.inputs[1], makers)) if node.is_a("Div") else None
     return total is not None and total.is_a("ReduceSum") and total.inputs[0] == node.inputs[0]

@@ -178,15 +178,22 @@ class TrainingSession(Session):
 
     def load(self, path: str | os.PathLike[str]) -> dict[str, Any]:
         """Resumes from a file of `save`, or raises and changes nothing. Returns its `extra`."""
+        return dict(self._load(os.fspath(path)).progress.extra)
+
+    def _load(self, path: str) -> session_file.Contents:
         self._follow_writes()
-        model_digest = self._on_first(lambda: self._file.model_digest)
-        contents = self._agreed(lambda: self._file.read(path, model_digest))
+        saved = self._agreed(lambda: session_file.read(path))
+        fits = self._on_first(lambda: self._file.is_of_this_model(saved))
+        contents = self._agreed(lambda: self._file.contents(path, saved, fits))
         self._updater.configure(contents.optimizer)
+        with torch.inference_mode(False):
+            self._model._make_parameters(contents.weights)
+        self._model._carried = set(contents.weights)
         self._assign(contents.weights)
         self._assign_states(contents.states)
         self._steps, self._seed = contents.progress.steps, contents.progress.seed
         self._use_scale(contents.progress.loss_scale)
-        return dict(contents.progress.extra)
+        return contents
 
     def _replan(self) -> None:
         super()._replan()

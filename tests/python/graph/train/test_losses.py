@@ -142,7 +142,14 @@ def test_scores_that_are_computed_from_probabilities_are_scores(nodes):
     torch.testing.assert_close(session.evaluate({"x": x, "labels": LABELS}).loss, expected)
 
 
-@pytest.mark.parametrize("ending", ["y = Mul(p, ten)", "y = Sqrt(p)", "y = Concat<axis = 1>(p, z)"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        *("y = Mul(p, ten)", "y = Sqrt(p)", "y = Concat<axis = 1>(p, z)", "y = Mul(p, x)"),
+        "l = ReduceLogSumExp(z) d = Sub(z, l) y = Exp(d)",
+        "m = Neg(z) e = Exp(m) s = Add(e, ten) y = Div(ten, s)",
+    ],
+)
 def test_an_unclear_output_needs_the_user_s_word(ending):
     model, x = ending_in(SOFT + ending), torch.rand(4, 3) + 1
     with pytest.raises(ValueError, match=r"from_logits=False.*from_logits=True"):
