@@ -91,6 +91,11 @@ def export_state_dict(model: Module) -> dict[str, Any]:
     return state
 
 
+def _save_pretrained(model: Any, *args: Any, **options: Any) -> Any:
+    """Hugging Face models that an earlier version converted and pickled name this function."""
+    return type(model).save_pretrained(model, *args, **options)
+
+
 def _report_what_is_left(model: Module, considered: set[Module]) -> None:
     left: Counter[str] = Counter()
     total = 0

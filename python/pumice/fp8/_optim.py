@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
 from pumice import _C, _engine
-from pumice._engine import Batch, Clipping, Controls, Slot, formats, rules
+from pumice._engine import Batch, Clipping, Controls, Slot, formats, rules, shards
 from pumice._engine.formats import State
 from pumice._engine.rules import Moment
 from pumice.fp8 import _optim_checkpoint
 from pumice.fp8._linear import layers_by_weight
 from pumice.fp8._loss_scale import LossScale
-from pumice.fp8._optim_checkpoint import MASTER
+from pumice.fp8._optim_checkpoint import MASTER, SHARDED_E4M3
 from pumice.fp8._quantize import quantize
 from pumice.fp8._tensor import ScaledTensor
 from pumice.fp8._weight import TAKEN
@@ -100,7 +100,10 @@ class AdamW(NativeOptimizer):
         for parameter in param_group["params"]:
             vars(parameter)[TAKEN] = True
             if parameter.requires_grad and id(parameter) in layers:
-                layers[id(parameter)]._scale_weight()
+                layer = layers[id(parameter)]
+                layer._scale_weight()
+                if layer.recipe.weight_format == "e4m3" and shards.is_distributed(parameter):
+                    vars(parameter)[SHARDED_E4M3] = True
 
     @property
     def loss_scale(self) -> LossScale | None:

@@ -13,17 +13,27 @@ from pumice.optim.checkpoint import common, native, sharded
 from pumice.optim.state import StatefulOptimizer
 
 MASTER = "master"
+# The attribute of a parameter that would be E4M3, and have a master, if it were not sharded.
+SHARDED_E4M3 = "_pumice_fp8_sharded_e4m3"
 OWN_SETTINGS = ("bias_correction", "exp_avg_format", "exp_avg_sq_format", "loss_scale")
 
 
 def publish_masters(optimizer: Optimizer, state_dict: StateDict) -> None:
-    """Decodes them, so that a master needs no scale for each shard."""
+    """Decodes them, so that a master needs no scale for each shard.
+
+    `torch.distributed.checkpoint` reads only the keys that the loading optimizer has. So a sharded
+    weight, which needs no master, has one of zeros, and those change no weight.
+    """
     for _, parameter, key, state in common.saved_states(optimizer, state_dict):
         if MASTER in state:
             master = {MASTER: optimizer.state[parameter][MASTER].dequantize(torch.float32)}
-            if shards.is_distributed(parameter):
-                master = sharded.spread_like(parameter, master)
-            state_dict["state"][key] = state | master
+        elif SHARDED_E4M3 in vars(parameter):
+            master = {MASTER: torch.zeros_like(shards.local(parameter), dtype=torch.float32)}
+        else:
+            continue
+        if shards.is_distributed(parameter):
+            master = sharded.spread_like(parameter, master)
+        state_dict["state"][key] = state | master
 
 
 def read(op: str, optimizer: StatefulOptimizer, saved: StateDict) -> common.Converted:

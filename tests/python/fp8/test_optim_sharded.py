@@ -94,3 +94,26 @@ def test_trains_and_resumes_at_the_same_or_another_size(tmp_path, cuda):
     assert_identical([each[1] for each in same], [each[2] for each in straight])
     [(alone, _)] = ranks.run(resume, 1, weight_format, tmp_path, cuda=cuda)
     assert alone == pytest.approx(last, rel=0.1)
+
+
+def reload_without_moving(source, target, sharded):
+    """Trains if there is no source. Returns the first weight, or its master."""
+    model, optimizer, share = build("e4m3", sharded)
+    if source is None:
+        sharding.fit(model, optimizer, share, 2)
+    else:
+        state = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
+        dcp.load(state, checkpoint_id=source)
+        set_state_dict(model, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
+        optimizer.param_groups[0]["lr"] = 0.0
+        sharding.fit(model, optimizer, share, 1)
+    dcp.save(dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id=target)
+    weight = model[0].weight
+    return sharding.local(optimizer.state[weight].get("master", weight)).detach().float().clone()
+
+
+def test_masters_survive_sharding_and_its_end(tmp_path):
+    one, two, three = (tmp_path / name for name in "123")
+    [master] = ranks.run(reload_without_moving, 1, None, one, False)
+    assert torch.equal(torch.cat(ranks.run(reload_without_moving, 2, one, two, True)), master)
+    assert torch.equal(ranks.run(reload_without_moving, 1, two, three, False)[0], master)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 from pathlib import Path
 
 import pytest
@@ -208,6 +209,15 @@ def test_an_earlier_versions_bfloat16_weight_keeps_its_finer_bits(tmp_path):
         model.load_state_dict(state)
         assert torch.equal(model[0].weight.float(), values)
         state = through_torch(model.state_dict(), tmp_path)
+
+
+def test_the_saver_that_earlier_pickles_of_a_model_name_still_saves():
+    class Model:
+        def save_pretrained(self, folder, *, variant):
+            return folder, variant
+
+    save = pickle.loads(b"cpumice.fp8._convert\n_save_pretrained\n.")
+    assert save(Model(), "out", variant="a") == ("out", "a")
 
 
 @pytest.mark.parametrize("format", ["float16", None])
