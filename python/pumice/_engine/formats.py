@@ -21,6 +21,8 @@ FLOAT32 = "float32"
 # These share the key `NAME_codes`, and differ in dtype. torch.distributed.checkpoint reads only the
 # keys that the loading optimizer has, and so the defaults must keep those of checkpoint format 1.
 _DEFAULT_FORMATS = ("floating16", "relative8")
+# Their codes can spell values that no moment has, and their scales are powers of two.
+FLOAT_CODES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2, "float16": torch.float16}
 # A divisor this far under its mean's square has no effect on later steps, yet carries the mean.
 _LEAST_ROOT = 2.0**-7
 
@@ -88,6 +90,30 @@ class StoredMoment:
             for key, (shape, dtype) in self.outline(weight.shape).items()
         )
 
+    def are_intact(self, scales: Tensor) -> bool:
+        """Whether each is a power of two or has an even number of set bits, as kernels write it."""
+        words = local(scales).float().contiguous().view(torch.int32)
+        if self.format in FLOAT_CODES:
+            return not (words << 9).any()
+        for shift in (16, 8, 4, 2, 1):
+            words = words ^ words >> shift
+        return not (words & 1).any()
+
+    def check_unedited(self, op: str, state: Mapping[str, Any]) -> None:
+        """Code written for torch's optimizers takes codes and scales for values."""
+        codes, scales = (local(state[key]) for key in self.keys)
+        # A graph's capture cannot wait for the device, and follows a step that could.
+        if scales.is_cuda and torch.cuda.is_current_stream_capturing():
+            return
+        count = codes.numel() * (2 if self.is_packed else 1)
+        fits = codes.dtype == self.dtype and scales.numel() == _counts(self.format, count)[1]
+        if not (fits and self.are_intact(scales)):
+            raise ValueError(
+                f"{op}: {self.values_key} or {self.scales_key} was cast, resized or computed with, "
+                f"but they are codes; assign values to state[p][{self.moment.name!r}] instead, "
+                "or pass state_bits=32"
+            )
+
     def _is_current_in(self, state: Mapping[str, Any]) -> bool:
         """A relative mean's codes are outdated once a user has assigned to its divisor."""
         divisor = self.moment.divisor if self.is_relative else None
@@ -121,9 +147,9 @@ class StoredMoment:
     def copied_from(self, op: str, state: Mapping[str, Any], weight: Tensor) -> State:
         """New tensors beside `weight`, with the moment that `state` has in any format, or zeros."""
         if self.is_coded and self._is_current_in(state):
-            copies, codes = self.zeros(weight.shape, weight.device), local(state[self.values_key])
+            copies = self.zeros(weight.shape, weight.device)
             # `decode` refuses any other codes.
-            if (codes.dtype, codes.numel()) == (self.dtype, copies[self.values_key].numel()):
+            if local(state[self.values_key]).numel() == copies[self.values_key].numel():
                 return {
                     k: new.copy_(local(state[k]).reshape(new.shape)) for k, new in copies.items()
                 }
@@ -150,6 +176,8 @@ def values_of(op: str, moment: Moment, state: Mapping[str, Any], weight: Tensor)
 
 def converted(op: str, moments: Sequence[StoredMoment], state: State, weight: Tensor) -> State:
     """A new dict, with those of these moments that `state` has as a step of `weight` takes them."""
+    for found in coded_in([each.moment for each in moments], state):
+        found.check_unedited(op, state)
     for each in moments:
         if each.is_relative and (divisor := each.moment.divisor) and divisor.name in state:
             # No ratio to a divisor of zero could keep the mean.
@@ -201,6 +229,11 @@ def find(moment: Moment, state: Mapping[str, Any]) -> StoredMoment | None:
         return None
     alike = (each for each in found if each.values_key == found[0].values_key)
     return next((each for each in alike if each.dtype == getattr(values, "dtype", None)), found[0])
+
+
+def coded_in(moments: Sequence[Moment], state: Mapping[str, Any]) -> tuple[StoredMoment, ...]:
+    found = (find(moment, state) for moment in moments)
+    return tuple(each for each in found if each and each.is_coded)
 
 
 def without(state: Mapping[str, Any], *moments: Moment) -> State:

@@ -124,6 +124,38 @@ def test_state_that_is_offloaded_is_freed_and_comes_back():
     assert_identical(*(snapshot(train(each, 2, first=3)) for each in (optimizer, straight)))
 
 
+@each([ADAMW, Case("SGD", momentum=0.9), Case("Adagrad")])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda x: x.bfloat16().to(x.dtype) if x.is_floating_point() else x,
+        lambda x: x * 0.9 if x.is_floating_point() else x,
+        lambda x: x[:-1] if x.is_floating_point() else x,
+        lambda x: x.float(),
+    ],
+    ids=["rounded", "scaled", "cut", "cast"],
+)
+def test_codes_that_were_taken_for_values_are_refused(case, edit):
+    optimizer = train(case.build(weights()), 3)
+    state = optimizer.state[parameters_of(optimizer)[0]]
+    state.update({name: edit(value) for name, value in state.items()})
+    with pytest.raises(ValueError, match="was cast, resized or computed with"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("build", [ADAMW.build, torch.optim.AdamW])
+@pytest.mark.parametrize("steps", [0, 2])
+def test_what_a_wrapper_keeps_in_the_state_is_loaded(build, steps):
+    """As timm's Lookahead keeps its slow weights."""
+    first, second = train(build(weights()), steps), ADAMW.build(weights())
+    added = {"slow": parameters_of(first)[0].detach() / 2, "steps_since_sync": 3}
+    first.state[parameters_of(first)[0]].update(added)
+    second.load_state_dict(through_file(first.state_dict()))
+    state = train(second, 1).state[parameters_of(second)[0]]
+    assert_identical({name: state[name] for name in added}, added)
+    assert state["step"] == steps + 1
+
+
 @each_builder
 @pytest.mark.parametrize("loaded", [False, True])
 def test_its_defaults_build_an_equal_optimizer(build, loaded):

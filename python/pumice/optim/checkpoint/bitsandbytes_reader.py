@@ -17,7 +17,7 @@ from pumice._engine.formats import State, block_count
 from pumice._engine.slots import HISTORY_LENGTH
 from pumice.optim.checkpoint import bitsandbytes_layout as layout
 from pumice.optim.checkpoint.bitsandbytes_layout import Family, MomentKeys
-from pumice.optim.checkpoint.common import check_tensor, saved_states
+from pumice.optim.checkpoint.common import check_magnitudes, check_tensor, saved_states
 from pumice.optim.state import step_count
 
 # From 0.49.2 on, a parameter's tensors sit under this key, where FSDP does not try to gather them.
@@ -153,8 +153,7 @@ def _check_moment(where: str, moment: MomentKeys, state: State, shape: tuple[int
                 f"{shapes[1]} for blocks of {sizes[1]}, got {found}"
             )
         check_tensor(where, key, scales, tuple(state[key].shape))
-    if not (state[key].isfinite() & (state[key] >= 0)).all():
-        raise ValueError(f"{where}: {key} holds negative or non-finite values")
+    check_magnitudes(where, key, state[key])
     state[key] = state[key].float().contiguous()
 
 

@@ -13,14 +13,6 @@ from pumice._engine.rules import Moment
 from pumice.optim.checkpoint.blocks import BLOCK_SIZE
 from pumice.optim.checkpoint.common import VERSION_KEY, check_magnitudes, check_tensor
 
-# Their codes can spell values that no moment has, and their scales are powers of two.
-FLOAT_CODES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2, "float16": torch.float16}
-
-
-def coded_in(moments: Sequence[Moment], state: State) -> tuple[StoredMoment, ...]:
-    found = (formats.find(moment, state) for moment in moments)
-    return tuple(each for each in found if each and each.is_coded)
-
 
 def check_outline(where: str, stored: StoredMoment, shape: Sequence[int], saved: State) -> None:
     for key, (size, dtype) in stored.outline(shape).items():
@@ -33,26 +25,16 @@ def check_outline(where: str, stored: StoredMoment, shape: Sequence[int], saved:
         )
 
 
-def are_intact(stored: StoredMoment, scales: Tensor) -> bool:
-    """Whether each is a power of two or has an even number of set bits, as the kernels write it."""
-    words = scales.contiguous().view(torch.int32)
-    if stored.format in FLOAT_CODES:
-        return not (words << 9).any()
-    for shift in (16, 8, 4, 2, 1):
-        words = words ^ words >> shift
-    return not (words & 1).any()
-
-
 def check_values(
     where: str, stored: StoredMoment, codes: Tensor, scales: Tensor, has_parity: bool
 ) -> None:
     check_magnitudes(where, stored.scales_key, scales)
-    if has_parity and not are_intact(stored, scales):
+    if has_parity and not stored.are_intact(scales):
         raise ValueError(
             f"{where}: {stored.scales_key} is damaged, or was written in shards that its group's "
             f"{VERSION_KEY} does not describe; are the parameters in the same groups and order?"
         )
-    if dtype := FLOAT_CODES.get(stored.format):
+    if dtype := formats.FLOAT_CODES.get(stored.format):
         levels = codes.view(dtype).half()
         check_magnitudes(where, stored.values_key, levels.abs() if stored.moment.signed else levels)
 

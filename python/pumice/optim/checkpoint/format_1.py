@@ -10,7 +10,7 @@ from torch import Tensor
 from pumice._engine import formats, rules, shards
 from pumice._engine.formats import State
 from pumice._engine.rules import Moment
-from pumice.optim.checkpoint import codes, common, sharded
+from pumice.optim.checkpoint import common, sharded
 from pumice.optim.checkpoint.common import VERSION_KEY
 from pumice.optim.state import StatefulOptimizer
 
@@ -31,7 +31,7 @@ def renamed(moments: Sequence[Moment], saved: State) -> State:
 
 def decoded(op: str, moments: Sequence[Moment], state: State, weight: Tensor) -> State:
     """From `renamed` state. FP8 moments stay, since their formats have not changed."""
-    old = [each.moment for each in codes.coded_in(moments, state) if each.format == CODE]
+    old = [each.moment for each in formats.coded_in(moments, state) if each.format == CODE]
     floats = {each.name: formats.values_of(op, each, state, weight) for each in old}
     return formats.without(state, *old) | floats
 
@@ -77,8 +77,8 @@ def live_states(optimizer: StatefulOptimizer) -> list[tuple[dict[str, Any], Tens
         held = [
             (each, optimizer.state[each]) for each in group["params"] if each in optimizer.state
         ]
-        coded = [(each, state) for _, state in held for each in codes.coded_in(moments, state)]
-        if not all(codes.are_intact(each, state[each.scales_key]) for each, state in coded):
+        coded = [(each, state) for _, state in held for each in formats.coded_in(moments, state)]
+        if not all(each.are_intact(state[each.scales_key]) for each, state in coded):
             found += [(group, parameter) for parameter, _ in held]
     return found
 

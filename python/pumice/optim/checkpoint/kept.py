@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import StateDict
 
-from pumice._engine import rules, shards
+from pumice._engine import formats, rules, shards
 from pumice._engine.exchange import Exchange
 from pumice._engine.formats import State
 from pumice.optim.base import Group
-from pumice.optim.checkpoint import codes, common, sharded
+from pumice.optim.checkpoint import common, sharded
 from pumice.optim.checkpoint.common import VERSION_KEY
 from pumice.optim.state import StatefulOptimizer
 
@@ -43,7 +43,7 @@ class KeptDicts:
         self._cut = []
         self._groups = [*(self._groups if self._copies else ()), list(state_dict["param_groups"])]
         for _, parameter, key, state in common.saved_states(optimizer, state_dict):
-            coded, step = codes.coded_in(moments, state), state.get("step")
+            coded, step = formats.coded_in(moments, state), state.get("step")
             is_new = self._counts.get(parameter, (None,))[0] is not step
             if coded and is_new and isinstance(step, Tensor) and not step.is_inference():
                 self._counts[parameter] = step, step._version
@@ -70,7 +70,7 @@ class KeptDicts:
     def _copy(self, optimizer: StatefulOptimizer) -> dict[Tensor, dict[str, "DTensor"]]:
         moments = rules.possible_moments(optimizer._RULE)
         states = ((each, optimizer.state.get(each, {})) for each in self._cut)
-        cut = [(each, coded, s) for each, s in states if (coded := codes.coded_in(moments, s))]
+        cut = [(each, coded, s) for each, s in states if (coded := formats.coded_in(moments, s))]
         copies: dict[Tensor, dict[str, DTensor]] = {}
         records: dict[Tensor, sharded.Record] = {}
         for (parameter, coded, _), (tensors, record) in zip(
@@ -131,8 +131,8 @@ class KeptDicts:
             if step._version == version:
                 continue
             state = optimizer.state.get(parameter, {})
-            coded = codes.coded_in(rules.possible_moments(optimizer._RULE), state)
-            is_intact = all(codes.are_intact(each, state[each.scales_key]) for each in coded)
+            coded = formats.coded_in(rules.possible_moments(optimizer._RULE), state)
+            is_intact = all(each.are_intact(state[each.scales_key]) for each in coded)
             is_plain = not self._cut and 1 not in self._versions()
             if state.get("step") is step and step != 0 and not (is_intact and is_plain):
                 raise RuntimeError(

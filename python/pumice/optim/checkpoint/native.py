@@ -1,5 +1,6 @@
 """Reads the native optimizers' checkpoints and torch's, and writes torch's."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
+from pumice import _C
 from pumice._engine import formats, rules, shards
 from pumice._engine.formats import State
 from pumice._engine.slots import HISTORY_LENGTH
@@ -51,13 +53,18 @@ def read(optimizer: StatefulOptimizer, saved: StateDict) -> common.Converted:
     shared: set[int] = set()
     for index, parameter, key, state in states:
         where, group = f"{op}: parameter {key} of the checkpoint", groups[index]
+        converted[parameter] = (
+            _take_others(state, parameter) if _names_rule(saved_groups[index]) else {}
+        )
+        if not state:
+            continue
         if optimizer._TAKES_SPARSE:
             state.update({k: v.to_dense() for k, v in state.items() if getattr(v, "is_sparse", 0)})
         reader, moments = readers[index], rules.possible_moments(optimizer._RULE)
         own = format_1.renamed(moments, state) if reader is format_1 else state
         coded = _checked_codes(optimizer, group, parameter, where, own, reader is format_1)
         own = reader.localized(where, coded, parameter, own, cut.get(key))
-        if any(reader is format_1 or each.format in codes.FLOAT_CODES for each in coded):
+        if any(reader is format_1 or each.format in formats.FLOAT_CODES for each in coded):
             options = optimizer._options(group, 0.0)
             codes.check_mean(where, options, moments[0], own, shards.local(parameter))
         own = _checked(optimizer, group, where, own)
@@ -65,13 +72,30 @@ def read(optimizer: StatefulOptimizer, saved: StateDict) -> common.Converted:
         # All of a parameter's tensors are shared or none, so a dict that is kept stays consistent.
         if _memory(new) != _memory(state) or not common.is_shareable(new, shared):
             new = new | {key: new[key].clone() for key in new if new[key] is own.get(key)}
-        converted[parameter] = new
+        converted[parameter] |= new
     return groups, converted
 
 
+def _take_others(state: State, parameter: Tensor) -> State:
+    """Removes what a wrapper such as Lookahead keeps beside the rule's state, and returns it."""
+    others = {key: state.pop(key) for key in list(state) if key not in _keys_of_all_rules()}
+    return {k: v.to(parameter.device) if type(v) is Tensor else v for k, v in others.items()}
+
+
+@functools.cache
+def _keys_of_all_rules() -> set[str]:
+    moments = (each for rule in _C.update_rules() for each in rules.possible_moments(rule))
+    keys = (key for moment in moments for each in formats.forms_of(moment) for key in each.keys)
+    return {"step", HISTORY, REMAINDER, *keys}
+
+
+def _names_rule(saved: Group) -> bool:
+    """Other libraries' settings say too little, so only their state tells their rule."""
+    return VERSION_KEY in saved or not _TORCH_MARKS.isdisjoint(saved)
+
+
 def _check_rule(op: str, group: Group, saved: Group) -> None:
-    """Other libraries' settings say too little, so only their state is checked."""
-    if VERSION_KEY not in saved and _TORCH_MARKS.isdisjoint(saved):
+    if not _names_rule(saved):
         return
     if differing := sorted(name for name in _RULE_MARKS if (name in group) != (name in saved)):
         raise ValueError(
