@@ -74,7 +74,7 @@ class RMSprop(NativeOptimizer):
 
 
 class Adagrad(NativeOptimizer):
-    """`torch.optim.Adagrad` with 8-bit state and fused clipping."""
+    """`torch.optim.Adagrad` with 16-bit state and fused clipping."""
 
     _RULE = "Adagrad"
     _TAKES_SPARSE = True

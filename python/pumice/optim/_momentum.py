@@ -10,7 +10,7 @@ __all__ = ["LARS", "SGD", "Lion"]
 
 
 class SGD(NativeOptimizer):
-    """`torch.optim.SGD` with 8-bit state and fused clipping."""
+    """`torch.optim.SGD` with 16-bit momentum and fused clipping."""
 
     _RULE = "SGD"
     _TAKES_SPARSE = True

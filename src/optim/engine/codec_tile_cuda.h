@@ -70,9 +70,10 @@ PUMICE_DEVICE_INLINE void store_moment(const optim::MomentEntry& moment, TileSpa
   with_codec(moment, [&](auto codec) {
     using Format = decltype(codec);
     if constexpr (Encodes<Format>) {
-      // Every lane has read the old word by the time that a reduction over all of them ends.
       float& word = moment.scale_of(span.index());
       const auto fitted = fit_tile(codec, moment, word, largest, least, rounding);
+      // Every lane must have read the old word.
+      warp_barrier();
       if (!moment.has_wide_scales() && lane_index() == 0) word = fitted.word;
       PUMICE_UNROLL
       for (int e = 0; e < lane_elements; ++e) {

@@ -24,6 +24,7 @@ __global__ void pack(__grid_constant__ GridConstant<optim::PackJob> job) {
     largest = warp_max(largest);
     const bool finite = largest < infinity_bits;
     const float scale = finite ? Tapered::scale_for(from_bits(as_unsigned(largest))) : NAN;
+    warp_barrier();
     if (lane_index() == 0) kept = scale;
     const float inverse = Tapered::inverse_of(scale);
     const TileNoise noise(job.noise_key, span.index());

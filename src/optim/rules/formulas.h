@@ -22,6 +22,9 @@ PUMICE_INLINE double bias_correction(double beta, std::int64_t step) {
   return 1 - power;
 }
 
+// Codes store a divisor under this as zero, so an eps of 0 would then give 0 / 0.
+PUMICE_INLINE float least_eps(double eps) { return static_cast<float>(::fmax(eps, 0x1p-63)); }
+
 // average = keep * average + take * sample
 struct Average {
   float keep;
@@ -49,7 +52,7 @@ struct Divisor {
   static PUMICE_INLINE Divisor for_adam(const optim::Options& options, double first_correction,
                                         double second_correction) {
     return {.gain = static_cast<float>(first_correction / ::sqrt(second_correction)),
-            .eps = static_cast<float>(first_correction * options.eps)};
+            .eps = least_eps(first_correction * options.eps)};
   }
   template <class F>
   [[nodiscard]] PUMICE_INLINE F of(F square) const {
@@ -151,7 +154,7 @@ struct RmsProp {
     return {.second = {.keep = static_cast<float>(alpha),
                        .take = static_cast<float>((1 - alpha) * (centered ? alpha : 1))},
             .mean = Average::with_beta(alpha),
-            .eps = static_cast<float>(options.eps),
+            .eps = least_eps(options.eps),
             .momentum = static_cast<float>(options.momentum)};
   }
   template <class F>

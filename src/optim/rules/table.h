@@ -134,7 +134,9 @@ constexpr std::string_view common_settings[] = {"lr", "weight_decay", "maximize"
 // The first row of each formula lists all the moments it can have.
 inline const std::vector<RuleRow>& rule_table() {
   using enum Demand;
-  constexpr MomentKind mean{"exp_avg", true};
+  // A mean that outlasts its divisor has no bound beside it, once a gradient pauses.
+  constexpr MomentKind mean{
+      "exp_avg", true, [](const Options& o) { return o.beta1 > o.beta2 ? fine_mean : ordinary; }};
   constexpr MomentKind square{"exp_avg_sq", false,
                               [](const Options& o) { return o.amsgrad ? fine_divisor : ordinary; }};
   constexpr MomentKind lone_mean{"exp_avg", true, always<fine_mean>};

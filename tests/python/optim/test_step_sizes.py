@@ -69,10 +69,11 @@ def fitted_loss(optimizer_class):
     torch.manual_seed(0)
     model, target = torch.nn.Linear(64, 64), torch.randn(64, 64) / 8
     gains = sizes(torch.arange(64) == 0, 1e5, 1)
-    optimizer = optimizer_class(model.parameters(), lr=1e-2)
+    model.weight.data /= gains
+    optimizer = optimizer_class(model.parameters(), lr=3e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 2000)
     for _ in range(2000):
-        inputs = torch.randn(128, 64)
+        inputs = torch.randn(256, 64)
         loss = (model(inputs * gains) - inputs @ target).square().mean()
         optimizer.zero_grad()
         loss.backward()
@@ -82,7 +83,7 @@ def fitted_loss(optimizer_class):
 
 
 def test_a_layer_learns_although_one_input_is_huge():
-    assert fitted_loss(pumice.optim.AdamW) < 1.1 * fitted_loss(torch.optim.AdamW) < 0.5
+    assert fitted_loss(pumice.optim.AdamW) < 1.25 * fitted_loss(torch.optim.AdamW) < 0.05
 
 
 @each(RULES)
@@ -91,6 +92,18 @@ def test_small_gradients_beside_large_ones(case, smaller):
     large = PLACES % 4 == 0
     spread = sizes(large, math.sqrt(smaller), 1 / math.sqrt(smaller))
     Race(case).run(300, spread).expect_alike(spread, (large, ~large))
+
+
+def test_a_mean_that_outlasts_its_divisor():
+    race, rare = Race(Case("Adam", betas=(0.99, 0.95))), PLACES % 2 == 0
+    paused = sizes(rare, 0, 1)
+    race.run(1, 1.0).run(300, paused).expect_alike(paused, (rare, ~rare))
+
+
+@each([Case("Adam", betas=(0.5, 0.5), eps=0), Case("RMSprop", alpha=0.5, eps=0)])
+def test_a_divisor_that_decays_to_nothing_without_eps(case):
+    race = Race(case).run(5, 1.0).run(200, sizes(PLACES % 2 == 0, 0, 1))
+    assert race.coded.isfinite().all()
 
 
 def test_lion_carries_a_small_gradients_mean_as_far():
