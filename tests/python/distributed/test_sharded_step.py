@@ -104,6 +104,10 @@ def step_equal_halves():
     half = draw((16, 256), 0).bfloat16()
     parameters = [nn.Parameter(place(half.repeat(2, 1), mesh, (dim,))) for dim in (0, None)]
     optimizer = ADAMW.build(parameters)
+    # After one step all means are equally far from their divisors, and none is rounded.
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
     for parameter in parameters:
         parameter.grad = parameter.detach().clone()
     versions = [each._version for each in parameters]

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from pumice import _C, graph
-from pumice._engine.rules import Moment
 from pumice.compat._popart._errors import as_popart_errors, require
 from pumice.compat._popart._tuning import NAMES
 from pumice.graph._internal import Optimizer
@@ -159,10 +158,6 @@ class PopartSGD(graph.SGD):
 @dataclass(frozen=True, kw_only=True)
 class AdaMax(graph.Adam):
     _RULE = "Adamax"
-
-    def _moments(self) -> tuple[Moment, ...]:
-        """PopART stores them under Adam's names."""
-        return graph.Adam()._moments()
 
 
 class SGD(Base):

@@ -22,7 +22,13 @@ from pumice.compat._popart._sessions import Session
 from pumice.compat._popart._tuning import PREFIXES
 from pumice.graph._internal import GRADIENT
 
-_STATE = {"step": "Step", "momentum_buffer": "Accl", "exp_avg": "Accl1", "exp_avg_sq": "Accl2"}
+_STATE = {
+    "step": "Step",
+    "momentum_buffer": "Accl",
+    "exp_avg": "Accl1",
+    "exp_avg_sq": "Accl2",
+    "exp_inf": "Accl2",
+}
 
 
 class TrainingSession(Session):
