@@ -73,6 +73,8 @@ def test_8_bit_state_ends_within_2_percent_of_32_bit_state(name, tmp_path):
     low, low_bytes = final_loss(name, 8, tmp_path / "8.pt")
     full, full_bytes = final_loss(name, 32, tmp_path / "32.pt")
     print(f"\n{name}: 8-bit {low:.4f}, 32-bit {full:.4f}, {low / full - 1:+.2%}")
-    assert low_bytes < 0.3 * full_bytes
+    # The table in docs/optimizers.md: some moments take two bytes.
+    share = {"AdEMAMix": 1 / 3, **dict.fromkeys(["SGD", "LARS", "Lion", "Adagrad"], 1 / 2)}
+    assert low_bytes / full_bytes == pytest.approx(share.get(name, 1 / 4), abs=0.02)
     assert full < LEARNED
     assert low == pytest.approx(full, rel=0.02)
