@@ -85,7 +85,7 @@ function(pumice_add_cuda_kernels owner)
       file(CONFIGURE OUTPUT ${stub} CONTENT "#include <${relative}>\n")
       set_source_files_properties(${stub} PROPERTIES LANGUAGE CUDA)
       list(APPEND stubs ${stub})
-      if(relative MATCHES "sparse/conv_(gradients_)?cuda")
+      if(relative MATCHES "sparse/conv/(conv|gradients)_cuda")
         # tests/cpp/check_ptx.cmake reads their PTX, and needs no cuobjdump if it is plain text.
         set_source_files_properties(${stub} PROPERTIES COMPILE_OPTIONS --no-compress)
       endif()

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "sparse/calls.h"
-#include "sparse/map_checks.h"
+#include "sparse/maps/checks.h"
 #include "sparse/row_kernels.h"
 #include "sparse/target.h"
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <memory>
 
-#include "sparse/radix_sort.h"
+#include "sparse/maps/radix_sort.h"
 
 namespace pumice {
 

@@ -10,7 +10,7 @@ if(NOT TYPE STREQUAL tf32)
   list(APPEND wanted "ldmatrix\\.sync\\.aligned\\.m8n8\\.x4")
 endif()
 
-list(FILTER OBJECTS INCLUDE REGEX "/conv_(gradients_)?cuda\\.cu")
+list(FILTER OBJECTS INCLUDE REGEX "/sparse/conv/(conv|gradients)_cuda\\.cu")
 set(ptx "")
 foreach(object IN LISTS OBJECTS)
   file(STRINGS ${object} lines REGEX "\\.entry |mma\\.|ldmatrix\\.|cp\\.async\\.|st\\.global|atom\\.|red\\.")

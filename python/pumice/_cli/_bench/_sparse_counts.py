@@ -1,6 +1,6 @@
 """Counts the multiplications that the convolution's CUDA kernels issue, without running them.
 
-The sizes are those of `src/sparse/conv*_cuda.cu`; a test holds the counts against the kernels'
+The sizes are those of `src/sparse/conv/*_cuda.cu`; a test holds the counts against the kernels'
 own. `present` is bool [taps, columns]: whether a column has a neighbour at a tap.
 """
 

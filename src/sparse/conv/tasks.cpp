@@ -1,0 +1,213 @@
+// Cuts a convolution and its gradients into tasks. No cut depends on the thread count, and each
+// sum has one owner, so the bits do not depend on it either.
+#include "sparse/conv/tasks.h"
+
+#include <algorithm>
+#include <memory>
+
+#include "core/buffers.h"
+#include "core/huge_pages.h"
+#include "sparse/ranges.h"
+
+namespace pumice {
+namespace {
+
+constexpr std::int64_t line_bytes = 64;
+constexpr std::int64_t bias_rows = 1024;
+
+std::int64_t bytes_for(std::int64_t floats) {
+  return (floats * size_of(DType::float32)) + line_bytes;
+}
+
+float* aligned_floats(const Buffer& workspace) {
+  void* data = workspace.data;
+  auto space = static_cast<std::size_t>(bytes_of(workspace));
+  advise_huge_pages(data, static_cast<std::int64_t>(space));
+  return static_cast<float*>(std::align(line_bytes, 0, data, space));
+}
+
+template <class Body>
+void for_each_weight_block(const ConvShape& shape, const Body& body) {
+  const std::int64_t blocks = ceil_div(shape.inputs, conv_weight_block);
+  parallel_tasks(shape.groups * blocks, [&](std::int64_t task) {
+    body(task / blocks, task % blocks * conv_weight_block);
+  });
+}
+
+// Runs tasks that need scratch memory, of which each thread has its own.
+class Workers {
+ public:
+  Workers(const ConvShape& shape, std::int64_t most_tasks)
+      : count_(std::min<std::int64_t>(thread_count(), most_tasks)),
+        scratch_size_(conv_scratch_size(shape)) {}
+
+  [[nodiscard]] std::int64_t floats() const { return count_ * scratch_size_; }
+
+  // Returns the memory that follows.
+  float* take_scratch(float* memory) {
+    scratch_ = memory;
+    return memory + floats();
+  }
+
+  template <class Body>
+  void run(std::int64_t tasks, const Body& body) const {
+    parallel_worker_tasks(tasks, count_, [&](std::int64_t task, std::int64_t worker) {
+      body(task, scratch_ + (worker * scratch_size_));
+    });
+  }
+
+ private:
+  std::int64_t count_;
+  std::int64_t scratch_size_;
+  float* scratch_ = nullptr;
+};
+
+// A small layer gets a few short tiles, and no more, since each of them reads all the weights.
+std::int64_t tile_rows_for(std::int64_t rows) {
+  constexpr std::int64_t shortest = 32;
+  std::int64_t tile_rows = conv_tile_rows;
+  while (tile_rows > shortest && rows <= 3 * tile_rows) tile_rows /= 2;
+  return tile_rows;
+}
+
+struct ConvPlan {
+  ConvShape shape;
+  std::int64_t tile_rows;
+  std::int64_t tiles;
+  Workers workers;
+  // Sums pass from table to table in float32: in the output itself, if that is its dtype.
+  std::int64_t carried_floats = 0;
+
+  ConvPlan(const SparseConv& conv, const ConvShape& conv_shape)
+      : shape(conv_shape),
+        tile_rows(tile_rows_for(conv.output.sizes[0])),
+        tiles(ceil_div(conv.output.sizes[0], tile_rows)),
+        workers(shape, tiles) {
+    if (conv.route.tables.size() > 1 && shape.dtype != DType::float32) {
+      carried_floats = conv.output.count();
+    }
+  }
+  [[nodiscard]] std::int64_t bytes() const {
+    return bytes_for(workers.floats() + (shape.taps * shape.tap_size()) + carried_floats);
+  }
+};
+
+// All taps take the same few runs of columns at about the same time, while those rows are in the
+// cache. Each of these runs adds to its own copy of the gradient.
+struct GradientPlan {
+  static constexpr std::int64_t tasks_wanted = 64;
+  ConvShape shape;
+  std::int64_t runs;
+  std::int64_t copies;
+  Workers workers;
+
+  GradientPlan(const SparseWeightGradient& gradient, const ConvShape& conv_shape)
+      : shape(conv_shape),
+        runs(ceil_div(gradient.grad_output.sizes[0], conv_gradient_columns)),
+        copies(std::min(runs, ceil_div(tasks_wanted, shape.taps))),
+        workers(shape, copies * shape.taps) {}
+  [[nodiscard]] std::int64_t bytes() const {
+    return bytes_for(workers.floats() + (copies * shape.taps * shape.tap_size()));
+  }
+};
+
+}  // namespace
+
+std::int64_t task_bytes(const SparseConv& arguments, const ConvShape& shape) {
+  return ConvPlan(arguments, shape).bytes();
+}
+
+std::int64_t task_bytes(const SparseWeightGradient& arguments, const ConvShape& shape) {
+  return GradientPlan(arguments, shape).bytes();
+}
+
+std::int64_t task_bytes(const SparseBiasGradient& arguments) {
+  return bytes_for(ceil_div(arguments.grad_output.sizes[0], bias_rows) * arguments.grad_bias.count);
+}
+
+void run_tasks(const SparseConv& arguments, const ConvShape& shape,
+               std::span<const ConvTable> tables, const StridedWeight& strided,
+               const Buffer& workspace) {
+  const auto& [route, input, weight, bias, output, allow_tf32] = arguments;
+  ConvPlan plan(arguments, shape);
+  if (plan.tiles == 0) return;
+
+  const Backend backend = cpu_backend();
+  float* packed = plan.workers.take_scratch(aligned_floats(workspace));
+  for_each_weight_block(shape, [&](std::int64_t group, std::int64_t first_input) {
+    PUMICE_CPU_KERNEL(backend, pack_weight)(shape, strided, packed, group, first_input);
+  });
+
+  float* carried = plan.carried_floats > 0 ? packed + (shape.taps * shape.tap_size())
+                                           : static_cast<float*>(output.data);
+  const auto convolve = route.implicit ? PUMICE_CPU_KERNEL(backend, convolve_implicitly)
+                                       : PUMICE_CPU_KERNEL(backend, convolve_pair_lists);
+  advise_huge_pages(output.data, output.count() * size_of(output.dtype));
+  for (const ConvTable& table : tables) {
+    const bool is_last = &table == &tables.back();
+    const ConvJob job{.shape = shape,
+                      .table = table,
+                      .input = input.data,
+                      .input_rows = static_cast<std::uint32_t>(input.sizes[0]),
+                      .packed_weight = packed,
+                      .tile_rows = plan.tile_rows,
+                      .carried = &table == tables.data() ? nullptr : carried,
+                      .bias = bias.data,
+                      .output = is_last ? output.data : carried,
+                      .output_dtype = is_last ? output.dtype : DType::float32};
+    plan.workers.run(plan.tiles, [&](std::int64_t tile, float* scratch) {
+      convolve(job, tile * plan.tile_rows, scratch);
+    });
+  }
+}
+
+void run_tasks(const SparseWeightGradient& arguments, const ConvShape& shape,
+               std::span<const ConvTable> tables, const StridedWeight& strided,
+               const Buffer& workspace) {
+  const auto& [route, input, grad_output, grad_weight, allow_tf32] = arguments;
+  GradientPlan plan(arguments, shape);
+  const Backend backend = cpu_backend();
+  float* partials = plan.workers.take_scratch(aligned_floats(workspace));
+
+  for (const ConvTable& table : tables) {
+    const WeightGradientJob job{.shape = shape,
+                                .table = table,
+                                .input = input.data,
+                                .input_rows = static_cast<std::uint32_t>(input.sizes[0]),
+                                .grad_output = grad_output.data};
+    for (std::int64_t first_run = 0; first_run < plan.runs; first_run += plan.copies) {
+      const std::int64_t runs = std::min(plan.copies, plan.runs - first_run);
+      plan.workers.run(runs * table.taps, [&](std::int64_t task, float* scratch) {
+        const std::int64_t copy = task / table.taps;
+        const std::int64_t line = task % table.taps;
+        const std::int64_t tap = table.first_tap + (line * table.tap_step);
+        float* partial = partials + (((copy * shape.taps) + tap) * shape.tap_size());
+        if (first_run == 0) std::fill_n(partial, shape.tap_size(), 0.0F);
+        PUMICE_CPU_KERNEL(backend, add_weight_gradient)(
+            job, line, (first_run + copy) * conv_gradient_columns, partial, scratch);
+      });
+    }
+  }
+  for_each_weight_block(shape, [&](std::int64_t group, std::int64_t first_input) {
+    PUMICE_CPU_KERNEL(backend, unpack_weight_gradient)(shape, partials, plan.copies, strided, group,
+                                                       first_input);
+  });
+}
+
+void run_tasks(const SparseBiasGradient& arguments, const Buffer& workspace) {
+  const TensorView& rows = arguments.grad_output;
+  const auto sum = PUMICE_CPU_KERNEL(cpu_backend(), sum_rows);
+  const std::int64_t width = rows.sizes[1];
+  float* partials = aligned_floats(workspace);
+  parallel_ranges(
+      rows.sizes[0],
+      [&](std::int64_t begin, std::int64_t end) {
+        sum(static_cast<const char*>(rows.data) + (begin * width * size_of(rows.dtype)), rows.dtype,
+            end - begin, width, partials + (begin / bias_rows * width), DType::float32);
+      },
+      bias_rows);
+  sum(partials, DType::float32, ceil_div(rows.sizes[0], bias_rows), width, arguments.grad_bias.data,
+      rows.dtype);
+}
+
+}  // namespace pumice
