@@ -88,7 +88,6 @@ TEST(SparsePool, RefusesWhatWouldLeaveItsMemory) {
     Floats features = {1};
     Floats memory(4, 5);
     Integers indices = {0, 4};
-    const TensorView dense = TensorView::contiguous(memory.data(), DType::float32, {1, 4, 1});
     Integers spans = {1, 2};
     const PoolRows arguments{.input = matrix(buffer(memory), 1),
                              .lists = {vector(indices), matrix(buffer(spans), 2)},
