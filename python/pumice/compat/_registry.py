@@ -24,7 +24,7 @@ class Adapter:
 
 ADAPTERS: dict[str, Adapter] = {
     "bitsandbytes": Adapter("pumice.compat._bitsandbytes", "0.50.2", overlays=("optim",)),
-    "apex": Adapter("pumice.compat._apex", "0.1", also=("fast_layer_norm",)),
+    "apex": Adapter("pumice.compat._apex", "0.1", also=("amp_C", "fast_layer_norm")),
     "spconv": Adapter("pumice.compat._spconv", "2.3.8", also=("cumm",)),
     "msamp": Adapter("pumice.compat._msamp", "0.4.0"),
     "popart": Adapter("pumice.compat._popart", "3.4.0"),

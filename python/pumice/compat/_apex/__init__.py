@@ -1,5 +1,5 @@
 """NVIDIA apex's normalization layers and fused optimizers, on Pumice. See docs/norm.md."""
 
-from pumice.compat._apex import normalization, optimizers
+from pumice.compat._apex import multi_tensor_apply, normalization, optimizers
 
-__all__ = ["normalization", "optimizers"]
+__all__ = ["multi_tensor_apply", "normalization", "optimizers"]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nn.norm_reference import BF16, F16, F32, assert_same_bits, error
-from pumice.compat._apex.optimizers import FusedAdam, FusedLAMB, FusedSGD
+from pumice.compat._apex.optimizers import FusedAdagrad, FusedAdam, FusedLAMB, FusedSGD
 
 SHAPES = [(30, 11), (7,), (5,)]
 
@@ -59,6 +59,13 @@ def sgd_update(weight, gradient, state, decay, options):
     return update + decay * weight if after else update
 
 
+def adagrad_update(weight, gradient, state, decay, options):
+    after = options.get("adagrad_w_mode")
+    gradient = gradient if after else gradient + decay * weight
+    state["h"] = h = state.get("h", 0) + gradient**2
+    return gradient / (h.sqrt() + options.get("eps", 1e-10)) + (decay * weight if after else 0)
+
+
 def reference(kind, options, weights, steps):
     weights, states = [each.detach().cpu().double() for each in weights], [{}, {}, {}]
     decays = [options.get("weight_decay", 0.01 if kind is FusedLAMB else 0)] * 2 + [0]
@@ -68,6 +75,8 @@ def reference(kind, options, weights, steps):
         for i, gradient in drawn.items():
             if kind is FusedSGD:
                 update = sgd_update(weights[i], gradient, states[i], decays[i], options)
+            elif kind is FusedAdagrad:
+                update = adagrad_update(weights[i], gradient, states[i], decays[i], options)
             elif kind is FusedAdam:
                 update = adam_update(
                     weights[i], gradient, states[i], step, decays[i], options, 1e-8
@@ -94,6 +103,8 @@ CASES = [
     (FusedSGD, {"weight_decay": 0.3}),
     (FusedSGD, {"weight_decay": 0.3, "momentum": 0.9, "dampening": 0.5}),
     (FusedSGD, {"weight_decay": 0.3, "momentum": 0.9, "nesterov": True, "wd_after_momentum": True}),
+    (FusedAdagrad, {"weight_decay": 0.3}),
+    (FusedAdagrad, {"weight_decay": 0.3, "adagrad_w_mode": True, "eps": 0.1}),
 ]
 
 
@@ -188,6 +199,44 @@ def test_a_grad_scaler_unscales_and_skips(capturable, device):
         scaler.update()
     assert weight.tolist() == pytest.approx([0.75] * 4)
     assert int(optimizer.param_groups[0]["step"]) == 1
+    assert weight.grad.tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("masters", [False, True])
+def test_a_capturable_step_unscales_the_gradients_unless_it_is_skipped(masters, device):
+    weights = [torch.ones(2, dtype=dtype, device=device).requires_grad_() for dtype in (F32, BF16)]
+    optimizer = FusedAdam(weights, capturable=True, master_weights=masters)
+    scaler = torch.amp.GradScaler(device.type, init_scale=8)
+    for first, left in (math.inf, 24), (1, 3):
+        optimizer.zero_grad()
+        scaler.scale(weights[0].sum() * first + weights[1].sum() * 3).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert [each.grad.tolist() for each in weights] == [[first] * 2, [left] * 2]
+
+
+def test_options_that_apex_ignores_are_ignored_with_one_warning():
+    with pytest.warns(UserWarning, match="materialize_master_grads.*pumice.optim.SGD") as seen:
+        weights = train(make(FusedSGD, {"materialize_master_grads": False}), [1, 2])
+    assert len(seen) == 1
+    assert_same_bits(weights, train(make(FusedSGD, {}), [1, 2]))
+
+    groups = [each | {"max_grad_norm": 1e-3} for each in make(FusedLAMB, {}).param_groups]
+    with pytest.warns(UserWarning, match="max_grad_norm.*pumice.optim.LAMB") as seen:
+        weights = train(FusedLAMB(groups), [1, 2])
+    assert len(seen) == 1
+    assert_same_bits(weights, train(make(FusedLAMB, {}), [1, 2]))
+
+
+def test_apexs_adagrad_checkpoint_has_no_step():
+    weight = torch.zeros(2, requires_grad=True)
+    optimizer = FusedAdagrad([weight])
+    group = {"lr": 0.5, "eps": 0.0, "weight_decay": 0.0, "params": [0]}
+    optimizer.load_state_dict({"state": {0: {"sum": torch.ones(2) * 3}}, "param_groups": [group]})
+    weight.grad = torch.ones(2)
+    optimizer.step()
+    assert weight.tolist() == pytest.approx([-0.25] * 2)
+    assert list(optimizer.state_dict()["state"][0]) == ["sum"]
 
 
 @pytest.mark.parametrize(
@@ -200,7 +249,7 @@ def test_a_grad_scaler_unscales_and_skips(capturable, device):
         (FusedLAMB, {"max_grad_norm": 0.0}),
         (FusedSGD, {"lr": None}),
         (FusedSGD, {"nesterov": True}),
-        (FusedSGD, {"materialize_master_grads": False}),
+        (FusedAdagrad, {"eps": -1.0}),
     ],
 )
 def test_options_are_refused_by_name(kind, options):

@@ -1,1 +1,1 @@
-"""Of apex.contrib, only layer_norm is here."""
+"""Of apex.contrib, only clip_grad, layer_norm and xentropy are here."""

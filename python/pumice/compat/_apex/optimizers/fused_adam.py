@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from pumice import _C
-from pumice._engine import rules
+from pumice._engine import Batch, Controls, rules
 from pumice._torch import outside_compiler
+from pumice.compat._apex._lists import scale_in_place
 from pumice.compat._apex.optimizers._base import FusedOptimizer, refuse_amsgrad
 from pumice.optim.base import Group
 
@@ -69,6 +70,17 @@ class FusedAdam(FusedOptimizer):
                 "FusedAdam: step no longer takes grads, output_params, scale or grad_norms"
             )
         return self._step(closure)
+
+    def _run(self, batches: list[Batch]) -> Controls:
+        """Under a GradScaler, a step that is taken leaves the gradients unscaled, as in apex."""
+        controls = super()._run(batches)
+        if controls.loss_scale is not None:
+            factor = controls.loss_scale.double().reciprocal().reshape(())
+            if controls.skipped is not None:
+                factor = factor.masked_fill(controls.skipped.to(factor.device).bool().any(), 1)
+            gradients = (p.grad for p in self._parameters() if p.grad is not None)
+            scale_in_place(self._name, gradients, factor)
+        return controls
 
     def _options(self, group: Group, lr: Any) -> _C.StepOptions:
         return rules.step_options(

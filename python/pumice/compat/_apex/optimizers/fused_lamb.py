@@ -2,6 +2,7 @@
 groups without weight decay no trust ratio."""
 
 import numbers
+import warnings
 from typing import Any
 
 from torch import Tensor
@@ -53,6 +54,12 @@ class FusedLAMB(FusedOptimizer):
         }
         self.defaults = defaults
         super().__init__(params, defaults)
+        if any(group["max_grad_norm"] != max_grad_norm for group in self.param_groups):
+            warnings.warn(
+                "FusedLAMB: a group's own max_grad_norm has no effect, as in apex; "
+                "pumice.optim.LAMB honours it, with a clip_group",
+                stacklevel=2,
+            )
 
     def _clipping(self, group: Group) -> Clipping:
         return Clipping(float(self.defaults["max_grad_norm"]))

@@ -1,5 +1,6 @@
 """apex's FusedSGD: torch's SGD, with the choice of decaying after the momentum."""
 
+import warnings
 from typing import Any
 
 from torch import Tensor
@@ -28,8 +29,10 @@ class FusedSGD(FusedOptimizer):
         set_grad_none: bool = False,
     ) -> None:
         if not materialize_master_grads:
-            raise ValueError(
-                "FusedSGD: materialize_master_grads=False needs apex.amp, which Pumice lacks"
+            warnings.warn(
+                "FusedSGD: materialize_master_grads=False has no effect without apex.amp, as in "
+                "apex; pumice.optim.SGD with weight_bits=24 needs no float32 gradients",
+                stacklevel=2,
             )
         self.wd_after_momentum = wd_after_momentum
         self.materialize_master_grads = materialize_master_grads

@@ -1,0 +1,3 @@
+from pumice.compat._apex.contrib.xentropy.softmax_xentropy import SoftmaxCrossEntropyLoss
+
+__all__ = ["SoftmaxCrossEntropyLoss"]
