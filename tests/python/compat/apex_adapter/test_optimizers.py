@@ -221,11 +221,40 @@ def test_options_that_apex_ignores_are_ignored_with_one_warning():
     assert len(seen) == 1
     assert_same_bits(weights, train(make(FusedSGD, {}), [1, 2]))
 
-    groups = [each | {"max_grad_norm": 1e-3} for each in make(FusedLAMB, {}).param_groups]
-    with pytest.warns(UserWarning, match="max_grad_norm.*pumice.optim.LAMB") as seen:
-        weights = train(FusedLAMB(groups), [1, 2])
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        *((kind, "maximize") for kind in (FusedAdam, FusedAdagrad, FusedLAMB, FusedSGD)),
+        (FusedAdam, "amsgrad"),
+        (FusedAdagrad, "lr_decay"),
+        (FusedLAMB, "max_grad_norm"),
+    ],
+)
+def test_so_are_a_groups_settings(kind, name):
+    groups = [each | {name: 0.01} for each in make(kind, {}).param_groups]
+    with pytest.warns(UserWarning, match=f"{name} has no effect.*pumice.optim") as seen:
+        weights = train(kind(groups), [1, 2])
     assert len(seen) == 1
-    assert_same_bits(weights, train(make(FusedLAMB, {}), [1, 2]))
+    assert_same_bits(weights, train(make(kind, {}), [1, 2]))
+
+
+def test_a_momentum_that_starts_later_is_dampened_at_once():
+    weight = torch.zeros(1)
+    optimizer = FusedSGD([weight], lr=1, dampening=0.75)
+    weight.grad = torch.ones(1)
+    optimizer.step()
+    optimizer.param_groups[0]["momentum"] = 0.9
+    optimizer.step()
+    assert weight.item() == -1.25
+
+
+def test_lamb_clips_a_tiny_gradient_exactly():
+    weight = torch.ones(1)
+    optimizer = FusedLAMB([weight], betas=(0, 0), max_grad_norm=1e-6)
+    weight.grad = torch.tensor([2e-6])
+    optimizer.step()
+    assert optimizer.state[weight]["exp_avg"].item() == pytest.approx(1e-6, rel=1e-5)
 
 
 def test_apexs_adagrad_checkpoint_has_no_step():

@@ -1,5 +1,6 @@
 """What apex's optimizers share: float32 state, and one step count for a whole group."""
 
+import warnings
 from typing import Any, ClassVar
 
 import torch
@@ -17,6 +18,8 @@ class FusedOptimizer(EngineOptimizer):
     _MOMENTS: ClassVar[tuple[str, ...]]
     # The settings that apex keeps as attributes, outside the groups and the state dict.
     _ATTRIBUTES: ClassVar[tuple[str, ...]]
+    # The class of pumice.optim that honours what apex ignores.
+    _NATIVE: ClassVar[str]
 
     capturable = False
     master_weights = False
@@ -25,6 +28,20 @@ class FusedOptimizer(EngineOptimizer):
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         self._check_group(defaults)
         super().__init__(params, defaults)
+
+    def add_param_group(self, param_group: Group) -> None:
+        known = {name for group in self.param_groups for name in self._ignored(group)}
+        super().add_param_group(param_group)
+        for name in sorted(set(self._ignored(param_group)) - known):
+            warnings.warn(
+                f"{self._name}: a group's own {name} has no effect, as in apex; "
+                f"pumice.optim.{self._NATIVE} honours it",
+                stacklevel=2,
+            )
+
+    def _ignored(self, group: Group) -> list[str]:
+        native = rules.row(self._NATIVE).defaults
+        return [n for n in ("maximize", "amsgrad", "lr_decay") if n in native and group.get(n)]
 
     def _step_of(self, group_step: int, is_new: bool) -> int:
         return group_step
@@ -87,7 +104,9 @@ class FusedOptimizer(EngineOptimizer):
                 # The engine advances each parameter's own copy, unless the step is skipped.
                 slot.step = group_step = _counter(taken, device)
             else:
-                slot.step = self._step_of(int(group_step), any(m.name not in old for m in active))
+                is_first = group_step == 1 or parameter not in self.state
+                is_new = is_first and any(each.name not in old for each in active)
+                slot.step = self._step_of(int(group_step), is_new)
             if self.master_weights and MASTER in state:
                 slot.weight = slot.master = state[MASTER]
                 slot.parameter, gradient = parameter, gradient.float()

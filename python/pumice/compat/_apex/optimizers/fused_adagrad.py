@@ -14,6 +14,7 @@ from pumice.optim.base import Group
 class FusedAdagrad(FusedOptimizer):
     _MOMENTS = ("sum",)
     _ATTRIBUTES = ("adagrad_w_mode", "set_grad_none")
+    _NATIVE = "Adagrad"
 
     def __init__(
         self,

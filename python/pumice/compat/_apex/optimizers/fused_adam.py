@@ -18,6 +18,7 @@ from pumice.optim.base import Group
 class FusedAdam(FusedOptimizer):
     _MOMENTS = ("exp_avg", "exp_avg_sq")
     _ATTRIBUTES = ("adam_w_mode", "set_grad_none", "capturable", "master_weights")
+    _NATIVE = "AdamW"
 
     def __init__(
         self,

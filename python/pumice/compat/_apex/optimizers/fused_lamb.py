@@ -2,14 +2,13 @@
 groups without weight decay no trust ratio."""
 
 import numbers
-import warnings
 from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from pumice import _C
-from pumice._engine import Clipping, rules
+from pumice._engine import Batch, Clipping, Controls, clipping, rules
 from pumice.compat._apex.optimizers._base import FusedOptimizer, refuse_amsgrad
 from pumice.optim.base import Group
 
@@ -17,6 +16,7 @@ from pumice.optim.base import Group
 class FusedLAMB(FusedOptimizer):
     _MOMENTS = ("exp_avg", "exp_avg_sq")
     _ATTRIBUTES = ("adam_w_mode", "set_grad_none", "use_nvlamb")
+    _NATIVE = "LAMB"
     adam_w_mode: int
     use_nvlamb: bool
 
@@ -54,22 +54,30 @@ class FusedLAMB(FusedOptimizer):
         }
         self.defaults = defaults
         super().__init__(params, defaults)
-        if any(group["max_grad_norm"] != max_grad_norm for group in self.param_groups):
-            warnings.warn(
-                "FusedLAMB: a group's own max_grad_norm has no effect, as in apex; "
-                "pumice.optim.LAMB honours it, with a clip_group",
-                stacklevel=2,
-            )
+
+    def _ignored(self, group: Group) -> list[str]:
+        differs = group["max_grad_norm"] != self.defaults["max_grad_norm"]
+        return super()._ignored(group) + ["max_grad_norm"] * differs
 
     def _clipping(self, group: Group) -> Clipping:
         return Clipping(float(self.defaults["max_grad_norm"]))
+
+    def _measure(
+        self, batches: list[Batch], grad_scale: Tensor | None, found_inf: Tensor | None
+    ) -> Controls:
+        """apex adds no epsilon to the norm."""
+        controls = super()._measure(batches, grad_scale, found_inf)
+        for name, norm in controls.clip_group_norms.items():
+            limit = float(self.defaults["max_grad_norm"])
+            controls.clip_factors[name] = clipping.clip_factor(norm, limit, epsilon=0)
+        return controls
 
     def _options(self, group: Group, lr: Any) -> _C.StepOptions:
         trusts = self.use_nvlamb or group["weight_decay"] != 0
         return rules.step_options(
             self._name,
             "LAMB",
-            group,
+            {name: group[name] for name in ("betas", "eps", "weight_decay", "bias_correction")},
             lr=lr,
             trust=_C.Trust.lamb if trusts else _C.Trust.none,
             grad_averaging=bool(group["grad_averaging"]),

@@ -15,6 +15,7 @@ from pumice.optim.base import Group
 class FusedSGD(FusedOptimizer):
     _MOMENTS = ("momentum_buffer",)
     _ATTRIBUTES = ("wd_after_momentum", "materialize_master_grads", "set_grad_none")
+    _NATIVE = "SGD"
 
     def __init__(
         self,
@@ -46,9 +47,17 @@ class FusedSGD(FusedOptimizer):
         super().add_param_group(param_group)
 
     def _step_of(self, group_step: int, is_new: bool) -> int:
-        """At step 1 the gradient is not dampened. Later numbers only key the rounding noise."""
+        """At step 1 the gradient is not dampened. Later numbers only key the rounding noise.
+
+        apex also makes a buffer while the momentum is 0, so only a parameter's first step is new.
+        """
         return 1 if is_new else group_step + 1
 
     def _options(self, group: Group, lr: Any) -> _C.StepOptions:
-        after = bool(self.wd_after_momentum)
-        return rules.step_options(self._name, "SGD", group, lr=lr, decoupled_weight_decay=after)
+        return rules.step_options(
+            self._name,
+            "SGD",
+            {name: group[name] for name in ("momentum", "dampening", "nesterov", "weight_decay")},
+            lr=lr,
+            decoupled_weight_decay=bool(self.wd_after_momentum),
+        )
