@@ -1,3 +1,4 @@
+import copy
 from collections import OrderedDict
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch.nn import functional
 from compat.spconv_adapter.support import afresh, on_a_line, run_script, scene, small_unet
 from pumice.compat._spconv import pytorch as spconv
 from sparse.devices import on_cpu_and_cuda
-from sparse.rows_reference import assert_reduces, lists_of, windows
+from sparse.rows_reference import lists_of, reduced, windows
 
 
 def assert_dense_at_its_cells(y, dense):
@@ -38,7 +39,8 @@ def test_each_algorithm_equals_dense_convolution(algo):
 
 @on_cpu_and_cuda
 def test_submanifold_layers_ignore_stride_and_padding():
-    x, layer = scene(), spconv.SubMConv3d(3, 4, 5, stride=2, padding=1)
+    with pytest.warns(UserWarning, match="stride has no effect.*pumice.sparse.Conv3d"):
+        x, layer = scene(), spconv.SubMConv3d(3, 4, 5, stride=2, padding=1)
     y = layer(x)
     assert y.indices is x.indices
     weight, bias = layer.weight.double().movedim(-1, 1), layer.bias.double()
@@ -47,12 +49,26 @@ def test_submanifold_layers_ignore_stride_and_padding():
 
 
 @on_cpu_and_cuda
-def test_average_and_global_pools():
+def test_average_pooling_multiplies_the_gradient_by_the_count():
     x = scene()
     _, table = windows(x.indices, x.spatial_shape, 2, (3,) * 3, (2,) * 3, (1,) * 3, (1,) * 3)
-    assert_reduces(spconv.SparseAvgPool3d(3, 2, 1)(x).features, x.features, table, "mean")
-    entries = lists_of(x.indices[:, 0], 2)
-    assert_reduces(spconv.SparseGlobalAvgPool()(x), x.features, entries, "mean")
+    with pytest.warns(UserWarning, match="pumice.sparse.AvgPool3d has the true gradient"):
+        y = spconv.SparseAvgPool3d(3, 2, 1)(x).features
+    torch.testing.assert_close(y, reduced(x.features, table, "mean"))
+    grad = torch.randn_like(y)
+    y.backward(grad)
+    outputs, taps = (table >= 0).nonzero().T
+    sent = (grad * (table >= 0).sum(1, keepdim=True))[outputs]
+    expected = torch.zeros_like(x.features).index_add_(0, table[outputs, taps], sent)
+    torch.testing.assert_close(x.features.grad, expected)
+
+
+@on_cpu_and_cuda
+def test_global_pools():
+    x = scene()
+    with pytest.warns(UserWarning, match="only the first channel.*pumice.sparse.GlobalAvgPool"):
+        y = spconv.SparseGlobalAvgPool()(x)
+    torch.testing.assert_close(y, reduced(x.features, lists_of(x.indices[:, 0], 2), "mean")[:, 0])
     assert spconv.SparseGlobalMaxPool()(on_a_line([-3.0, -1.0])).tolist() == [[-1]]
 
 
@@ -188,6 +204,67 @@ def test_indices_scaled_in_place_and_lengthened_after_the_features():
     layer = spconv.SubMConv1d(1, 1, 3)
     assert x.indices[:, 1].tolist() == [1, 5, 0, 4]
     assert torch.equal(layer(x).features, layer(afresh(x)).features)
+
+
+@on_cpu_and_cuda
+def test_a_tensor_rebuilt_as_trellis_does_keeps_its_map():
+    layer = spconv.SubMConv3d(3, 3, 3, indice_key="res_16")
+    x = layer(scene())
+    parts = "features indices spatial_shape batch_size grid voxel_num indice_dict"
+    y = spconv.SparseConvTensor(*(getattr(x, name) for name in parts.split()))
+    y._features = 2 * x.features
+    others = "benchmark benchmark_record thrust_allocator _timer force_algo int8_scale"
+    for name in others.split():
+        setattr(y, name, getattr(x, name))
+    assert torch.equal(layer(y).features, layer(afresh(y)).features)
+    assert y._sites() is x._sites()
+
+
+@on_cpu_and_cuda
+def test_a_keys_tables_are_those_of_its_pairs():
+    x = spconv.SparseConv1d(1, 1, 2, 2, indice_key="key")(on_a_line([1.0] * 3, cells=[5, 0, 4]))
+    key = x.indice_dict["key"]
+    assert key.indice_pairs.tolist() == [[[1, 2, -1], [0, -1, -1]], [[0, 1, -1], [1, -1, -1]]]
+    assert key.indice_pair_num.tolist() == [2, 1]
+    assert key.pair_fwd.tolist() == [[1, 2], [-1, 0]]
+    assert key.pair_bwd.tolist() == [[-1, 0, 1], [1, -1, -1]]
+
+
+@pytest.mark.parametrize("name", ["indice_pairs", "pair_fwd"])
+@torch.inference_mode()
+def test_edited_pairs_are_refused(name):
+    fine = spconv.SubMConv3d(3, 3, 3, indice_key="fine")
+    x = fine(scene())
+    y = spconv.SparseConv3d(3, 3, 2, 2, indice_key="down")(x)
+    for key, layer, z in (
+        ("fine", fine, x),
+        ("down", spconv.SparseInverseConv3d(3, 3, 2, "down"), y),
+    ):
+        pairs = getattr(z.indice_dict[key], name)
+        layer(z)
+        assert torch.equal(getattr(copy.deepcopy(z.indice_dict[key]), name), pairs)
+        pairs[0] = -1
+        with pytest.raises(ValueError, match="changed in place"):
+            layer(z)
+
+
+def test_a_pointwise_layer_ignores_add_input():
+    x, layer = scene(), spconv.SubMConv3d(3, 3, 1)
+    with pytest.warns(UserWarning, match="add_input has no effect"):
+        assert torch.equal(layer(x, x).features, layer(x).features)
+
+
+@on_cpu_and_cuda
+def test_a_hash_table_keeps_the_last_value_as_on_cuda():
+    keys = torch.tensor([7, -2, 7])
+    table = spconv.hash.HashTable(keys.device, torch.int64, torch.int64, 8)
+    assert table.query(keys)[1].tolist() == [True] * 3
+    table.insert(keys, torch.tensor([1, 2, 3]))
+    table.insert(keys[1:2], torch.tensor([4]))
+    values, is_absent = table.query(torch.tensor([-2, 9, 7]))
+    assert (values.tolist(), is_absent.tolist()) == ([4, 0, 3], [False, True, False])
+    with pytest.raises(ValueError, match=r"expected keys to be torch\.int64"):
+        table.insert(keys.int())
 
 
 def test_imported_as_frameworks_do():

@@ -24,7 +24,7 @@ def assert_matches(count, *arguments):
     assert {name: error for name, error in errors.items() if not error < 1e-5} == {}
 
 
-def test_signatures_draws_voxels_and_every_kind_of_layer():
+def test_names_pairs_draws_voxels_and_every_kind_of_layer():
     assert_matches(152)
 
 

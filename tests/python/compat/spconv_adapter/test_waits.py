@@ -14,7 +14,9 @@ from sparse.waits import waits_of
     "kind", ["SubMConv3d", "SparseConv3d", "SparseConvTranspose3d", "SparseMaxPool3d"]
 )
 def test_checking_the_indices_and_counting_the_output_share_a_wait(kind):
-    layer = getattr(spconv, kind)(*([] if "Pool" in kind else [3, 2]), 3, 2)
+    layer = getattr(spconv, kind)(
+        *([] if "Pool" in kind else [3, 2]), 3, 1 if "SubM" in kind else 2
+    )
     x = scene(rows=30)
     assert [waits_of(results, layer, x)[0] for _ in range(2)] == [1, 0]
 

@@ -1,6 +1,17 @@
 """What `import spconv.pytorch as spconv` gives."""
 
-from pumice.compat._spconv.pytorch import conv, core, functional, modules, ops, pool, tables, utils
+from pumice.compat._spconv.pytorch import (
+    constants,
+    conv,
+    core,
+    functional,
+    hash,
+    modules,
+    ops,
+    pool,
+    tables,
+    utils,
+)
 from pumice.compat._spconv.pytorch.conv import (
     SparseConv1d,
     SparseConv2d,
@@ -85,9 +96,11 @@ __all__ = [
     "SubMConv4d",
     "ToDense",
     "assign_name_for_sparse_modules",
+    "constants",
     "conv",
     "core",
     "functional",
+    "hash",
     "modules",
     "ops",
     "pool",

@@ -90,6 +90,7 @@ class WindowLayer(SparseModule):
                     f"{self._op}: indice_key {self.indice_key!r} is taken, and only submanifold "
                     "layers may share a key"
                 )
+            known._check_unedited(self._op)
             self._expect("kernel_size", self.kernel_size, known.ksize)
             self._expect("dilation", self.dilation, known.dilation)
             self._expect("spatial_shape", list(sites.spatial_shape), known.spatial_shape)

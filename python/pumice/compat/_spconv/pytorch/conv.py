@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -82,13 +83,20 @@ class SparseConvolution(WindowLayer):
             raise ValueError(
                 f"{op}: expected padding to be 0 where kernel_size and stride are 1, got {padding}"
             )
+        if subm and max(window.stride) > 1:
+            warnings.warn(
+                f"{op}: stride has no effect on a submanifold layer, as in spconv; "
+                f"pumice.sparse.Conv{ndim}d honours it",
+                stacklevel=3,
+            )
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
         self.output_padding = list(per_axis(op, "output_padding", output_padding, ndim, least=0))
         self.transposed, self.inverse = transposed, inverse
         self.fp32_accum = fp32_accum
 
         like = torch.empty(0, device=device, dtype=dtype)
-        self.weight = nn.Parameter(like.new_empty((out_channels, *window.kernel, in_channels)))
+        self.weight_shape = [out_channels, *window.kernel, in_channels]
+        self.weight = nn.Parameter(like.new_empty(self.weight_shape))
         self.bias: nn.Parameter | None
         self.register_parameter(
             "bias", nn.Parameter(like.new_empty(out_channels)) if bias else None
@@ -100,6 +108,9 @@ class SparseConvolution(WindowLayer):
         bound = (self.in_channels * math.prod(self.kernel_size)) ** -0.5
         for parameter in self.parameters(recurse=False):
             nn.init.uniform_(parameter, -bound, bound)
+
+    def is_inverseable(self) -> bool:
+        return self.indice_key is not None and not self.subm
 
     def extra_repr(self) -> str:
         channels = f"{self.in_channels}, {self.out_channels}"
@@ -113,6 +124,13 @@ class SparseConvolution(WindowLayer):
             sites = self._check(input)
             output, features = input.shadow_copy(), self._pointwise(input.features)
             output.indices = sites.hand_on(input.indices)
+            if add_input is not None:
+                add_input = None
+                warnings.warn(
+                    f"{self._op}: add_input has no effect where kernel_size is 1, as in spconv; "
+                    "add it to the layer's output",
+                    stacklevel=1,
+                )
         else:
             map, output = self._plan_inverse(input) if self.inverse else self._plan(input)
             algorithm = _ALGORITHMS[input.force_algo or self.algo]
@@ -165,6 +183,7 @@ class SparseConvolution(WindowLayer):
                 f"{self._op}: expected indice_key to name an earlier strided convolution or pool, "
                 f"one of {keys}, got {self.indice_key!r}"
             )
+        known._check_unedited(self._op)
         self._expect("kernel_size", self.kernel_size, known.ksize)
         self._expect("spatial_shape", list(sites.spatial_shape), known.out_spatial_shape)
         self._expect("the row count", len(sites), len(known._map.output))

@@ -5,12 +5,15 @@ import operator
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pumice.compat._spconv.core import ConvAlgo
+from pumice.compat._spconv.pytorch._pairs import pair_lists
+from pumice.compat._spconv.tools import CUDAKernelTimer
 from pumice.sparse._internal import (
     Carrier,
     NeighbourMap,
@@ -27,6 +30,7 @@ from pumice.sparse._internal import (
 
 __all__ = ["ConvAlgo", "IndiceData", "SparseConvTensor", "expand_nd", "scatter_nd"]
 
+_NO_GRID = torch.empty(0, dtype=torch.float32, device="cpu")
 _warned_of_duplicates = False
 
 
@@ -42,7 +46,12 @@ def scatter_nd(indices: Tensor, updates: Tensor, shape: Sequence[int]) -> Tensor
 
 
 class IndiceData:
-    """What an `indice_key` names: a layer's geometry, and the cells on either side of it."""
+    """What an `indice_key` names: a layer's geometry, its pairs, and the cells on either side.
+
+    spconv's forms of the pairs are made when they are first read. No layer computes from them.
+    """
+
+    voxel_num = None
 
     def __init__(self, map: NeighbourMap, is_subm: bool, algo: ConvAlgo | None) -> None:
         self._map = map
@@ -60,6 +69,48 @@ class IndiceData:
     def out_indices(self) -> Tensor:
         return self._map.output.copy_of_indices()
 
+    @property
+    def indice_pairs(self) -> Tensor:
+        """[2, taps, input rows]: each tap's input rows and its output rows, padded with -1."""
+        return self._lists[0]
+
+    @property
+    def indice_pair_num(self) -> Tensor:
+        return self._lists[1]
+
+    @property
+    def pair_fwd(self) -> Tensor:
+        """[taps, output rows]: the input row, or -1."""
+        return self._tables[0]
+
+    @property
+    def pair_bwd(self) -> Tensor:
+        """[taps, input rows]: the output row, or -1."""
+        return self._tables[1]
+
+    # Outside inference mode, so that they count their versions, which `.data` starts from 0.
+    @cached_property
+    def _lists(self) -> tuple[Tensor, Tensor]:
+        with torch.inference_mode(False):
+            return pair_lists(self._map, self.is_subm)
+
+    @cached_property
+    def _tables(self) -> tuple[Tensor, Tensor]:
+        with torch.inference_mode(False):
+            return self._map.sources().clone().data, self._map.targets().clone().data
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_lists", "_tables")}
+
+    def _check_unedited(self, op: str) -> None:
+        """In spconv, the layers that reuse a key would compute from the edited pairs."""
+        made = vars(self)
+        if any(each._version for each in made.get("_lists", ()) + made.get("_tables", ())):
+            raise ValueError(
+                f"{op}: the pairs of its indice_key were changed in place, which Pumice's layers "
+                "cannot follow; change a clone of them"
+            )
+
 
 @dataclass
 class _Checked:
@@ -69,6 +120,11 @@ class _Checked:
 
 
 class SparseConvTensor(Carrier):
+    # No layer reads these. Code such as TRELLIS's copies them from one tensor to the next.
+    thrust_allocator: Any = None
+    int8_scale: Any = None
+    _timer = CUDAKernelTimer(False)
+
     def __init__(
         self,
         features: Tensor,
@@ -93,7 +149,7 @@ class SparseConvTensor(Carrier):
         # mmdetection3d passes `coors[-1, 0] + 1`, which each layer would have to wait for.
         is_remote = isinstance(batch_size, Tensor) and is_on_device(batch_size)
         self.batch_size = operator.index(batch_size) if is_remote else batch_size
-        self.grid = grid
+        self.grid: Tensor | None = _NO_GRID if grid is None else grid
         self.voxel_num = voxel_num
         self.indice_dict = {} if indice_dict is None else indice_dict
         self.benchmark = benchmark
@@ -126,6 +182,18 @@ class SparseConvTensor(Carrier):
     @property
     def spatial_size(self) -> int:
         return math.prod(self.spatial_shape)
+
+    @property
+    def is_quantized(self) -> bool:
+        return self._features.dtype == torch.qint8
+
+    def q_scale(self) -> float:
+        if not self.is_quantized:
+            raise ValueError(f"q_scale: expected qint8 features, got {self._features.dtype}")
+        return self._features.q_scale()
+
+    def dequantize(self) -> "SparseConvTensor":
+        return self.replace_feature(self._features.dequantize())
 
     def shadow_copy(self) -> "SparseConvTensor":
         return self.replace_feature(self._features)

@@ -4,14 +4,14 @@ import torch
 
 from pumice.compat._spconv.pytorch.core import SparseConvTensor
 from pumice.sparse import SparseTensor
-from pumice.sparse._internal import outside_graph
+from pumice.sparse._internal import Sites, outside_graph
 
 
 @outside_graph
 def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
-    """Has the rows of the longest tensor, and then the cells that only the others have.
+    """Has the cells of all the tensors, sorted.
 
-    If there are no such cells, it keeps that tensor's keys, so that inverse layers still work.
+    If the longest tensor has them all, its order and its keys stay, so that inverse layers work.
     """
     grids = [(x.batch_size, list(x.spatial_shape), x.features.shape[1]) for x in tens]
     if not grids or any(each != grids[0] for each in grids):
@@ -30,7 +30,11 @@ def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
     )
     if len(total.features) == len(longest.features) and not longest._sites().duplicates:
         return longest.replace_feature(total.features)
-    return SparseConvTensor._on(total._sites(), total.features)
+    sites = total._sites()
+    if sites.order is None:
+        return SparseConvTensor._on(sites, total.features)
+    ascending = Sites.from_keys(sites.keys, sites.spatial_shape, sites.batch_size)
+    return SparseConvTensor._on(ascending, total.features[sites.order])
 
 
 sparse_add_hash_based = sparse_add

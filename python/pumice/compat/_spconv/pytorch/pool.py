@@ -1,5 +1,6 @@
 """spconv's pools."""
 
+import warnings
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from pumice.compat._spconv.pytorch._layer import WindowLayer
 from pumice.compat._spconv.pytorch.core import SparseConvTensor
 from pumice.compat._spconv.pytorch.modules import SparseModule
 from pumice.sparse._internal import (
+    NeighbourMap,
     PerAxis,
     outside_graph,
     pool_entries,
@@ -19,8 +21,37 @@ from pumice.sparse._internal import (
 
 
 class _Pool(WindowLayer):
-    _ndim: ClassVar[int]
     _reduction: ClassVar[Reduction]
+
+    def __init__(
+        self,
+        ndim: int,
+        kernel_size: PerAxis = 3,
+        stride: PerAxis | None = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        indice_key: Any = None,
+        subm: bool = False,
+        algo: ConvAlgo | None = None,
+        record_voxel_count: bool = False,
+        name: str | None = None,
+    ) -> None:
+        if subm:
+            raise ValueError(f"{self._op}: Pumice's adapter for spconv does not provide subm=True")
+        window = pooling_window(self._op, ndim, kernel_size, stride, padding, dilation)
+        super().__init__(window, indice_key, False, algo, record_voxel_count, name)
+
+    @outside_graph
+    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
+        map, output = self._plan(input)
+        return output.replace_feature(self._pool(input.features, map))
+
+    def _pool(self, features: Tensor, map: NeighbourMap) -> Tensor:
+        return pool_windows(self._op, features, map, self._reduction)
+
+
+class _OfFixedRank(_Pool):
+    _ndim: ClassVar[int]
 
     def __init__(
         self,
@@ -33,13 +64,10 @@ class _Pool(WindowLayer):
         record_voxel_count: bool = False,
         name: str | None = None,
     ) -> None:
-        window = pooling_window(self._op, self._ndim, kernel_size, stride, padding, dilation)
-        super().__init__(window, indice_key, False, algo, record_voxel_count, name)
-
-    @outside_graph
-    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        map, output = self._plan(input)
-        return output.replace_feature(pool_windows(self._op, input.features, map, self._reduction))
+        super().__init__(
+            self._ndim, kernel_size, stride, padding, dilation, indice_key, False, algo,
+            record_voxel_count, name,
+        )  # fmt: skip
 
 
 class SparseMaxPool(_Pool):
@@ -49,9 +77,21 @@ class SparseMaxPool(_Pool):
 
 
 class SparseAvgPool(_Pool):
-    """The mean of the occupied cells."""
+    """The mean of the occupied cells. Its gradient is multiplied by their count, not divided."""
 
     _reduction = Reduction.mean
+
+    def _pool(self, features: Tensor, map: NeighbourMap) -> Tensor:
+        means = super()._pool(features, map)
+        if means.requires_grad:
+            warnings.warn(
+                "SparseAvgPool: as in spconv, the gradient is multiplied by each window's count "
+                f"of cells; pumice.sparse.AvgPool{self.ndim}d has the true gradient",
+                stacklevel=1,
+            )
+            squares = (map.sources() >= 0).sum(0).square()[:, None]
+            means.register_hook(lambda grad: None if grad is None else grad * squares)
+        return means
 
 
 class _GlobalPool(SparseModule):
@@ -69,32 +109,43 @@ class SparseGlobalMaxPool(_GlobalPool):
 
 
 class SparseGlobalAvgPool(_GlobalPool):
+    """Of shape [batch_size]: the mean of the first channel alone."""
+
     _reduction = Reduction.mean
 
+    def forward(self, input: SparseConvTensor) -> Tensor:
+        if input.features.shape[-1] > 1:
+            warnings.warn(
+                "SparseGlobalAvgPool: as in spconv, only the first channel is kept; "
+                "pumice.sparse.GlobalAvgPool keeps them all",
+                stacklevel=1,
+            )
+        return super().forward(input.replace_feature(input.features[:, :1]))[:, 0]
 
-class SparseMaxPool1d(SparseMaxPool):
+
+class SparseMaxPool1d(_OfFixedRank, SparseMaxPool):
     _ndim = 1
 
 
-class SparseMaxPool2d(SparseMaxPool):
+class SparseMaxPool2d(_OfFixedRank, SparseMaxPool):
     _ndim = 2
 
 
-class SparseMaxPool3d(SparseMaxPool):
+class SparseMaxPool3d(_OfFixedRank, SparseMaxPool):
     _ndim = 3
 
 
-class SparseMaxPool4d(SparseMaxPool):
+class SparseMaxPool4d(_OfFixedRank, SparseMaxPool):
     _ndim = 4
 
 
-class SparseAvgPool1d(SparseAvgPool):
+class SparseAvgPool1d(_OfFixedRank, SparseAvgPool):
     _ndim = 1
 
 
-class SparseAvgPool2d(SparseAvgPool):
+class SparseAvgPool2d(_OfFixedRank, SparseAvgPool):
     _ndim = 2
 
 
-class SparseAvgPool3d(SparseAvgPool):
+class SparseAvgPool3d(_OfFixedRank, SparseAvgPool):
     _ndim = 3

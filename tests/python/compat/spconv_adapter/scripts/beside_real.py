@@ -8,6 +8,7 @@ import itertools
 import json
 import sys
 
+import names
 import numpy as np
 import spconv.pytorch as real
 import spconv.pytorch.utils
@@ -147,9 +148,13 @@ if len(sys.argv) > 1:
 else:
     compare_signatures()
     compare_voxels()
+    names.compare_modules()
+    names.compare_hash_tables()
+    names.compare_attributes(*drawn([9, 8, 11], [60, 40], 3), [9, 8, 11])
     assert spconv.test_utils.params_grid([1, 2], "abc") == test_utils.params_grid([1, 2], "abc")
     drawn([9, 6], [5, 9], 2, integer=True, data_range=(-9, 9), dtype=np.float16, shape_scale=2)
     for shape in [90], [19, 14], [9, 8, 11], [5, 6, 7, 6]:
         n = len(shape)
         compare(f"{n}d", every_kind(n), *drawn(shape, [60, 40], 3), shape, 2)
+        names.compare_pairs(*drawn(shape, [60, 40], 3), shape)
 print(json.dumps(errors))
