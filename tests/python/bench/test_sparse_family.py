@@ -27,12 +27,27 @@ def test_the_report_on_a_given_scan(tmp_path, capsys):
     assert "of dense matmul's" in printed
     assert "implicit_gemm, unsorted" in printed
     report = json.loads((tmp_path / "report.json").read_text())
-    forward, both, tenfold = report["cases"]
+    forward, both, tenfold, step, autocast, inference, _ = report["cases"]
     issued = {name: row["output"] for name, row in report["counts"][0]["table"].items()}
     assert 1 < issued["pair_lists"] < issued["implicit_gemm, unsorted"]
-    assert [peer["error"] for case in report["cases"] for peer in case["peers"]] == [None] * 5
+    assert [peer["error"] for case in report["cases"] for peer in case["peers"]] == [None] * 9
     assert tenfold["flops"] == 10 * forward["flops"]
     assert 2.9 < both["flops"] / forward["flops"] < 3
+    assert 2.9 * inference["flops"] < step["flops"] == autocast["flops"] < 3 * inference["flops"]
+
+
+@pytest.mark.parametrize("name", ["backbone, fp32, t", "backbone, bf16", "backbone, fp32, i", "U-"])
+def test_each_check_catches_mirrored_taps(monkeypatch, name):
+    right = _C.sparse_conv
+    monkeypatch.setattr(_C, "sparse_conv", lambda x, w, *rest: right(x, w.flip(2), *rest))
+    (ours,) = measure(next(c for c in sparse.cases(SMALL) if c.name.startswith(name)), SMALL)
+    assert "wrong result" in ours.error
+
+
+def test_points_become_voxels(tmp_path):
+    np.savez(tmp_path / "scan.npz", xyz=[[100, 5, 7], [700, 9, 9], [101, 5, 7]])
+    indices, shape, _ = _scan.load_scan(str(tmp_path / "scan.npz"))
+    assert (indices.tolist(), shape) == ([[0, 0, 0, 0], [0, 1, 2, 300]], (32, 32, 320))
 
 
 def test_the_check_catches_a_wrong_convolution(monkeypatch):
@@ -110,7 +125,9 @@ def test_the_counts_are_what_the_kernels_issue(backend, parts, inputs, outputs, 
     ("arrays", "message"),
     [
         (None, "No such file"),
-        ({"xyz": [[0.0, 0.0, 0.0]]}, "coors"),
+        ({"points": [[0.0, 0.0, 0.0]]}, "coors"),
+        ({"xyz": [[0.0, 0.0, 0.0]]}, "two distinct points"),
+        ({"xyz": [[0.0, 0.0, 0.0], [1.0, np.nan, 1.0]]}, "finite"),
         ({"coors": [[0, 1, 2, 40]], "spatial_shape": [40, 40, 40]}, "axis 2 of row 0"),
         ({"coors": [[0, 1, 2, 3]], "spatial_shape": [8, 40, 40]}, "shorter than 32"),
     ],

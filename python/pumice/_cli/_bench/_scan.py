@@ -12,6 +12,8 @@ from pumice.sparse import SparseTensor
 
 # The network halves each axis five times.
 _COARSEST_CELL = 32
+# Points come in any unit, so their voxels' size follows from their extent.
+_CELLS_ACROSS_POINTS = 300
 
 
 class Scan(NamedTuple):
@@ -39,6 +41,8 @@ def load_scan(path: str) -> Scan:
         import numpy as np
 
         with np.load(path, allow_pickle=False) as arrays:
+            if "xyz" in arrays and "coors" not in arrays:
+                return _voxels_of(torch.from_numpy(arrays["xyz"].astype(np.float64)))
             indices = torch.from_numpy(arrays["coors"])
             scan = Scan(indices, tuple(arrays["spatial_shape"].tolist()))
         if indices.ndim != 2 or not len(indices) or len(scan.shape) != 3:
@@ -58,10 +62,21 @@ def load_scan(path: str) -> Scan:
         zipfile.error,
     ) as error:
         raise UsageError(
-            f"--scan: expected {path} to be an .npz file with `coors` (batch, z, y, x) and a "
-            f"`spatial_shape` of three axes: {error}"
+            f"--scan: expected {path} to be an .npz file with points `xyz`, or with `coors` "
+            f"(batch, z, y, x) and a `spatial_shape` of three axes: {error}"
         ) from error
     return scan._replace(indices=indices.int())
+
+
+def _voxels_of(xyz: Tensor) -> Scan:
+    if xyz.ndim != 2 or xyz.shape[1] != 3 or not xyz.isfinite().all():
+        raise ValueError(f"got xyz of shape {list(xyz.shape)}, which must be finite [points, 3]")
+    if not len(xyz) or (xyz == xyz[0]).all():
+        raise ValueError("got fewer than two distinct points")
+    places = xyz.flip(1) - xyz.flip(1).amin(0)
+    cells = (places / places.max() * _CELLS_ACROSS_POINTS).int().unique(dim=0)
+    shape = (cells.amax(0) // _COARSEST_CELL + 1) * _COARSEST_CELL
+    return Scan(torch.nn.functional.pad(cells, (1, 0)), tuple(shape.tolist()))
 
 
 def street_scan(small: bool) -> Scan:

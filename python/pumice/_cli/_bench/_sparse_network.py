@@ -6,7 +6,8 @@ network that is to `keep_maps` builds them in its first call, and must always ge
 
 import importlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -39,6 +40,8 @@ LAYERS = [
     *_level(192, 192), Layer("pool", 192, 2),
     *_level(224, 224), Layer("up", 128, 2), Layer("up", 64, 2),
 ]  # fmt: skip
+
+TORCH = "torch gather, matmul, scatter"
 
 # From features and their cells to the output's features and indices.
 Network = Callable[[Tensor, Scan], tuple[Tensor, Tensor]]
@@ -85,14 +88,14 @@ def with_pumice(
     return network, parameters
 
 
-def find_maps(scan: Scan) -> list[NeighbourMap]:
+def find_maps(scan: Scan, layers: Sequence[Layer] = LAYERS) -> list[NeighbourMap]:
     """Those that Pumice's layers use. Their routes are made on first use."""
     sites = SparseTensor(
         scan.indices.new_empty((len(scan.indices), 0), dtype=torch.float32), *scan
     )._sites()
     found: list[NeighbourMap] = []
     downwards: list[NeighbourMap] = []
-    for kind, _, kernel, padding in LAYERS:
+    for kind, _, kernel, padding in layers:
         if kind == "submanifold":
             found.append(submanifold_map(sites, Window.of(kind, 3, kernel, 1, 0, 1)))
         elif kind == "up":
@@ -104,13 +107,29 @@ def find_maps(scan: Scan) -> list[NeighbourMap]:
     return found
 
 
-def with_spconv(weights: Sequence[Tensor]) -> tuple[Network, list[Tensor]]:
+def import_spconv(on_cpu: bool) -> tuple[Any, Any]:
+    """The real `spconv.pytorch`, and the `algo` to give its layers."""
     spconv: Any = importlib.import_module("spconv.pytorch")
-    algo = None  # its own choice
-    if weights[0].is_cpu:
-        algo = spconv.ConvAlgo.Native
-        # The CPU build's backward pass asks torch for a CUDA stream, which it then does not use.
-        spconv.ops.get_current_stream = lambda: 0
+    if not on_cpu:
+        return spconv, None  # its own choice
+    # The CPU build's backward pass asks torch for a CUDA stream, which it then does not use.
+    spconv.ops.get_current_stream = lambda: 0
+    return spconv, spconv.ConvAlgo.Native
+
+
+@contextmanager
+def one_thread_if(races: bool) -> Iterator[None]:
+    """spconv's CPU build is right on one thread only, and is checked so."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1 if races else threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def with_spconv(weights: Sequence[Tensor]) -> tuple[Network, list[Tensor]]:
+    spconv, algo = import_spconv(weights[0].is_cpu)
     modules, inputs, level = [], INPUTS, 0
     for kind, outputs, kernel, padding in LAYERS:
         level += {"submanifold": 0, "up": -1}.get(kind, 1)
@@ -177,17 +196,18 @@ def _pool_pairs(x: Tensor, pairs: Pairs) -> Tensor:
     return y.scatter_reduce(0, targets[:, None].expand(-1, x.shape[1]), x[sources], "amax")
 
 
-def find_pairs(scan: Scan) -> list[Pairs]:
+def find_pairs(scan: Scan, layers: Sequence[Layer] = LAYERS) -> list[Pairs]:
     found: list[Pairs] = []
     finer: list[Pairs] = []
-    for previous, layer in zip([None, *LAYERS], LAYERS, strict=False):
+    for previous, layer in zip([None, *layers], layers, strict=False):
         if layer.kind == "up":
             taps, scan = finer.pop()
             found.append(Pairs([(targets, sources) for sources, targets in taps], scan))
         elif layer.kind == "submanifold" and previous is not None and previous.kind == layer.kind:
             found.append(found[-1])
         else:
-            found.append(_pairs(scan, layer))
+            stride = 1 if layer.kind == "submanifold" else 2
+            found.append(pairs_of(scan, [layer.kernel] * 3, [stride] * 3, [layer.padding] * 3))
             if layer.kind != "submanifold":
                 finer.append(Pairs(found[-1].taps, scan))
             scan = found[-1].output
@@ -199,20 +219,32 @@ def keys_of(indices: Tensor, shape: Sequence[int]) -> Tensor:
     return ((batch * shape[0] + z) * shape[1] + y) * shape[2] + x
 
 
-def _pairs(scan: Scan, layer: Layer) -> Pairs:
-    stride = 1 if layer.kind == "submanifold" else 2
-    shape = tuple((n + 2 * layer.padding - layer.kernel) // stride + 1 for n in scan.shape)
+def in_order_of_cells(features: Tensor, indices: Tensor, expected: Scan) -> Tensor:
+    """The rows in the order of `expected`, which must have the same cells."""
+    keys, order = keys_of(indices, expected.shape).sort()
+    expected_keys, expected_order = keys_of(expected.indices, expected.shape).sort()
+    if not torch.equal(keys, expected_keys):
+        raise ValueError("wrong result: the output has other cells")
+    return features[order[expected_order.argsort()]]
+
+
+def pairs_of(
+    scan: Scan, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int]
+) -> Pairs:
+    """A layer without a stride is a submanifold one."""
+    axes = zip(scan.shape, kernel, stride, padding, strict=True)
+    shape = tuple((n + 2 * p - k) // s + 1 for n, k, s, p in axes)
     reached = []
     device = scan.indices.device
-    bounds = torch.tensor(shape, device=device)
-    for tap in torch.tensor([*itertools.product(range(layer.kernel), repeat=3)], device=device):
-        scaled = scan.indices[:, 1:] + layer.padding - tap
-        inside = (scaled >= 0) & (scaled % stride == 0) & (scaled // stride < bounds)
+    bounds, steps, margins = torch.tensor([shape, stride, padding], device=device)
+    for tap in torch.tensor([*itertools.product(*map(range, kernel))], device=device):
+        scaled = scan.indices[:, 1:] + margins - tap
+        inside = (scaled >= 0) & (scaled % steps == 0) & (scaled // steps < bounds)
         (rows,) = inside.all(1).nonzero().T
-        cells = torch.cat([scan.indices[rows, :1], scaled[rows] // stride], 1)
+        cells = torch.cat([scan.indices[rows, :1], scaled[rows] // steps], 1)
         reached.append((rows, keys_of(cells, shape)))
     output = scan
-    if layer.kind != "submanifold":
+    if max(stride) > 1:
         keys = torch.cat([keys for _, keys in reached]).unique()
         cells = torch.stack(torch.unravel_index(keys, (scan.batch_size, *shape)), 1)
         output = Scan(cells, shape, scan.batch_size)

@@ -1,4 +1,4 @@
-"""A sparse network of 21 layers on a lidar scan, from raw indices.
+"""Sparse networks on a lidar scan: one of 21 layers here, a detector's backbone, and a U-Net.
 
 Every call builds its maps, unless a case says that they are kept.
 """
@@ -11,13 +11,13 @@ from typing import get_args
 import torch
 from torch import Tensor
 
+from pumice._cli._bench import _sparse_backbone, _sparse_unet
 from pumice._cli._bench import _sparse_network as networks
 from pumice._cli._bench._case import Case, Contender, Count, Settings, Trial, require_close
 from pumice._cli._bench._scan import Scan, load_scan, street_scan
 from pumice._cli._bench._sparse_counts import network_counts
 from pumice.sparse._internal import Algorithm, NeighbourMap, convolve
 
-_TORCH = "torch gather, matmul, scatter"
 _Builder = Callable[[Sequence[Tensor]], tuple[networks.Network, list[Tensor]]]
 # For the output and for the gradients. Rounding can change which row wins a max pool, and so where
 # its gradient goes. That would hide a lost tap in fp16, so `_check_layers` adds to it.
@@ -36,6 +36,8 @@ def cases(settings: Settings) -> Iterator[Case | Count]:
         yield from card_cases(scan)
     else:
         yield _Workload(scan, backward=False, copies=10).case("fp32, ten times the voxels, forward")
+    yield from _sparse_backbone.cases(scan)
+    yield _sparse_unet.case(scan)
     yield Count(
         "multiplications that the fp16 CUDA kernels issue for each one needed",
         lambda: network_counts(scan()),
@@ -74,7 +76,9 @@ def _map_contenders(scan: Scan) -> list[Contender]:
     return [
         Contender("pumice", lambda: Trial(build, check)),
         # The two are each other's only reference.
-        Contender(_TORCH, lambda: Trial(partial(networks.find_pairs, scan), check), slow=True),
+        Contender(
+            networks.TORCH, lambda: Trial(partial(networks.find_pairs, scan), check), slow=True
+        ),
     ]
 
 
@@ -144,7 +148,7 @@ class _Workload:
         if self.algorithm is not None:
             return [ours]
         with_torch = partial(networks.with_torch, keep_maps=self.keep_maps)
-        baseline = Contender(_TORCH, partial(trial, with_torch), slow=True)
+        baseline = Contender(networks.TORCH, partial(trial, with_torch), slow=True)
         if self.keep_maps:
             return [ours, baseline]  # spconv reuses only the maps of submanifold layers.
         with_spconv = partial(trial, networks.with_spconv, races=device.type == "cpu")
@@ -180,26 +184,17 @@ class _Workload:
         races: bool = False,
         layer_by_layer: bool = False,
     ) -> Trial:
-        """A contender that `races` is right on one thread only, and is checked so."""
         run = partial(self._results, *build(weights), features, scan, loss_scale)
 
         def check() -> None:
-            threads = torch.get_num_threads()
-            torch.set_num_threads(1 if races else threads)
-            try:
+            with networks.one_thread_if(races):
                 indices, output, *grads = run()
-            finally:
-                torch.set_num_threads(threads)
             cells, expected, *expected_grads = reference
             # The output's cells are eight times the size of the input's.
             cells = Scan(cells, (0, 0, self._one().shape[2] // 8)).repeated(self.copies).indices
-            keys, order = networks.keys_of(indices, scan.shape).sort()
-            expected_keys, expected_order = networks.keys_of(cells, scan.shape).sort()
-            if not torch.equal(keys, expected_keys):
-                raise ValueError("wrong result: the output has other cells")
+            output = networks.in_order_of_cells(output, indices, Scan(cells, scan.shape))
             for_output, for_grads = _TOLERANCES[self.dtype]
-            expected = expected.repeat(self.copies, 1)[expected_order]
-            require_close(output[order], expected, for_output)
+            require_close(output, expected.repeat(self.copies, 1), for_output)
             for grad, expected_grad in zip(grads, expected_grads, strict=True):
                 require_close(grad, expected_grad, for_grads)
             if layer_by_layer:
