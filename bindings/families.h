@@ -6,6 +6,7 @@
 namespace pumice::bindings {
 
 void bind_attention(nanobind::module_& module);
+void bind_batch_norm(nanobind::module_& module);
 void bind_cross_entropy(nanobind::module_& module);
 void bind_fp8(nanobind::module_& module);
 void bind_gemm(nanobind::module_& module);

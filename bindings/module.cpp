@@ -8,6 +8,7 @@ NB_MODULE(_C, module) {
   bind_sparse_ops(module);
   bind_optim(module);
   bind_norm(module);
+  bind_batch_norm(module);
   bind_cross_entropy(module);
   bind_rope(module);
   bind_swiglu(module);

@@ -17,7 +17,7 @@ def activation(channels: int) -> nn.Module:
 
 def block(inputs: int, outputs: int) -> nn.Module:
     convolution = sparse.SubmanifoldConv3d(inputs, outputs, 3, bias=False)
-    return nn.Sequential(convolution, activation(outputs))
+    return sparse.Sequential(convolution, activation(outputs))
 
 
 class Level(nn.Module):
@@ -26,14 +26,14 @@ class Level(nn.Module):
     def __init__(self, widths: Sequence[int]) -> None:
         super().__init__()
         fine, coarse, *rest = widths
-        self.down = nn.Sequential(
+        self.down = sparse.Sequential(
             sparse.Conv3d(fine, coarse, 2, stride=2, bias=False),
             activation(coarse),
             block(coarse, coarse),
             Level(widths[1:]) if rest else block(coarse, coarse),
         )
         self.up = sparse.InverseConv3d(coarse, fine, 2, stride=2, bias=False)
-        self.merge = nn.Sequential(activation(2 * fine), block(2 * fine, fine))
+        self.merge = sparse.Sequential(activation(2 * fine), block(2 * fine, fine))
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         context = self.up(self.down(x), x)
@@ -48,7 +48,9 @@ class UNet(nn.Module):
         super().__init__()
         self.voxel_size = voxel_size
         width = WIDTHS[0]
-        self.body = nn.Sequential(block(features + 3, width), block(width, width), Level(WIDTHS))
+        self.body = sparse.Sequential(
+            block(features + 3, width), block(width, width), Level(WIDTHS)
+        )
         self.head = nn.Sequential(
             nn.Linear(width + features + 3, 32), nn.ReLU(inplace=True), nn.Linear(32, classes)
         )

@@ -87,6 +87,19 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+def is_compiled(module: torch.nn.Module) -> bool:
+    """`module.compile()` leaves no public mark."""
+    return module._compiled_call_impl is not None
+
+
+def hook_saved_tensor(node: Any, tensor: torch.Tensor, pack: Any, unpack: Any) -> None:
+    """Hooks only `tensor`, if the node of an `autograd.Function` has saved it. The public hooks
+    would take every tensor, and turn off the check that it is not changed in place."""
+    for index, saved in enumerate(getattr(node, "saved_tensors", ())):
+        if saved is tensor:
+            node._raw_saved_tensors[index].register_hooks(pack, unpack)
+
+
 def saved_tensor_hooks() -> object:
     """The innermost pair, or None. It is the only sign that a checkpoint has begun."""
     return _C._autograd._top_saved_tensors_default_hooks(True)

@@ -1,5 +1,6 @@
 # One stub for each file of bindings/.
 from pumice._C._attention import *  # noqa: F403
+from pumice._C._batch_norm import *  # noqa: F403
 from pumice._C._cross_entropy import *  # noqa: F403
 from pumice._C._fp8 import *  # noqa: F403
 from pumice._C._gemm import *  # noqa: F403

@@ -1,4 +1,4 @@
-"""Convolution layers. Their state dicts are those of torch's dense layers."""
+"""Convolution layers and their containers. Their state dicts are those of torch's dense layers."""
 
 import math
 from typing import Any, ClassVar
@@ -8,17 +8,52 @@ from torch import nn
 
 from pumice.sparse import _conv_functions as functions
 from pumice.sparse._convolve import check_groups
+from pumice.sparse._fusion import Step, run_steps
 from pumice.sparse._maps import Algorithm, check_algorithm
+from pumice.sparse._plain import declare_plain, role_of, with_subclasses
 from pumice.sparse._sites import outside_graph
 from pumice.sparse._tensor import SparseTensor
 from pumice.sparse._window import PerAxis, Window
 
 
+class Sequential(nn.Sequential):
+    """`torch.nn.Sequential` for sparse layers, with the same results and state dict.
+
+    It sees through nested containers, and so saves memory where a convolution and a BatchNorm1d
+    in a `Pointwise` follow each other.
+    """
+
+    def forward(self, input: Any) -> Any:
+        return run_steps(_steps(self), input, _call, SparseTensor.with_features)
+
+
 class Pointwise(nn.Sequential):
-    """Runs ordinary modules, such as BatchNorm1d and ReLU, on a sparse tensor's features."""
+    """Runs ordinary modules on a sparse tensor's features. It fuses BatchNorm1d and ReLU."""
 
     def forward(self, input: SparseTensor) -> SparseTensor:
-        return input.with_features(super().forward(input.features))
+        features = run_steps(_steps(self), input.features, _call, None)
+        return input.with_features(features)
+
+
+def _steps(container: nn.Sequential) -> list[Step]:
+    steps = []
+    for module in container:
+        role = role_of(module)
+        if role != "container" or not isinstance(module, nn.Sequential):
+            steps.append(Step(module, role, False))
+        elif not isinstance(module, Pointwise):
+            steps += _steps(module)
+        elif all(role_of(each) in ("batch_norm", "relu") for each in module):
+            steps += [Step(each, role_of(each), True) for each in module]
+        else:  # Other modules may pass anything among themselves, not only features.
+            steps.append(Step(module, role, False))
+    return steps
+
+
+def _call(step: Step, input: Any) -> Any:
+    if step.takes_features:
+        return input.with_features(step.module(input.features))
+    return step.module(input)
 
 
 class _Convolution(nn.Module):
@@ -267,3 +302,7 @@ class InverseConv4d(_InverseConv):
     """A 4-D transposed convolution back to given cells: call it as `layer(input, like)`."""
 
     _dimensions = 4
+
+
+declare_plain("container", Sequential, Pointwise)
+declare_plain("convolution", *with_subclasses(_Convolution))

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from compat.spconv_adapter.support import afresh, on_a_line, run_script, scene, small_unet
 from pumice.compat._spconv import pytorch as spconv
+from pumice.sparse.functional import batch_norm
 from sparse.devices import on_cpu_and_cuda
 from sparse.rows_reference import lists_of, reduced, windows
 
@@ -151,9 +152,7 @@ def test_sequential():
     assert list(map(spconv.modules.is_spconv_module, network)) == [True, False, True, True, False]
     x = scene()
     y = network.conv(x)
-    expected = y.replace_feature(
-        functional.batch_norm(y.features.relu(), None, None, training=True)
-    )
+    expected = y.replace_feature(batch_norm(y.features.relu(), nn.BatchNorm1d(2)))
     assert torch.equal(network(x), expected.dense().flatten(1))
     spconv.assign_name_for_sparse_modules(nn.ModuleDict({"net": network}))
     assert network.conv._sparse_unique_name == "net.conv"

@@ -23,11 +23,13 @@ from pumice.sparse._internal import (
     Window,
     check_layout,
     convolve,
+    declare_plain,
     in_current_layout,
     outside_graph,
     per_axis,
     repeat_rows,
     transposed_map,
+    with_subclasses,
 )
 
 _ALGORITHMS: dict[ConvAlgo | None, Algorithm | None] = {
@@ -347,3 +349,6 @@ class SparseInverseConv3d(_InverseConv):
 
 class SparseInverseConv4d(_InverseConv):
     _ndim = 4
+
+
+declare_plain("convolution", *with_subclasses(SparseConvolution))

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from pumice.compat._spconv.pytorch.core import SparseConvTensor
+from pumice.sparse._internal import Step, declare_plain, is_known_empty, role_of, run_steps
 
 
 class SparseModule(nn.Module):
@@ -73,13 +74,34 @@ class SparseSequential(SparseModule):
         self.add_module(name, module)
 
     def forward(self, input: Any) -> Any:
-        for module in self._modules.values():
-            assert module is not None
-            if is_spconv_module(module) or not isinstance(input, SparseConvTensor):
-                input = module(input)
-            elif input.indices.shape[0] > 0:
-                input = input.replace_feature(module(input.features))
+        return run_steps(_steps(self), input, _call, SparseConvTensor.replace_feature)
+
+
+def _steps(container: nn.Module) -> list[Step]:
+    steps = []
+    for module in container._modules.values():
+        assert module is not None
+        role = role_of(module)
+        if role == "container" and isinstance(module, SparseSequential):
+            steps += _steps(module)
+        else:
+            # SparseBatchNorm and SparseReLU do just what the container does for torch's.
+            on_features = not is_spconv_module(module) or role in ("batch_norm", "relu")
+            steps.append(Step(module, role, on_features))
+    return steps
+
+
+def _call(step: Step, input: Any) -> Any:
+    if is_spconv_module(step.module) or not isinstance(input, SparseConvTensor):
+        return step.module(input)
+    if is_known_empty(input.indices):
         return input
+    return input.replace_feature(step.module(input.features))
+
+
+declare_plain("container", SparseSequential)
+declare_plain("batch_norm", SparseBatchNorm)
+declare_plain("relu", SparseReLU)
 
 
 class ToDense(SparseModule):

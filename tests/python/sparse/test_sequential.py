@@ -1,0 +1,232 @@
+import copy
+import functools
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from accuracy import relative_error
+from pumice import _C, sparse
+from pumice.compat._spconv import pytorch as spconv
+from pumice.sparse import _batch_norm
+from sparse.devices import on_cpu_and_cuda
+
+
+def native():
+    def block(convolution):
+        pointwise = sparse.Pointwise(nn.BatchNorm1d(8), nn.ReLU(inplace=True))
+        return nn.Sequential(convolution, pointwise)
+
+    return sparse.Sequential(
+        block(sparse.SubmanifoldConv2d(4, 8, 3)),
+        block(sparse.Conv2d(8, 8, 3, 2, bias=False)),
+        block(sparse.SubmanifoldConv2d(8, 8, 3, groups=2)),
+    )
+
+
+def adapted():
+    return spconv.SparseSequential(
+        spconv.SparseSequential(spconv.SubMConv2d(4, 8, 3), nn.BatchNorm1d(8), nn.ReLU()),
+        spconv.SparseSequential(spconv.SparseConv2d(8, 8, 3, 2), spconv.SparseBatchNorm(8)),
+        spconv.SparseReLU(),
+        spconv.SparseSequential(spconv.SubMConv2d(8, 8, 3), nn.BatchNorm1d(8), nn.ReLU()),
+    )
+
+
+either = pytest.mark.parametrize("network", [native, adapted])
+
+
+def cloud(network, rows=90):
+    cells = torch.randperm(144)[:rows]
+    indices = torch.stack([cells * 0, cells // 12, cells % 12], 1).int()
+    kind = sparse.SparseTensor if network is native else spconv.SparseConvTensor
+    return kind(torch.randn(rows, 4), indices, [12, 12], 1)
+
+
+def unfused(model):
+    model = copy.deepcopy(model)
+    for module in model.modules():
+        module.register_forward_hook(lambda *_: None)
+    return model
+
+
+def first(model, kind):
+    return next(each for each in model.modules() if isinstance(each, kind))
+
+
+def step(model, x):
+    y = model(x).features
+    return y, torch.autograd.grad(y.square().sum(), list(model.parameters())), model.state_dict()
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Each forward kernel's statistics, whether it had a ReLU, and whether it was in place."""
+    found, kernel = [], _C.batch_norm_forward
+
+    def record(*arguments):
+        found.append((arguments[11].name, arguments[12], arguments[0] is arguments[6]))
+        kernel(*arguments)
+
+    monkeypatch.setattr(_C, "batch_norm_forward", record)
+    return found
+
+
+@either
+@on_cpu_and_cuda
+def test_a_step_is_that_of_the_plain_modules(network, calls):
+    model, x = network(), cloud(network)
+    first(model, nn.BatchNorm1d).eval()
+    expected = step(unfused(model), x)
+    assert not calls
+    torch.testing.assert_close(step(model, x), expected, rtol=1e-4, atol=1e-3)
+    kinds = "running", "batch", "batch", "recorded", "recorded"
+    assert calls == [(kind, True, False) for kind in kinds]
+
+
+@either
+@pytest.mark.parametrize("autocast", [False, True])
+def test_what_lies_between_layers_is_freed_and_comes_back_exactly(network, autocast, monkeypatch):
+    model, x, storages = network(), cloud(network), []
+    allocate = _batch_norm.empty
+
+    def watch(like):
+        tensor = allocate(like)
+        storages.append(torch.multiprocessing.reductions.StorageWeakRef(tensor.untyped_storage()))
+        return tensor
+
+    monkeypatch.setattr(_batch_norm, "empty", watch)
+    with torch.autocast("cpu", enabled=autocast):
+        y = model(x).features
+        assert [each.expired() for each in storages] == [True, True, False]
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+            kept = model(x).features
+    assert y.dtype == (torch.bfloat16 if autocast else torch.float32)
+    parameters = list(model.parameters())
+    expected = torch.autograd.grad(kept.square().sum(), parameters)
+    for retain in True, False:
+        found = torch.autograd.grad(y.square().sum(), parameters, retain_graph=retain)
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@either
+def test_second_derivatives_pass_through_recomputed_features(network):
+    model, x = network(), cloud(network)
+
+    def derivative(model):
+        weights = [each for each in model.parameters() if each.ndim > 1]
+        grads = torch.autograd.grad(model(x).features.pow(3).sum(), weights, create_graph=True)
+        return torch.autograd.grad(sum(each.square().sum() for each in grads), weights)
+
+    for ours, theirs in zip(derivative(model), derivative(unfused(model)), strict=True):
+        assert relative_error(ours, theirs) < 1e-4
+
+
+@either
+def test_checkpointing(network):
+    model, x = network(), cloud(network)
+    y = checkpoint(lambda: model(x).features, use_reentrant=False)
+    found = torch.autograd.grad(y.square().sum(), list(model.parameters()))
+    torch.testing.assert_close(found, step(model, x)[1], rtol=0, atol=0)
+
+
+@either
+def test_a_weight_changed_before_the_backward_pass_is_still_noticed(network):
+    model = network()
+    y = model(cloud(network)).features
+    with torch.no_grad():
+        [each for each in model.parameters() if each.ndim > 1][-1].add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+@either
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference_follows_every_change_of_the_state(network, mode, calls):
+    model, x = network().eval(), cloud(network)
+    for _ in range(2):
+        for tensor in model.state_dict().values():
+            if tensor.is_floating_point():
+                tensor.numpy()[...] += torch.rand(tensor.shape).numpy() / 8
+        reference = unfused(model)
+        with mode():
+            torch.testing.assert_close(model(x).features, reference(x).features)
+    assert calls == [("running", True, True)] * 6
+
+
+def test_inference_overwrites_nothing_that_others_can_see():
+    x, seen = cloud(native), []
+    convolution = sparse.SubmanifoldConv2d(4, 4, 3)
+    convolution.register_forward_hook(lambda _, __, y: seen.append((y, y.features.clone())))
+    pointwise = sparse.Pointwise(nn.BatchNorm1d(4), nn.ReLU())
+    seen.append((x, x.features.clone()))
+    with torch.no_grad():
+        sparse.Sequential(pointwise, convolution, pointwise).eval()(x)
+    assert [torch.equal(y.features, before) for y, before in seen] == [True, True]
+
+
+@either
+@pytest.mark.parametrize("kind", [nn.BatchNorm1d, nn.ReLU])
+@pytest.mark.parametrize("how", ["hook", "backward", "global", "instance", "class", "subclass"])
+def test_a_module_that_is_watched_or_changed_is_called(network, kind, how, monkeypatch, request):
+    model, seen = network(), []
+    module = first(model, kind)
+    original = kind.forward
+
+    def note(called, *_):
+        seen.append(called)
+
+    @functools.wraps(original)
+    def forward(self, input):
+        note(self)
+        return original(self, input)
+
+    first(model, nn.ReLU).inplace = False
+    if how == "hook":
+        module.register_forward_pre_hook(note)
+    elif how == "backward":
+        module.register_full_backward_hook(note)
+    elif how == "global":
+        request.addfinalizer(nn.modules.module.register_module_forward_hook(note).remove)
+    elif how == "instance":
+        module.forward = functools.partial(forward, module)
+    elif how == "class":
+        monkeypatch.setattr(kind, "forward", forward)
+    else:
+        module.__class__ = type("Own", (kind,), {"forward": forward})
+    step(model, cloud(network))
+    assert seen.count(module) == 1
+
+
+@either
+def test_a_hook_on_a_nested_container_runs(network):
+    model, seen = network(), []
+    model[0].register_forward_hook(lambda *_: seen.append(True))
+    model(cloud(network))
+    assert seen == [True]
+
+
+@either
+def test_no_rows(network):
+    model, x = network(), cloud(network, 0)
+    reference = unfused(model)
+    torch.testing.assert_close(model(x).features, reference(x).features)
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
+
+
+def test_the_adapter_goes_on_with_dense_tensors():
+    model = spconv.SparseSequential(
+        spconv.SubMConv2d(4, 8, 1), nn.BatchNorm1d(8), spconv.SubMConv2d(8, 8, 1), spconv.ToDense(),
+        nn.Flatten(2), nn.BatchNorm1d(8), nn.ReLU(),
+    )  # fmt: skip
+    x = cloud(adapted)
+    torch.testing.assert_close(model(x), unfused(model)(x))
+
+
+def test_sequential_has_torchs_state_dict_slices_and_pickles():
+    model, x = native(), cloud(native)
+    assert model.state_dict().keys() == nn.Sequential(*model).state_dict().keys()
+    halves = pickle.loads(pickle.dumps([model[:1], model[1:]]))
+    assert torch.equal(halves[1](halves[0](x)).features, model(x).features)
