@@ -53,7 +53,7 @@ struct Plan {
 // Adds up the values of the threads below `count` that are `stride` apart. The first `stride`
 // threads get the results.
 PUMICE_DEVICE_INLINE Sums<double> over_block(Sums<double> own, int stride, int count) {
-  Sums<double>* shared = shared_memory<Sums<double>>();
+  auto* shared = shared_memory<Sums<double>>();
   const auto thread = static_cast<int>(threadIdx.x);
   int reach = stride;
   while (2 * reach < count) reach *= 2;
