@@ -58,6 +58,9 @@ def hidden_among(
     hidden = matrices - heads - embeddings
     if not named or not (is_whole or hidden != matrices):
         return hidden
+    if not heads and _runs_last(model, named[-1][1]):
+        heads = {named[-1][1]}
+        hidden -= heads
 
     # A matrix that is no layer's weight may be a table of positions.
     unsure = [(name, each) for name, each in named if "weight" not in name.rpartition(".")[2]]
@@ -70,6 +73,13 @@ def hidden_among(
             stacklevel=4,
         )
     return hidden.difference(names.values())
+
+
+def _runs_last(module: nn.Module | None, matrix: Tensor) -> bool:
+    """Only a `Sequential` is known to run its layers in the order in which it lists them."""
+    if isinstance(module, nn.Sequential):
+        return any(_runs_last(each, matrix) for each in module)
+    return isinstance(module, nn.Linear) and module.weight is matrix
 
 
 def _is_head(name: str) -> bool:

@@ -91,7 +91,7 @@ class Muon(NativeOptimizer):
         return self._sgd(group, lr) if group["use_muon"] else self._adamw(group, lr)
 
     def _adamw(self, group: Group, lr: Any) -> _C.StepOptions:
-        own = {"betas": group["adamw_betas"], "eps": group["adamw_eps"]}
+        own = {"betas": group.get("betas", group["adamw_betas"]), "eps": group["adamw_eps"]}
         return rules.step_options(self._name, "AdamW", group | own, lr=lr)
 
     def _sgd(self, group: Group, lr: Any) -> _C.StepOptions:
@@ -147,11 +147,12 @@ def _parts(group: Group, hidden: set[Tensor], adamw_lr: float | Tensor | None) -
     if group.get("use_muon", not others):
         group["use_muon"] = True
         yield group
-    elif "use_muon" in group:
-        group.update(for_adamw | group)
+    elif "use_muon" in group or not matrices:
+        # All of this group's settings are meant for AdamW.
+        group.update(for_adamw | ({"adamw_eps": group["eps"]} if "eps" in group else {}) | group)
         yield group
     else:
-        yield from [group | {"params": matrices, "use_muon": True}] if matrices else ()
+        yield group | {"params": matrices, "use_muon": True}
         yield group | {"params": others} | for_adamw
 
 

@@ -122,6 +122,22 @@ def test_what_it_cannot_tell_is_not_guessed_silently():
     assert hidden_names(optimizer, model) == ["last.weight"]
 
 
+def test_the_last_layer_of_a_sequence_is_its_head(recwarn):
+    model = nn.Sequential(
+        nn.Linear(8, 8), nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2)), nn.Tanh()
+    )
+    assert hidden_names(Muon(model), model) == ["0.weight", "1.0.weight"]
+    assert not recwarn
+
+
+@pytest.mark.parametrize("marks", [{}, {"use_muon": False}], ids=str)
+def test_a_group_for_adamw_keeps_its_own_settings(marks):
+    settings = {"lr": 0.003, "betas": (0.5, 0.6), "eps": 2.0, "weight_decay": 0.2}
+    ours, theirs = weights([(37,)]), weights([(37,)])
+    optimizer = Muon([{"params": ours, **marks, **settings}], adamw_lr=0.1)
+    assert_near(train(optimizer, ours), train(torch.optim.AdamW(theirs, **settings), theirs), 1e-4)
+
+
 @pytest.mark.parametrize("bits", [4, 8, 32])
 def test_resumes_bit_for_bit_and_skips_a_step_that_is_not_finite(bits):
     model, file = language_model().bfloat16(), io.BytesIO()
