@@ -14,7 +14,7 @@ from torch import Tensor
 import pumice.optim
 from pumice import replacing
 from pumice.optim.checkpoint import own_settings
-from pumice.optim.checkpoint.common import VERSION_KEY
+from pumice.optim.checkpoint.common import VERSION_KEY, version_of
 from pumice.optim.state import REMAINDER
 
 # A setting, and the class that a group with it belongs to. The first that a group has decides.
@@ -38,16 +38,28 @@ def convert(source: Path, destination: Path) -> str:
     saved = _read(source)
     groups, states = saved["param_groups"], saved["state"]
     name = _class_name(source, groups)
+    has_remainders = any(REMAINDER in state for state in states.values())
+    if has_remainders and destination.exists() and destination.samefile(source):
+        raise ValueError(
+            f"{source} holds 8 bits of each weight, which torch's file has no room for; write to "
+            "another file"
+        )
     unknown = (0, 0) if name == "Muon" else (0,)
     shapes = {key: _shape(states.get(key, {})) for group in groups for key in group["params"]}
+    for group in groups:
+        odd = _odd_shapes(source, group)
+        shapes |= {key: odd[at] for at, key in enumerate(group["params"]) if at in odd}
     # Their memory is never touched.
-    weights = {key: torch.empty(unknown if each is None else each) for key, each in shapes.items()}
+    weights = {
+        key: torch.empty(unknown if each is None else each, dtype=torch.bfloat16)
+        for key, each in shapes.items()
+    }
     optimizer = getattr(pumice.optim, name)(
-        [{"params": [weights[key] for key in group["params"]]} for group in groups]
+        [{"params": [weights[key] for key in group["params"]]} for group in groups], state_bits=32
     )
-    # Those settings concern the weights and the gradients, and not the moments.
-    plain = [{k: v for k, v in each.items() if k not in own_settings.LATER} for each in groups]
-    optimizer.load_state_dict({"state": states, "param_groups": plain})
+    # Format 1 would otherwise be rounded into today's codes on the way.
+    exact = [each | {"state_bits": 32} if version_of(each) == 1 else each for each in groups]
+    optimizer.load_state_dict({"state": states, "param_groups": exact})
     result, keys = optimizer.torch_state_dict(), list(shapes)
     result["state"] = {keys[at]: s for at, s in result["state"].items() if states.get(keys[at])}
     for new, old in zip(result["param_groups"], groups, strict=True):
@@ -57,15 +69,10 @@ def convert(source: Path, destination: Path) -> str:
 
     is_adamw = all(group.get("decoupled_weight_decay") for group in groups)
     lines = [f"{destination} loads into torch.optim.{'AdamW' if is_adamw else name}"]
-    if any(group.get("max_grad_norm") for group in plain):
+    if any(g["max_grad_norm"] or g["percentile_clipping"] < 100 for g in optimizer.param_groups):
         lines.append("That does not clip; call torch.nn.utils.clip_grad_norm_ before each step.")
-    if any(REMAINDER in state for state in states.values()):
+    if has_remainders:
         lines.append("The weights' extra 8 bits are dropped; optimizer.float32_weights keeps them.")
-    if flat := [key for key, state in states.items() if _is_flat(state)]:
-        lines.append(
-            f"The 4-bit state of parameters {flat} records no shape, so it is written as vectors. "
-            "If one of them is not a vector of even length, use optimizer.torch_state_dict()."
-        )
     return "\n".join(lines)
 
 
@@ -104,6 +111,14 @@ def _class_name(source: Path, groups: list[Any]) -> str:
     return name
 
 
+def _odd_shapes(source: Path, group: Mapping[str, Any]) -> dict[int, tuple[int, ...]]:
+    try:
+        listed = group.get(own_settings.ODD_SHAPES, ())
+        return {position: torch.empty(shape, device="meta").shape for position, shape in listed}
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{source} has a damaged {own_settings.ODD_SHAPES}") from error
+
+
 def _per_weight(state: Mapping[str, Any]) -> list[tuple[str, Tensor]]:
     """Those with a value for each weight come before those with a byte for two."""
     others = ("step", "_scales", "_history")
@@ -117,7 +132,3 @@ def _shape(state: Mapping[str, Any]) -> tuple[int, ...] | None:
             return (*values.shape[:-1], 2 * values.shape[-1])
         return values.shape
     return None
-
-
-def _is_flat(state: Mapping[str, Any]) -> bool:
-    return any(key.endswith(_PACKED) and each.ndim == 1 for key, each in _per_weight(state)[:1])

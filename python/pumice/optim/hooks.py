@@ -17,7 +17,7 @@ from pumice._engine.slots import WEIGHT_DTYPES
 from pumice.optim import wrappers
 from pumice.optim.base import Group
 from pumice.optim.checkpoint.sharded import spread
-from pumice.optim.spent import SECOND_GRADIENT, SpentGradient
+from pumice.optim.spent import SECOND_GRADIENT, SpentGradient, refuse
 
 # As for the state: a smaller tensor would save little, and cost a kernel's launch.
 _SMALLEST_PACKED = 4096
@@ -49,7 +49,6 @@ class _Hook:
     owner: "BackwardHooks"
     group: int = 0
     index: int = 0
-    position: int = 0
     handle: RemovableHandle | None = None
 
     def __call__(self, parameter: Tensor) -> None:
@@ -58,6 +57,22 @@ class _Hook:
     def remove(self) -> None:
         if self.handle:
             self.handle.remove()
+
+
+class _WatchedGroup(Group):
+    """Moves the hooks when it is given other parameters, before their first backward pass."""
+
+    def __init__(self, group: Group, hooks: "BackwardHooks") -> None:
+        super().__init__(group)
+        self._hooks = hooks
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(name, value)
+        if name == "params":
+            self._hooks.attach()
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
 
 
 class BackwardHooks:
@@ -74,27 +89,29 @@ class BackwardHooks:
         self._settings: list[Group] = []
         weakref.finalize(optimizer, _remove, self._hooks)
 
-    def attach(self, groups: list[Group], first: int = 0, takes_over: bool = False) -> None:
+    def attach(self, first: int = 0, takes_over: bool = False) -> None:
         """Hooks the groups from `first` on. A parameter obeys only its newest optimizer."""
-        self._step_counts, position = None, 0
-        for number, group in enumerate(groups):
-            is_wanted = wants_hooks(group)
-            if number >= first and (is_wanted or takes_over):
+        self._step_counts, optimizer = None, self._optimizer()
+        for number, group in enumerate(optimizer.param_groups[first:] if optimizer else (), first):
+            if takes_over or wants_hooks(group):
                 for index, parameter in enumerate(group["params"]):
-                    if hook := self._own_hook(parameter, is_wanted, takes_over):
-                        hook.group, hook.index, hook.position = number, index, position + index
-            position += len(group["params"])
+                    if hook := self._own_hook(group, parameter, takes_over):
+                        hook.group, hook.index = number, index
 
-    def _own_hook(self, parameter: Tensor, is_wanted: bool, takes_over: bool) -> _Hook | None:
+    def watch(self, groups: list[Group]) -> None:
+        """For groups just loaded. Accelerate reloads an optimizer, then swaps in FSDP2's shards."""
+        groups[:] = [_WatchedGroup(each, self) if wants_hooks(each) else each for each in groups]
+
+    def _own_hook(self, group: Group, parameter: Tensor, takes_over: bool) -> _Hook | None:
         if is_lazy(parameter):
             return None
         for hook in (each for each in _torch.gradient_hooks(parameter) if isinstance(each, _Hook)):
-            if hook.owner is self:
-                return hook
-            if not takes_over:
+            if hook.owner is not self and not takes_over:
                 return None
+            if hook.owner is self and (_is_last(hook, parameter) or not group["step_in_backward"]):
+                return hook
             hook.remove()
-        if not (is_wanted and parameter.is_leaf and parameter.dtype in WEIGHT_DTYPES):
+        if not (wants_hooks(group) and parameter.is_leaf and parameter.dtype in WEIGHT_DTYPES):
             return None
         # A frozen parameter may be thawed later, but torch refuses it a hook.
         hook, was_trained = _Hook(self), parameter.requires_grad
@@ -117,25 +134,30 @@ class BackwardHooks:
         if self._reduced is None:
             optimizer._check_hooks_can_work()
             self._reduced = wrappers.reduced_by_ddp()
+        position = hook.index + sum(len(g["params"]) for g in optimizer.param_groups[: hook.group])
         if id(parameter) in self._reduced:
             # The gradient is not final before the pass ends, so `step()` applies it.
             if group["gradient_bits"] and not self._reduced[id(parameter)]:
-                self._pack(parameter, hook.position)
+                self._pack(parameter, position)
                 self._pack_late_after_this_pass()
-        elif group["step_in_backward"]:
-            self._step(optimizer, group, hook.position, parameter)
-        else:
-            self._pack(parameter, hook.position)
+        elif not group["step_in_backward"]:
+            self._pack(parameter, position)
+        elif _is_last(hook, parameter):
+            # Else a later hook may yet change the gradient: `step()` applies it, and hooks anew.
+            self._step(optimizer, group, position, parameter)
 
     def _pack(self, parameter: Tensor, position: int, is_copy: bool = False) -> None:
         gradient: Any = parameter.grad
-        if parameter.numel() < _SMALLEST_PACKED:
-            return
+        is_large, part = parameter.numel() >= _SMALLEST_PACKED, shards.local(gradient)
         if not shards.is_distributed(parameter):
-            parameter.grad = packed(gradient, partial(self._noise_key, position, 0), is_copy)
-        elif gradient.placements == parameter.placements and shards.local(gradient).numel():
+            if is_large:
+                parameter.grad = packed(gradient, partial(self._noise_key, position, 0), is_copy)
+        elif is_large and gradient.placements == parameter.placements and part.numel():
             key = partial(self._noise_key, position, shards.shard_of("", parameter).number)
-            shards.replace_local(gradient, packed(shards.local(gradient), key))
+            shards.replace_local(gradient, packed(part, key))
+        else:
+            # Under FSDP2 it is a view, which would keep its whole layer's unpacked gradients.
+            shards.replace_local(gradient, part.clone())
 
     def _noise_key(self, position: int, shard: int) -> int:
         """From the state's step count, so that a resumed run rounds alike."""
@@ -168,6 +190,7 @@ class BackwardHooks:
             parameter.grad = None
             raise RuntimeError(SECOND_GRADIENT)
         if not self._stepped:
+            wrappers.check_loop_needs_no_gradients(optimizer._name, optimizer.param_groups)
             if not self._has_no_scaler:
                 wrappers.check_loss_is_not_scaled(optimizer._name)
                 self._has_no_scaler = True
@@ -184,14 +207,18 @@ class BackwardHooks:
     def finish(self, optimizer: Client) -> list[Controls]:
         """Begins `step()`, and returns the controls of the weights that have stepped already."""
         self._pack_late()
-        self.attach(optimizer.param_groups)
+        self.attach()
         stepped, self._stepped = self._stepped, {}
         if not stepped:
             return []
+        left: list[Any] = []
         for parameter in (each for each in optimizer._parameters() if id(each) in stepped):
-            gradient, parameter.grad = parameter.grad, None
-            if gradient is not None and not isinstance(shards.local(gradient), SpentGradient):
-                raise RuntimeError(SECOND_GRADIENT)
+            left.append(parameter.grad)
+            parameter.grad = None
+        if any(each is None for each in left):
+            refuse("discarding a gradient before step()")
+        if not all(isinstance(shards.local(each), SpentGradient) for each in left):
+            raise RuntimeError(SECOND_GRADIENT)
         for old, new in zip(self._settings, _settings(optimizer), strict=False):
             if changed := [name for name in old if old[name] != new.get(name)]:
                 raise RuntimeError(
@@ -199,6 +226,10 @@ class BackwardHooks:
                     "step_in_backward had already used them; change them before it, or after step()"
                 )
         return list(stepped.values())
+
+
+def _is_last(hook: _Hook, parameter: Tensor) -> bool:
+    return _torch.gradient_hooks(parameter)[-1] is hook
 
 
 def _remove(hooks: "weakref.WeakSet[_Hook]") -> None:

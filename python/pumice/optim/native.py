@@ -40,7 +40,8 @@ class NativeOptimizer(StatefulOptimizer):
         super().__setstate__(state)
         for group in self.param_groups:
             group |= self._IMPLIED | group
-        self._hooks.attach(self.param_groups, takes_over=True)
+        self._hooks.watch(self.param_groups)
+        self._hooks.attach(takes_over=True)
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -84,7 +85,7 @@ class NativeOptimizer(StatefulOptimizer):
         super().add_param_group(param_group)
         # From a flattened state dict, set_state_dict takes only the keys that the group has.
         param_group |= self._IMPLIED | param_group | {common.VERSION_KEY: common.FORMAT_VERSION}
-        self._hooks.attach(self.param_groups, len(self.param_groups) - 1, takes_over=True)
+        self._hooks.attach(len(self.param_groups) - 1, takes_over=True)
 
     def state_dict(self) -> StateDict:
         """With DTensor parameters, every rank must call."""

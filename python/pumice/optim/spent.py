@@ -50,12 +50,6 @@ class SpentGradient(Tensor):
             return _norm(*args, **(kwargs or {}))
         if kind is aten._foreach_norm:
             return norm_of_each(*args, **(kwargs or {}))
-        if kind is aten._foreach_zero_:
-            for each in args[0]:
-                each.zero_()
-            return None
-        if kind is aten.zero_:
-            return first
         # Trainer measures the norm by clipping it to infinity, which multiplies by one.
         if kind in (aten.mul_, aten._foreach_mul_) and wrappers.clipping_limit() == math.inf:
             return first if kind is aten.mul_ else None
@@ -67,8 +61,7 @@ class SpentGradient(Tensor):
 def refuse(use: str) -> NoReturn:
     raise RuntimeError(
         f"step_in_backward: {use} needs a gradient that the backward pass has already applied and "
-        "freed. To clip, unscale or read gradients, use gradient_bits=8 instead; to go without "
-        "clipping in Trainer, set max_grad_norm=0"
+        "freed. To clip, unscale, read or discard gradients, use gradient_bits=8 instead"
     )
 
 

@@ -41,14 +41,4 @@ def with_arguments(optimizer: type, defaults: Group) -> Group:
             f"{op}: Trainer sets each group's weight decay from its arguments, so weight_decay="
             f"{given['weight_decay']} would have no effect; move it to the training arguments"
         )
-    if defaults.get("step_in_backward"):
-        _check_steps_in_backward(op, arguments)
     return defaults | taken
-
-
-def _check_steps_in_backward(op: str, arguments: Any) -> None:
-    if arguments.max_grad_norm or arguments.gradient_accumulation_steps > 1:
-        raise ValueError(
-            f"{op}: step_in_backward keeps no gradients for Trainer to clip or accumulate; set "
-            "max_grad_norm=0 and gradient_accumulation_steps=1, or use gradient_bits=8 instead"
-        )

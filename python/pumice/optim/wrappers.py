@@ -7,6 +7,7 @@ import gc
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from types import FrameType
 from typing import Any
 
@@ -22,6 +23,8 @@ _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 _FSDP = "torch.distributed.fsdp"
 _DCP = "torch.distributed.checkpoint"
 _TRAINER = "transformers.trainer"
+_ACCELERATOR = "accelerate.accelerator"
+_LIGHTNING = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 # An attribute of a DeepSpeed wrapper that cuts the state up -> the option that sets it.
 _CUTTING_STATE = {"elastic_checkpoint": "elastic_checkpoint", "swap_optimizer": "NVMe offload"}
 
@@ -79,9 +82,7 @@ def check_loss_is_not_scaled(op: str) -> None:
     """In a backward pass. A GradScaler shows itself to the optimizer only after it."""
     last_operations = {
         type(getattr(root, "grad_fn", None)).__name__
-        # On CUDA, hooks run on another thread than the call of `backward`.
-        for top in sys._current_frames().values()
-        for frame in _frames(top)
+        for frame in _frames_of_all_threads()
         if frame.f_code is torch.autograd.backward.__code__
         for root in frame.f_locals["tensors"]
     }
@@ -91,6 +92,32 @@ def check_loss_is_not_scaled(op: str) -> None:
             f"{op}: a GradScaler must see every gradient before any weight steps, which "
             "step_in_backward rules out; use gradient_bits=8 in its place, or bfloat16 without a "
             "scaler"
+        )
+
+
+def check_loop_needs_no_gradients(op: str, groups: object) -> None:
+    """In a backward pass. A framework would come to clip or accumulate only after the step."""
+
+    def drives(*optimizers: object) -> bool:
+        return any(getattr(each, "param_groups", None) is groups for each in optimizers)
+
+    remedies: dict[str, object] = {}
+    for frame in _frames_of_all_threads():
+        module = frame.f_globals.get("__name__")
+        if module not in (_TRAINER, _ACCELERATOR, *_LIGHTNING):
+            continue
+        loop: Any = frame.f_locals.get("self")
+        if module == _TRAINER and drives(getattr(loop, "optimizer", None)):
+            remedies["max_grad_norm=0"] = loop.args.max_grad_norm
+        elif module == _ACCELERATOR and drives(*getattr(loop, "_optimizers", ())):
+            remedies["gradient_accumulation_steps=1"] = not loop.sync_gradients
+        elif module in _LIGHTNING and drives(*getattr(loop, "optimizers", ())):
+            remedies["gradient_clip_val=None"] = loop.gradient_clip_val
+            remedies["accumulate_grad_batches=1"] = loop.accumulate_grad_batches > 1
+    if needed := [remedy for remedy, is_needed in remedies.items() if is_needed]:
+        raise ValueError(
+            f"{op}: step_in_backward keeps no gradients for the training loop to clip or "
+            f"accumulate; set {' and '.join(needed)}, or use gradient_bits=8 instead"
         )
 
 
@@ -207,6 +234,11 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def _frames_of_all_threads() -> Iterator[FrameType]:
+    """On CUDA, hooks run on another thread than the call of `backward`."""
+    return chain.from_iterable(map(_frames, sys._current_frames().values()))
 
 
 def _instances(kind: type) -> list[Any]:

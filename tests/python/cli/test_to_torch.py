@@ -2,13 +2,14 @@ import os
 
 import pytest
 import torch
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import pumice.optim
 from optim.support import TORCH_CLASSES, Case, each, gradient, weights
 from optim.test_stored_formats import FIRST, SECOND, built
 from pumice._cli import main
 
-SHAPES = [(18, 242), (37,), (), (5, 3)]
+SHAPES = [(18, 242), (37,), (), (17, 243), (4100,), (24, 21, 3, 3), (5, 3)]
 
 
 def stepped(optimizer, parameters):
@@ -50,27 +51,36 @@ def test_the_file_has_what_the_optimizer_would_hand_to_torch(case, bits, convert
 @pytest.mark.parametrize("name", ["AdamW", "SGD"])
 def test_each_stored_format_converts(name, records, convert):
     optimizer = built(name, records[name])
-    optimizer.load_state_dict(saved := records[name]["checkpoint"])
+    saved = records[name]["checkpoint"]
+    groups = [each | {"state_bits": 32} for each in saved["param_groups"]]
+    optimizer.load_state_dict(saved | {"param_groups": groups})
     expected = optimizer.torch_state_dict()["state"]
     torch.testing.assert_close(convert(saved)["state"], expected, rtol=0, atol=0)
 
 
-def test_the_remainders_of_24_bit_weights_are_reported_as_dropped(convert, capsys):
+def test_the_remainders_of_24_bit_weights_are_dropped_only_from_a_copy(convert, capsys, tmp_path):
     parameters = weights(SHAPES, dtype=torch.bfloat16)
     optimizer = stepped(pumice.optim.AdamW(parameters, weight_bits=24), parameters)
     expected = optimizer.torch_state_dict()["state"]
     torch.testing.assert_close(convert(optimizer.state_dict())["state"], expected, rtol=0, atol=0)
     assert "float32_weights" in capsys.readouterr().out
+    before = (file := tmp_path / "optimizer.pt").read_bytes()
+    assert main(["to-torch", str(file), str(file)]) == 2
+    assert file.read_bytes() == before
 
 
-def test_parameters_keep_their_names_and_a_lost_shape_is_reported(convert, capsys):
-    parameters = weights([(4100,), (3,)])
-    saved = stepped(pumice.optim.AdamW(parameters, state_bits=4), parameters).state_dict()
-    saved["state"], saved["param_groups"][0]["params"] = {"norm": saved["state"][0]}, ["norm", "b"]
-    result = convert(saved)
-    assert result["state"]["norm"]["exp_avg"].shape == (4100,)
-    assert result["param_groups"][0]["params"] == ["norm", "b"]
-    assert "['norm'] records no shape" in capsys.readouterr().out
+@pytest.mark.parametrize("bits", [4, 32])
+def test_a_gathered_state_dict_keeps_its_names_and_values(bits, convert):
+    model = torch.nn.ParameterList(weights([(17, 243), (3,)]))
+    optimizer = stepped(pumice.optim.AdamW(model.parameters(), state_bits=bits), list(model))
+    result = convert(get_optimizer_state_dict(model, optimizer))
+    expected = {"0": optimizer.torch_state_dict()["state"][0]}
+    torch.testing.assert_close(result["state"], expected, rtol=0, atol=0)
+    assert result["param_groups"][0]["params"] == ["0", "1"]
+
+
+def with_setting(**setting):
+    return pumice.optim.AdamW([{"params": weights(), **setting}]).state_dict()
 
 
 class Program:
@@ -89,6 +99,7 @@ class Program:
         (lambda: pumice.optim.LARS(weights()).state_dict(), "from LARS, which torch does not"),
         (lambda: pumice.optim.Lion(weights()).state_dict(), "from Lion"),
         (lambda: pumice.optim.Muon(weights([(3,)])).state_dict(), "both Muon and AdamW"),
+        (lambda: with_setting(odd_shapes=[(0, "x")]), "damaged odd_shapes"),
     ],
 )
 def test_other_files_are_refused(make, message, convert, capsys):

@@ -21,6 +21,14 @@ def fp8_model():
     return pumice.fp8.convert(small_model())
 
 
+def choose_fsdp(accelerator, plugin):
+    """Accelerate does so itself only on an accelerator."""
+    accelerate = importlib.import_module("accelerate")
+    for state in (accelerator.state, accelerate.PartialState()):
+        state.distributed_type = accelerate.DistributedType.FSDP
+    accelerator.state.fsdp_plugin = plugin
+
+
 def prepared(state_dict_type, build=small_model, optimizer_for=adamw):
     accelerate = importlib.import_module("accelerate")
     plugin = accelerate.FullyShardedDataParallelPlugin(
@@ -28,10 +36,7 @@ def prepared(state_dict_type, build=small_model, optimizer_for=adamw):
     )
     accelerator = accelerate.Accelerator(cpu=ranks.device().type == "cpu", fsdp_plugin=plugin)
     if ranks.device().type == "cpu":
-        # Accelerate chooses FSDP only on an accelerator.
-        for state in (accelerator.state, accelerate.PartialState()):
-            state.distributed_type = accelerate.DistributedType.FSDP
-        accelerator.state.fsdp_plugin = plugin
+        choose_fsdp(accelerator, plugin)
     model = build()
     return accelerator, *accelerator.prepare(model, optimizer_for(model))
 

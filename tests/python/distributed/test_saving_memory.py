@@ -59,6 +59,10 @@ def clip_shards():
             with pytest.raises(RuntimeError, match="gradient_bits=8"):
                 nn.utils.clip_grad_norm_(model.parameters(), 0.5)
             continue
+        if kind is PackedGradient:
+            # As a view, a small gradient would keep its whole layer's unpacked ones.
+            bias = local(model[0].bias.grad)
+            assert bias.untyped_storage().nbytes() == bias.nbytes
         nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         clipped = nn.utils.get_total_norm(wholes(each.grad for each in model.parameters()))
         assert float(clipped) == pytest.approx(0.5, rel=1e-4)

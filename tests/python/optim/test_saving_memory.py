@@ -5,25 +5,31 @@ import math
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
 from torch.utils.checkpoint import checkpoint
 
 import pumice.optim
 from optim.support import (
     ADAMW,
     CLASSES,
+    Case,
     assert_identical,
     change_error,
     draw,
     each,
+    parameters_of,
     refused,
     snapshot,
     through_file,
     train,
     weights,
 )
+from optim.test_stored_formats import read_folder
 from pumice import fp8
 from pumice._engine.packed import PackedGradient
+from pumice.optim.spent import SpentGradient
 
 PACKS, STEPS = {"gradient_bits": 8}, {"step_in_backward": True}
 CLIPPERS = [nn.utils.clip_grad_norm_, pumice.optim.clip_grad_norm_]
@@ -135,6 +141,40 @@ def test_a_float32_checkpoint_goes_in_and_comes_back():
         other.load_float32_weights(model, original)
     with refused(optimizer, "none of this optimizer's"):
         optimizer.float32_weights(Model())
+
+
+def test_taking_over_torchs_state_keeps_the_float32_weights():
+    original = Model()
+    theirs = ADAMW.build_torch(original.parameters())
+    fit(original, theirs, 1)
+    model, optimizer = built(dtype=torch.bfloat16, weight_bits=24)
+    optimizer.load_float32_weights(model, original.state_dict())
+    optimizer.load_state_dict(theirs.state_dict())
+    back = optimizer.float32_weights(model)
+    torch.testing.assert_close(back, original.state_dict(), rtol=2**-16, atol=0)
+    assert optimizer.state[model.layer.weight]["step"] == 1
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize(
+    "case", [ADAMW, Case("AdamW", state_bits=32), Case("Muon", state_bits=32)], ids=repr
+)
+def test_remainders_are_never_left_behind_in_a_checkpoint(case, flatten, tmp_path):
+    def start(dtype=torch.bfloat16, **settings):
+        return case.build(weights([(17, 243)], dtype=dtype), **settings)
+
+    first, again, forgetful = train(start(weight_bits=24), 2), start(weight_bits=24), start()
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+    saved = get_optimizer_state_dict(nn.ParameterList(parameters_of(first)), first, options=options)
+    dcp.save({"optimizer": saved, "schedule": {"epoch": 3}}, checkpoint_id=tmp_path)
+    read_folder(again, tmp_path, flatten)[1]()
+    assert_identical(snapshot(again)[1], snapshot(first)[1])
+    assert again.state_dict()["param_groups"] == first.state_dict()["param_groups"]
+    with pytest.raises(ValueError, match="build the optimizer with weight_bits=24"):
+        read_folder(forgetful, tmp_path, flatten)[1]()
+    with refused(wide := start(torch.float32), "load it with a 16-bit model"):
+        wide.load_state_dict(first.state_dict())
 
 
 def test_remainders_follow_the_setting_and_the_dtype():
@@ -345,8 +385,48 @@ def test_a_second_backward_pass_is_refused_and_changes_nothing(resets):
         model.zero_grad()
     with pytest.raises(RuntimeError, match="gradient_bits=8"):
         model(1).backward()
-    optimizer.step()
     assert_identical(snapshot(optimizer), before)
+
+
+def test_a_gradient_that_has_been_applied_cannot_be_discarded():
+    model, optimizer = built(**STEPS)
+    model(0).backward()
+    with pytest.raises(RuntimeError, match="gradient_bits=8"):
+        model.zero_grad(set_to_none=False)
+    model.layer.weight.grad = None
+    with pytest.raises(RuntimeError, match="discarding a gradient"):
+        optimizer.step()
+    fit(model, optimizer, 1, first=1)
+    assert optimizer.state[model.layer.weight]["step"] == 2
+
+
+def test_a_later_hook_edits_the_gradient_before_its_weight_steps():
+    def negate(parameter):
+        parameter.grad.neg_()
+
+    ours, plain = built(**STEPS), built()
+    for model, _ in (ours, plain):
+        model.layer.weight.register_post_accumulate_grad_hook(negate)
+    assert_identical(fit(*ours, 2), fit(*plain, 2))
+    ours[0](0).backward()
+    assert isinstance(ours[0].layer.weight.grad, SpentGradient)
+
+
+def test_a_weight_that_joins_a_group_later_gets_its_own_gradient():
+    def run(**mode):
+        first, late, last = all_three = weights([(5,)] * 3)
+        optimizer = ADAMW.build([{"params": [first]}, {"params": [last]}], **mode)
+        for step in range(5):
+            if step == 1:
+                optimizer.param_groups[0]["params"].append(late)
+            for index, weight in enumerate(all_three):
+                if step > 1 or weight is not late:
+                    weight.backward(draw((5,), 3 * step + index))
+            optimizer.step()
+            optimizer.zero_grad()
+        return all_three
+
+    assert_identical(run(**STEPS), run())
 
 
 def test_what_cannot_step_in_backward_is_refused():

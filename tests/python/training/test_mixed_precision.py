@@ -1,6 +1,7 @@
 """Frameworks that scale the loss treat the optimizers as they treat torch's."""
 
 import importlib
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -70,3 +71,28 @@ def test_lightning_clips_under_mixed_precision(precision):
     ours, start = fit(pumice.optim.SGD), weights([(5,)])
     assert_same_change(ours, fit(torch.optim.SGD), start)
     assert (ours - start[0]).norm().item() == pytest.approx(0.5, rel=1e-4)
+
+
+@pytest.mark.parametrize("setting", [{}, {"gradient_clip_val": 1}, {"accumulate_grad_batches": 2}])
+@pytest.mark.filterwarnings("ignore")
+def test_no_weight_steps_in_backward_if_lightning_needs_gradients(setting):
+    lightning = importlib.import_module("lightning.pytorch")
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(()))
+
+        def training_step(self, x):
+            return (self.weight * x).sum()
+
+        def configure_optimizers(self):
+            return pumice.optim.SGD(self.parameters(), lr=1.0, step_in_backward=True)
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, **quiet, **setting)
+    with (
+        pytest.raises(ValueError, match=f"set {next(iter(setting))}=") if setting else nullcontext()
+    ):
+        trainer.fit(model := Model(), torch.utils.data.DataLoader(torch.ones(3)))
+    assert model.weight == (0 if setting else -3)

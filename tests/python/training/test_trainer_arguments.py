@@ -72,13 +72,31 @@ def test_a_keyword_replaces_an_argument_that_is_left_at_its_default(trainer):
     [
         ({"lr": 0.01}, "learning_rate=0.003; give only one"),
         ({"betas": (0.7, 0.99)}, "adam_beta2=0.9; give only one"),
-        ({"step_in_backward": True}, "set max_grad_norm=0"),
         ({"weight_decay": 0.1}, "move it to the training arguments"),
     ],
 )
 def test_a_contradiction_is_refused(options, message, trainer):
     with pytest.raises(ValueError, match=message):
         trainer(pumice.optim.AdamW, options, **ARGUMENTS).create_optimizer()
+
+
+@pytest.mark.parametrize("is_built", [False, True])
+@pytest.mark.parametrize(
+    ("arguments", "remedy"),
+    [
+        ({}, "max_grad_norm=0"),
+        ({"max_grad_norm": 0, "gradient_accumulation_steps": 2}, "gradient_accumulation_steps=1"),
+    ],
+)
+def test_no_weight_steps_in_backward_if_trainer_needs_gradients(
+    is_built, arguments, remedy, trainer
+):
+    run = trainer(pumice.optim.AdamW, {"step_in_backward": True}, **arguments)
+    if is_built:
+        run.optimizer = pumice.optim.AdamW(run.model.parameters(), step_in_backward=True)
+    with pytest.raises(ValueError, match=f"set {remedy}, or use gradient_bits=8"):
+        run.train()
+    torch.testing.assert_close(run.model.state_dict(), trainer().model.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("options", [{}, {"gradient_bits": 8, "state_bits": 4}])

@@ -34,7 +34,7 @@ _SWITCHED = ("momentum_buffer", "max_exp_avg_sq")
 def read(optimizer: StatefulOptimizer, saved: StateDict) -> common.Converted:
     op = optimizer._name
     common.check_outline(op, optimizer, saved)
-    saved = {**saved, "param_groups": own_settings.without_hidden(saved["param_groups"])}
+    saved = {**saved, "param_groups": own_settings.revealed(op, saved)}
     saved_groups, states = bitsandbytes_import.translated(optimizer, saved)
     groups = common.merged_groups(optimizer, saved_groups, *optimizer._IMPLIED)
     for group, saved_group, merged in zip(
@@ -73,7 +73,18 @@ def read(optimizer: StatefulOptimizer, saved: StateDict) -> common.Converted:
         if _memory(new) != _memory(state) or not common.is_shareable(new, shared):
             new = new | {key: new[key].clone() for key in new if new[key] is own.get(key)}
         converted[parameter] |= new
+    _keep_loaded_remainders(optimizer, saved, converted)
     return groups, converted
+
+
+def _keep_loaded_remainders(
+    optimizer: StatefulOptimizer, saved: StateDict, converted: dict[Tensor, State]
+) -> None:
+    """Those of `load_float32_weights` belong to the model, and outlast a checkpoint without any."""
+    replaced = {p for _, p, _, state in common.saved_states(optimizer, saved) if REMAINDER in state}
+    for parameter, live in optimizer.state.items():
+        if REMAINDER in live and parameter not in replaced and live.get("step") == 0:
+            converted[parameter] = (converted.get(parameter) or live) | {REMAINDER: live[REMAINDER]}
 
 
 def _take_others(state: State, parameter: Tensor) -> State:
@@ -126,6 +137,11 @@ def _checked_codes(
             coded.append(found)
     if REMAINDER in saved:
         check_tensor(where, REMAINDER, saved[REMAINDER], parameter.shape, torch.int8)
+        if group["weight_bits"] == 24 and parameter.dtype is torch.float32:
+            raise ValueError(
+                f"{where} has the last 8 bits of a 16-bit weight, but this one is float32; load it "
+                "with a 16-bit model, whose whole weights float32_weights then gives"
+            )
     known = {"step", HISTORY, REMAINDER, *(each.name for each in moments)}
     known.update(*(each.keys for each in coded))
     if unknown := [name for name in saved if name not in known]:
