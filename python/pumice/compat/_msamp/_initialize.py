@@ -47,6 +47,8 @@ def initialize(
 
 def low_bit_optimizer(op: str, optimizer: Optimizer, opt_level: str) -> LBAdamW:
     settings = {key: optimizer.defaults[key] for key in _SETTINGS if key in optimizer.defaults}
+    if any(group.get("amsgrad") for group in optimizer.param_groups):
+        raise ValueError(f"{op}: amsgrad=True is not supported, as in MS-AMP")
     kind: type[LBAdamW]
     if isinstance(optimizer, torch.optim.Adam):
         # AdamW is an Adam whose decay is decoupled.

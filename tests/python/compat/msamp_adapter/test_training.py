@@ -209,7 +209,39 @@ def test_initialize_refuses_before_it_converts(arguments, message):
     assert type(model.branch) is nn.Linear
 
 
-@pytest.mark.parametrize("setting", [{"tensor_scale": False}, {"exp_avg_dtype": torch.bfloat16}])
-def test_optimizer_settings_are_refused_by_name(setting):
-    with pytest.raises(ValueError, match=next(iter(setting))):
-        LBAdamW(Network().parameters(), **setting)
+def test_an_unknown_type_of_moment_is_refused_by_name():
+    with pytest.raises(ValueError, match="exp_avg_dtype"):
+        LBAdamW(Network().parameters(), exp_avg_dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize("setting", [{"amsgrad": True}, {"tensor_scale": False}])
+def test_settings_without_an_effect_warn_once(setting):
+    weights = [torch.ones(3), torch.ones(3)]
+    with pytest.warns(UserWarning, match=f"{next(iter(setting))}=.* has no effect") as seen:
+        first = LBAdamW(weights[:1], 0.1, betas=(0.5, 0.5), **setting)
+    assert len(seen) == 1
+    for weight, optimizer in zip(
+        weights, (first, LBAdamW(weights[1:], 0.1, betas=(0.5, 0.5))), strict=True
+    ):
+        for size in 8, 1, 1:
+            weight.grad = torch.full((3,), float(size))
+            optimizer.step()
+    assert torch.equal(*weights)
+
+
+@pytest.mark.parametrize(("set_to_none", "moves"), [(None, True), (False, True), (True, False)])
+def test_a_layer_that_misses_a_pass_steps_on_its_zeroed_gradient(set_to_none, moves):
+    layer = LinearReplacer.replace(nn.Linear(16, 8))
+    optimizer = LBAdamW(layer.parameters(), 0.1, weight_decay=0)
+    values = [[each.detach().float().clone() for each in layer.parameters()]]
+    layer(torch.ones(2, 16)).sum().backward()
+    for _ in range(2):
+        optimizer.step()
+        optimizer.zero_grad(set_to_none)
+        values.append([each.detach().float().clone() for each in layer.parameters()])
+    # Adam's second direction, after the gradients g and 0.
+    expected = 0.1 * (0.09 / 0.19) / (0.000999 / 0.001999) ** 0.5 if moves else 0
+    for before, after in zip(values[1], values[2], strict=True):
+        torch.testing.assert_close(
+            before - after, torch.full_like(after, expected), atol=1e-3, rtol=0
+        )

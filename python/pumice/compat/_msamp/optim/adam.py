@@ -48,9 +48,6 @@ class DSAdam(LBAdam):
         more["bias_correction"] = bias_correction
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **more)
 
-    def zero_grad(self, set_to_none: bool | None = None) -> None:
-        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
-
     def __getstate__(self) -> dict[str, Any]:
         own = {"adam_w_mode": self.adam_w_mode, "set_grad_none": self.set_grad_none}
         return super().__getstate__() | own

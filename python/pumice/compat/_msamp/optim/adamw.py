@@ -1,3 +1,4 @@
+import warnings
 from typing import Any
 
 import torch
@@ -20,6 +21,10 @@ _MOMENT_FORMATS = {
 class LBAdamW(fp8.AdamW):
     """AdamW with low-bit moments. torch.uint8 means E4M3, and torch.int8 E5M2."""
 
+    set_grad_none = False
+    # The parameters whose gradients count as zeros, although they were freed.
+    _zeroed: frozenset[Tensor] = frozenset()
+
     def __init__(
         self,
         params: ParamsT,
@@ -37,9 +42,17 @@ class LBAdamW(fp8.AdamW):
         **defaults: Any,
     ) -> None:
         if amsgrad:
-            raise ValueError(f"{self._name}: amsgrad=True is not supported")
+            warnings.warn(
+                f"{self._name}: amsgrad=True has no effect, as in MS-AMP; pumice.optim.AdamW "
+                "honours it",
+                stacklevel=2,
+            )
         if not tensor_scale:
-            raise ValueError(f"{self._name}: tensor_scale=False is not supported")
+            warnings.warn(
+                f"{self._name}: tensor_scale=False has no effect, since low-bit moments are always "
+                "scaled here, which only rounds less",
+                stacklevel=2,
+            )
         translated = {
             "decoupled_weight_decay": self._decouples(),
             "exp_avg_format": self._format_of("exp_avg_dtype", exp_avg_dtype),
@@ -49,6 +62,19 @@ class LBAdamW(fp8.AdamW):
         more: dict[str, Any] = translated | defaults
         more.update(maximize=maximize, bias_correction=bias_correction)
         super().__init__(params, lr, betas, eps, weight_decay, **more)
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        """MS-AMP leaves zeros by default, so a weight that misses a backward pass still steps."""
+        keeps_zeros = set_to_none is None and not self.set_grad_none
+        stepped = (p for p in self._parameters() if p.grad is not None)
+        self._zeroed = self._zeroed.union(stepped) if keeps_zeros else frozenset()
+        super().zero_grad(set_to_none is not False)
+
+    def _update(self) -> None:
+        for parameter in self._zeroed:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
+        super()._update()
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         # The optimizer that msamp.initialize replaced shares this list, for its scheduler's sake.
