@@ -1,5 +1,6 @@
 """Converts between ONNX's tensors and torch's, and reads external data."""
 
+import array
 import math
 from collections.abc import Iterable
 from pathlib import Path
@@ -118,8 +119,13 @@ class TensorReader:
             self.files.add(path)
             return tensor
         try:
-            is_raw = proto.HasField("raw_data")
-            data = proto.raw_data if is_raw else numpy_helper.to_array(proto).tobytes()
+            if proto.HasField("raw_data"):
+                data = proto.raw_data
+            elif dtype == torch.float16 and 0 < len(proto.int32_data) == (length + 2) // 4:
+                # PopART packs two values into each integer.
+                data = array.array("i", proto.int32_data).tobytes()[:length]
+            else:
+                data = numpy_helper.to_array(proto).tobytes()
         except (ValueError, TypeError) as error:
             raise ModelError(f"{what} does not hold the values of shape {shape}") from error
         if len(data) != length:

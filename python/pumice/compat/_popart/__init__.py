@@ -14,10 +14,14 @@ from pumice.compat._popart._optimizers import (
     SGD,
     Adam,
     AdamMode,
+    Adaptive,
+    AdaptiveMode,
     ClipNormSettings,
     ConstSGD,
+    OptimizerValue,
     WeightDecayMode,
 )
+from pumice.compat._popart._optimizers import Base as Optimizer
 from pumice.compat._popart._options import (
     DeviceInfo,
     DeviceManager,
@@ -37,6 +41,8 @@ __all__ = [
     "SGD",
     "Adam",
     "AdamMode",
+    "Adaptive",
+    "AdaptiveMode",
     "AnchorReturnType",
     "Builder",
     "ClipNormSettings",
@@ -47,6 +53,8 @@ __all__ = [
     "InferenceSession",
     "InputShapeInfo",
     "IrSerializationFormat",
+    "Optimizer",
+    "OptimizerValue",
     "Patterns",
     "PatternsLevel",
     "PyStepIO",

@@ -16,6 +16,7 @@ from pumice._files import replacing
 from pumice.compat._popart._draft import DEFAULT_OPSET, Draft, annotate
 from pumice.compat._popart._errors import as_popart_errors, require
 from pumice.compat._popart._operators import AiGraphcore, AiOnnx
+from pumice.compat._popart._tuning import ANNOTATIONS, NAMES
 
 DEVICE, STAGE = "__ipu_number", "__pipeline_stage"
 SERIALIZE_MODE, SERIALIZE_FACTOR = "__serialize_matmul_mode", "__serialize_matmul_factor"
@@ -58,6 +59,26 @@ class Builder(Draft):
     def aiOnnx(self) -> AiOnnx:
         return AiOnnx(self, self._opset or DEFAULT_OPSET)
 
+    def __getattr__(self, name: str) -> Any:
+        if name not in ANNOTATIONS:
+            raise AttributeError(f"Pumice's adapter for popart does not provide 'Builder.{name}'")
+        return lambda *_, **__: contextlib.nullcontext()
+
+    def checkpointOutput(self, nodeOutputNames: Sequence[str]) -> list[str]:
+        """Nothing is recomputed, so every tensor is a checkpoint already."""
+        return list(nodeOutputNames)
+
+    @contextlib.contextmanager
+    def nameScope(self, name: str) -> Iterator[None]:
+        outer, self._prefix = self._prefix, f"{self._prefix}{name}/"
+        try:
+            yield
+        finally:
+            self._prefix = outer
+
+    def getNameScope(self, name: str = "") -> str:
+        return self._prefix + name
+
     def reshape_const(
         self, aiOnnx: AiOnnx, args: Sequence[str], shape: Sequence[int], debugContext: str = ""
     ) -> str:
@@ -66,12 +87,18 @@ class Builder(Draft):
         return reshaped
 
     def addInputTensor(
-        self, tensorInfo: TensorInfo | str, debugContext: Any = "input", name: str = ""
+        self,
+        tensorInfo: TensorInfo | str,
+        *more: Any,
+        debugContext: Any = "",
+        name: str = "",
+        settings: Any = None,
     ) -> str:
-        """Also `addInputTensor("FLOAT", shape, name)`."""
+        """Also `addInputTensor("FLOAT", shape, name)`. Either form takes `InputSettings` too."""
+        given = [each for each in more if not isinstance(each, NAMES["InputSettings"])]
         if isinstance(tensorInfo, str):
-            tensorInfo, debugContext = TensorInfo(tensorInfo, debugContext), ""
-        tensor = self._new_id(name or debugContext or "input")
+            tensorInfo = TensorInfo(tensorInfo, given.pop(0))
+        tensor = self._new_id(name or (given[0] if given else debugContext) or "input")
         # PopART's labels and indices are often unsigned, with which torch cannot compute.
         dtype = np.dtype(np.int32) if tensorInfo._dtype == np.uint32 else tensorInfo._dtype
         kind = helper.np_dtype_to_tensor_dtype(dtype)

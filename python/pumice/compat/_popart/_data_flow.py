@@ -8,12 +8,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pumice.compat._popart._errors import require
+from pumice.compat._popart._tuning import NAMES
 
 _KINDS = {name.lower(): name for name in ("All", "Final", "Sum", "EveryN")}
 
 
 class AnchorReturnType:
-    def __init__(self, anchorReturnTypeString: str, returnPeriod: int | None = None) -> None:
+    """`tileSet` and `exchangeStrategy` only tune an IPU."""
+
+    def __init__(
+        self,
+        anchorReturnTypeString: str,
+        returnPeriod: Any = None,
+        tileSet: Any = None,
+        exchangeStrategy: Any = None,
+    ) -> None:
+        if isinstance(returnPeriod, NAMES["TileSet"]):
+            returnPeriod = None
         kind = anchorReturnTypeString.lower()
         require(kind in _KINDS, f"invalid anchor return type {anchorReturnTypeString!r}")
         self._kind = _KINDS[kind]
@@ -67,10 +78,19 @@ class DataFlow:
     def anchors(self) -> list[str]:
         return list(self._anchors)
 
+    def isAnchored(self, tensor: str) -> bool:
+        return tensor in self._anchors
+
+    def nAnchors(self) -> int:
+        return len(self._anchors)
+
 
 class PyStepIO:
     def __init__(self, inputs: Mapping[str, Any], outputs: Mapping[str, NDArray[Any]]) -> None:
         self._inputs, self._outputs = dict(inputs), dict(outputs)
+
+    def enableRuntimeAsserts(self, enable: bool) -> None:
+        """Sizes are always checked."""
 
 
 class PyWeightsIO:

@@ -20,6 +20,7 @@ class Draft:
     ) -> None:
         self._opset: int | None = None
         self._scopes: dict[str, int] = {}
+        self._prefix = ""
         if source is None:
             self._model = helper.make_model(
                 helper.make_graph([], DEFAULT_GRAPH_NAME, [], []), ir_version=6
@@ -57,6 +58,7 @@ class Draft:
         return next(each for each in imports if each.domain in ("", "ai.onnx"))
 
     def _new_id(self, name: str) -> str:
+        name = self._prefix + name
         tensor, suffix = name, 0
         while tensor in self._ids:
             suffix += 1

@@ -2,11 +2,14 @@
 
 import enum
 import glob
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from types import SimpleNamespace
+from typing import Any, ClassVar, NamedTuple
 
-from pumice import _C, graph
+from pumice import graph
+from pumice.compat._popart import _rules
 from pumice.compat._popart._errors import as_popart_errors, require
 from pumice.compat._popart._tuning import NAMES
 from pumice.graph._internal import Optimizer
@@ -15,6 +18,25 @@ from pumice.graph._internal import Optimizer
 Value = tuple[float, bool]
 
 _UNDEFINED = NAMES["DataType"].UNDEFINED
+_LACKS = "Pumice's adapter for popart does not provide"
+
+
+class OptimizerValue(NamedTuple):
+    number: float
+    constant: bool = True
+
+    def val(self) -> float:
+        return self.number
+
+    def isConst(self) -> bool:
+        return self.constant
+
+
+class AdaptiveMode(enum.Enum):
+    AdaGrad = 0
+    RMSProp = 1
+    CenteredRMSProp = 2
+    AdaDelta = 3
 
 
 class AdamMode(enum.Enum):
@@ -59,8 +81,8 @@ def _require_floats(optimizer: str, *types: Any) -> None:
 class Base:
     # Under the names that insertSpecific takes.
     _DEFAULTS: ClassVar[dict[str, float]]
-    # Whether a momentum is stored as Accl1___w, not as Accl___w.
-    _separate = False
+    # The prefix under which a momentum is stored.
+    _momentum_prefix = "Accl3"
 
     def __init__(
         self, params: Mapping[str, Value] | None, clip_norm_settings: Sequence[ClipNormSettings]
@@ -81,10 +103,19 @@ class Base:
 
     def insertSpecific(self, weight: str, params: Mapping[str, Value]) -> None:
         require(weight not in self._specific, f"{weight!r} has specific values already")
-        self._specific[weight] = self._checked(params, {name: name for name in self._DEFAULTS})
+        own = self._checked(params, {name: name for name in self._DEFAULTS})
+        with as_popart_errors():
+            self._native_class()(**self._settings(self._values | own, 1))
+        self._specific[weight] = own
 
     def getLossScalingVal(self) -> float:
         return self._values["lossScaling"][0]
+
+    def __getattr__(self, name: str) -> Any:
+        """`learningRates().getDefault()` and its like."""
+        if not name.endswith("s") or name[:-1] not in self._DEFAULTS:
+            raise AttributeError(f"{_LACKS} '{type(self).__name__}.{name}'")
+        return lambda: SimpleNamespace(getDefault=lambda: OptimizerValue(*self._values[name[:-1]]))
 
     def _checked(self, params: Mapping[str, Value], names: Mapping[str, str]) -> dict[str, Value]:
         kind = type(self).__name__
@@ -105,12 +136,24 @@ class Base:
         return values
 
     @as_popart_errors()
-    def _native(self) -> Optimizer:
-        per_weight = {
-            glob.escape(name): self._settings(self._values | own)
-            for name, own in self._specific.items()
-        }
-        return self._native_class()(**self._settings(self._values), per_weight=per_weight)
+    def _native(self, summed: int = 1, previous: "Base | None" = None) -> Optimizer:
+        """`summed` is how many gradients a plain SGD clips before it divides by their number.
+
+        `previous` took the last step, if this one is to take its first.
+        """
+
+        def settings(weight: str) -> dict[str, Any]:
+            own = self._settings(self._values_of(weight), summed)
+            return self._after(own, previous._values_of(weight)) if previous else own
+
+        per_weight = {glob.escape(name): settings(name) for name in self._specific}
+        return self._native_class()(**settings(""), per_weight=per_weight)
+
+    def _values_of(self, weight: str) -> dict[str, Value]:
+        return self._values | self._specific.get(weight, {})
+
+    def _after(self, settings: dict[str, Any], previous: Mapping[str, Value]) -> dict[str, Any]:
+        return settings
 
     def _native_clip(self) -> float | list[graph.ClipGroup]:
         if self._clip and self._clip[0].weightIds is None:
@@ -129,7 +172,7 @@ class Base:
             f"{refusal} other weights have specific values",
         )
         for weight in ("", *self._specific):
-            ours, theirs = (each._values | each._specific.get(weight, {}) for each in (self, new))
+            ours, theirs = self._values_of(weight), new._values_of(weight)
             for name, (number, constant) in ours.items():
                 what = f"{name} of {weight!r}" if weight else name
                 require(constant == theirs[name][1], f"{refusal} the constness of {what} differs")
@@ -141,23 +184,8 @@ class Base:
     def _native_class(self) -> type[Optimizer]:
         raise NotImplementedError
 
-    def _settings(self, values: Mapping[str, Value]) -> dict[str, Any]:
+    def _settings(self, values: Mapping[str, Value], summed: int) -> dict[str, Any]:
         raise NotImplementedError
-
-
-@dataclass(frozen=True, kw_only=True)
-class PopartSGD(graph.SGD):
-    """Dampens from the first step on, also without a momentum."""
-
-    keeps_momentum: bool = False
-
-    def _options(self, **more: Any) -> _C.StepOptions:
-        return super()._options(always_dampens=True, **more)
-
-
-@dataclass(frozen=True, kw_only=True)
-class AdaMax(graph.Adam):
-    _RULE = "Adamax"
 
 
 class SGD(Base):
@@ -180,16 +208,19 @@ class SGD(Base):
     ) -> None:
         _require_floats("SGD", accumType, accl1Type)
         self._separate = accumulatorAndMomentum is NAMES["SGDAccumulatorAndMomentum"].Separate
+        self._momentum_prefix = "Accl1" if self._separate else "Accl"
         super().__init__(pyd, clip_norm_settings)
 
     def _kind(self) -> str:
         return "SGD with a separate accumulator" if self._separate else "SGD"
 
     def _native_class(self) -> type[Optimizer]:
-        return PopartSGD
+        return _rules.SGD
 
-    def _settings(self, values: Mapping[str, Value]) -> dict[str, Any]:
+    def _settings(self, values: Mapping[str, Value], summed: int) -> dict[str, Any]:
         momentum, nesterov = values["momentum"][0], bool(values["nesterov"][0])
+        has_velocity = values["momentum"] != (0, True)
+        gain = values["velocityScaling"][0] if has_velocity else values["lossScaling"][0] * summed
         return {
             "lr": values["learningRate"][0],
             "weight_decay": values["weightDecay"][0],
@@ -197,8 +228,22 @@ class SGD(Base):
             # Without a momentum, Nesterov's step is the plain gradient.
             "dampening": 0.0 if nesterov and not momentum else values["dampening"][0],
             "nesterov": nesterov and momentum > 0,
-            "keeps_momentum": not values["momentum"][1],
+            "keeps_momentum": has_velocity,
+            "clip_gain": gain,
         }
+
+    def _after(self, settings: dict[str, Any], previous: Mapping[str, Value]) -> dict[str, Any]:
+        """A combined accumulator takes its momentum and its decay at the end of the step before."""
+        share = 1 - settings["dampening"]
+        if (
+            self._separate
+            or previous["nesterov"][0]
+            or share <= 0
+            or not settings["keeps_momentum"]
+        ):
+            return settings
+        decay = previous["weightDecay"][0] * (1 - previous["dampening"][0]) / share
+        return settings | {"momentum": previous["momentum"][0], "weight_decay": decay}
 
 
 class ConstSGD(SGD):
@@ -218,7 +263,7 @@ class ConstSGD(SGD):
 
 
 class Adam(Base):
-    """State is always unscaled, so `scaled_optimizer_state` changes no result."""
+    """State is always unscaled, so `scaled_optimizer_state` changes only what is clipped."""
 
     _DEFAULTS: ClassVar = {
         "learningRate": 0.1,
@@ -247,6 +292,7 @@ class Adam(Base):
         )
         _require_floats("Adam", accum_type, accl1_type, accl2_type)
         self._mode, self._decay_mode = mode, weight_decay_mode
+        self._scaled = scaled_optimizer_state
         super().__init__(values, clip_norm_settings)
 
     def _kind(self) -> str:
@@ -254,10 +300,10 @@ class Adam(Base):
 
     def _native_class(self) -> type[Optimizer]:
         if self._mode is AdamMode.AdaMax:
-            return AdaMax
-        return graph.LAMB if self._mode in (AdamMode.Lamb, AdamMode.LambNoBias) else graph.Adam
+            return _rules.AdaMax
+        return _rules.LAMB if self._mode in (AdamMode.Lamb, AdamMode.LambNoBias) else _rules.Adam
 
-    def _settings(self, values: Mapping[str, Value]) -> dict[str, Any]:
+    def _settings(self, values: Mapping[str, Value], summed: int) -> dict[str, Any]:
         settings = {
             "lr": values["learningRate"][0],
             "weight_decay": values["weightDecay"][0],
@@ -265,7 +311,64 @@ class Adam(Base):
             "eps": values["eps"][0],
             "bias_correction": self._mode not in (AdamMode.AdamNoBias, AdamMode.LambNoBias),
             "decoupled_weight_decay": self._decay_mode is WeightDecayMode.Decay,
+            "clip_gain": values["lossScaling"][0] if self._scaled else 1.0,
         }
-        if self._native_class() is graph.LAMB:
+        if self._native_class() is _rules.LAMB:
             settings["max_weight_norm"] = values["maxWeightNorm"][0]
         return settings
+
+
+class Adaptive(Base):
+    _DEFAULTS: ClassVar = {
+        "learningRate": 0.01,
+        "weightDecay": 0.0,
+        "alpha": 0.99,
+        "momentum": 0.0,
+        "eps": 1e-6,
+    }
+
+    def __init__(
+        self,
+        values: Mapping[str, Value] | None = None,
+        mode: AdaptiveMode = AdaptiveMode.RMSProp,
+        weight_decay_mode: WeightDecayMode = WeightDecayMode.Decay,
+        accum_type: Any = _UNDEFINED,
+        accl1_type: Any = _UNDEFINED,
+        accl2_type: Any = _UNDEFINED,
+        accl3_type: Any = _UNDEFINED,
+        rmsprop_tf_variant: bool = False,
+    ) -> None:
+        require(isinstance(mode, AdaptiveMode), f"Adaptive: expected an AdaptiveMode, got {mode!r}")
+        require(
+            isinstance(weight_decay_mode, WeightDecayMode),
+            f"Adaptive: expected a WeightDecayMode, got {weight_decay_mode!r}",
+        )
+        require(mode is not AdaptiveMode.AdaDelta, f"{_LACKS} AdaptiveMode.AdaDelta")
+        require(not rmsprop_tf_variant, f"{_LACKS} rmsprop_tf_variant=True")
+        _require_floats("Adaptive", accum_type, accl1_type, accl2_type, accl3_type)
+        self._mode, self._decay_mode = mode, weight_decay_mode
+        super().__init__(values, ())
+
+    def _kind(self) -> str:
+        return f"{self._mode.name} with {self._decay_mode.name}"
+
+    def _native_class(self) -> type[Optimizer]:
+        return _rules.AdaGrad if self._mode is AdaptiveMode.AdaGrad else _rules.RMSProp
+
+    def _settings(self, values: Mapping[str, Value], summed: int) -> dict[str, Any]:
+        momentum, is_constant = values["momentum"]
+        settings = {
+            "lr": values["learningRate"][0],
+            "weight_decay": values["weightDecay"][0],
+            "eps": values["eps"][0],
+            "decoupled_weight_decay": self._decay_mode is WeightDecayMode.Decay,
+        }
+        if self._mode is AdaptiveMode.AdaGrad:
+            require(momentum == 0, f"{_LACKS} AdaGrad with a momentum")
+            return settings
+        return settings | {
+            "alpha": values["alpha"][0],
+            # This is 0 in float32, yet keeps the buffer for a momentum that starts later.
+            "momentum": momentum if momentum or is_constant else sys.float_info.min,
+            "centered": self._mode is AdaptiveMode.CenteredRMSProp,
+        }

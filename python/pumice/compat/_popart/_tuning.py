@@ -9,23 +9,25 @@ from typing import Any
 
 _PACKAGE = __name__.rpartition(".")[0]
 
-_ENUMS = {
+_ENUMS: dict[str, Any] = {
     "AccumulateOuterFragmentSchedule": "Scheduler Serial OverlapCycleOptimized "
     "OverlapMemoryOptimized",
     "AutodiffStitchStrategy": "RecomputeMinimal RecomputeAllNonInputs AddFwdOutputs "
     "SafeAddFwdOutputs",
     "BatchSerializationBatchSchedule": "Scheduler Isomorphic OverlapOnIo OverlapOnCompute",
     "BatchSerializationMethod": "UnrollDynamic UnrollStatic Loop",
-    "BatchSerializationTransformContext": "Fwd Bwd",
+    "BatchSerializationTransformContext": {"Fwd": 0, "Bwd": 1, "Forward": 0, "Backward": 1},
     "DataType": "UINT8 INT8 UINT16 INT16 INT32 INT64 UINT32 UINT64 BOOL FLOAT FLOAT16 BFLOAT16 "
     "DOUBLE COMPLEX64 COMPLEX128 STRING UNDEFINED",
     "DeviceConnectionType": "Always OnDemand Never",
     "DeviceSelectionCriterion": "First Random",
     "DeviceType": "IpuModel Cpu Ipu OfflineIpu Sim",
+    "DotCheck": "Fwd0 Fwd1 Bwd0 PreAlias Final",
+    "ExchangeStrategy": "JustInTime OverlapInnerLoop OverlapLoops OverlapStep",
     "ExecutionPhaseIOSchedule": "Preload OnDemand",
     "ExecutionPhaseSchedule": "Interleaving Batch BatchClusteredIO",
     "Instrumentation": "Outer Inner",
-    "MeanReductionStrategy": "Running Post",
+    "MeanReductionStrategy": "Running Post PostAndLoss",
     "MergeVarUpdateType": "Off All AutoLoose AutoTight",
     "RecomputationType": "NoRecompute Standard NormOnly RecomputeAll Pipeline",
     "RecomputeType": "Undefined Checkpoint Recompute Recomputed",
@@ -69,13 +71,19 @@ _LOCATION = _record(
     minElementsForReplicatedTensorSharding=8192,
 )
 _record(
+    "InputSettings",
+    tileSet=NAMES["TileSet"].Compute,
+    exchangeStrategy=NAMES["ExchangeStrategy"].JustInTime,
+)
+_record(
     "_IpuOptions",
     **_all(
         False,
         """aliasZeroCopy decomposeGradSum disableGradAccumulationTensorStreams dotOpNames
         enableEngineCaching enableExplicitMainLoops enableFloatingPointChecks
         enableLoadAndOffloadRNGState enableNonStableSoftmax enableStableNorm
-        enableStochasticRounding explicitRecomputation exportPoplarComputationGraph
+        enableStochasticRounding explicitPipelining explicitRecomputation
+        exportPoplarComputationGraph
         exportPoplarVertexGraph groupHostSync instrumentWithHardwareCycleCounter opxAliasChecking
         opxModifyChecking scheduleNonWeightUpdateGradientConsumersEarly useHostCopyOps""",
     ),
@@ -143,6 +151,13 @@ _record(
     ),
 )
 IpuOptions: Any = NAMES.pop("_IpuOptions")
+
+# The builder's methods that annotate operations. Most also serve as context managers.
+ANNOTATIONS = frozenset(
+    """executionPhase outlineAttributes outputTensorLocation recomputeOutput
+    recomputeOutputInBackwardPass schedulePriority setAvailableMemoryProportion
+    setInplacePreferences setPartialsType""".split()  # noqa: SIM905
+)
 
 # What `reservedAcclPrefix` and its like return: the starts of the names of PopART's own tensors.
 PREFIXES = {

@@ -8,6 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
+from torch import Tensor
+
 from pumice import _C
 from pumice._engine import rules
 from pumice._engine.rules import Moment
@@ -51,6 +53,16 @@ class Optimizer:
 
     def _moments(self) -> tuple[Moment, ...]:
         return rules.active_moments(self._options())
+
+    def _measured(
+        self, gradient: Tensor, weight: Tensor, state: Mapping[str, Tensor], divisor: float
+    ) -> Tensor:
+        """What enters a clip group's norm. Like `gradient`, it is yet to be divided."""
+        return gradient
+
+    def _clipped(self, factor: Tensor) -> tuple["Optimizer", Tensor | None]:
+        """The settings for a step with this clip factor, and the factor for its gradient."""
+        return self, factor
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -94,6 +94,10 @@ class Updater:
         kind = f"{type(self.optimizer).__name__}Update"
         return Op(kind, name, inputs, (f"Updated___{name}",), self._kernel, attributes)
 
+    def measured(self, name: str, gradient: Tensor, divisor: float) -> Tensor:
+        weight, state = self._trainable[name], self.states.get(name, {})
+        return self.settings[name]._measured(gradient, weight, state, divisor)
+
     def _stored(
         self, name: str, settings: Optimizer, moments: Sequence[Moment]
     ) -> tuple[StoredMoment, ...]:
@@ -121,12 +125,13 @@ class Updater:
                 continue
             settings, clip_group = self.settings[op.name], "".join(op.inputs[4:])
             if (key := (id(settings), clip_group)) not in batches:
+                clipped, factor = settings._clipped(more[-1]) if clip_group else (settings, None)
                 # The plan has made the factor, so the limit only says that there is one.
-                limit = Clipping(math.inf if clip_group else None, clip_group)
-                batch = Batch(settings._options(), weight.device, limit)
+                limit = Clipping(None if factor is None else math.inf, clip_group)
+                batch = Batch(clipped._options(), weight.device, limit)
                 batches[key] = batch, settings._moments()
-            if clip_group:
-                controls.clip_factors[clip_group] = more[-1]
+                if factor is not None:
+                    controls.clip_factors[clip_group] = factor
             batch, moments = batches[key]
             batch.add(_NAME, self._slot(op.name, weight, moments), gradient)
         _engine.apply(_NAME, [batch for batch, _ in batches.values()], controls)
@@ -192,7 +197,7 @@ def update_program(
 
     controls = {name: [_DIVISOR] for name in own}
     if guarded:
-        ops += _norm_ops(counted, groups, device, processes)
+        ops += _norm_ops(counted, groups, updater, divisor, device, processes)
         factors = {n: [f"ClipFactor___{i}"] for i, g in enumerate(groups) for n in g.weights}
         controls = {name: [_DIVISOR, SKIPPED, *factors.get(name, [])] for name in own}
     ops += [updater.op(name, controls[name]) for name in own]
@@ -202,6 +207,8 @@ def update_program(
 def _norm_ops(
     counted: Sequence[str],
     groups: Sequence[ClipGroup],
+    updater: Updater,
+    divisor: Callable[[], float],
     device: torch.device,
     processes: Processes | None,
 ) -> list[Op]:
@@ -209,7 +216,17 @@ def _norm_ops(
         return clipping.total([each for each in squares if each is not None], device).clone()
 
     group_of = {name: index for index, group in enumerate(groups) for name in group.weights}
-    kernel = Together(_sum_squares)
+
+    def sum_squares(_: Sequence[Op], inputs: list[list[Any]]) -> list[Tensor | None]:
+        present = [
+            updater.measured(name, gradient, divisor()) if name in group_of else gradient
+            for name, (gradient,) in zip(counted, inputs, strict=True)
+            if gradient is not None
+        ]
+        sums = iter(clipping.sum_squares(_NAME, present).unbind() if present else ())
+        return [None if gradient is None else next(sums) for (gradient,) in inputs]
+
+    kernel = Together(sum_squares)
     ops = []
     # The weights outside every group form one more, which only has to be finite.
     members: list[list[str]] = [[] for _ in range(len(groups) + 1)]
@@ -233,12 +250,6 @@ def _norm_ops(
         inputs = (totals[index], _DIVISOR)
         ops.append(Op("ClipFactor", outputs[1], inputs, outputs, run, {"max_norm": group.max_norm}))
     return ops
-
-
-def _sum_squares(_: Sequence[Op], inputs: list[list[Any]]) -> list[Tensor | None]:
-    present = [gradient for (gradient,) in inputs if gradient is not None]
-    sums = iter(clipping.sum_squares(_NAME, present).unbind() if present else ())
-    return [None if gradient is None else next(sums) for (gradient,) in inputs]
 
 
 def _norm_and_factor(max_norm: float, square: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:

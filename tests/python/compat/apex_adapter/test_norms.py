@@ -149,11 +149,15 @@ def test_apexs_import_paths():
     program = """
 import pumice.compat
 pumice.compat.install("apex")
-import apex, fast_layer_norm, torch
+import amp_C, apex, fast_layer_norm, torch
+from apex.contrib import clip_grad, xentropy
+from apex.multi_tensor_apply import multi_tensor_applier
 from apex.contrib.layer_norm.layer_norm import FastLayerNorm, FastLayerNormFN
 from apex.normalization.fused_layer_norm import FusedLayerNormAffineFunction
 from apex.optimizers.fused_adam import FusedAdam
 assert apex.optimizers.FusedAdam is FusedAdam
+assert multi_tensor_applier(amp_C.multi_tensor_l2norm, torch.zeros(1), [[torch.ones(4)]])[0] == 2
+assert not hasattr(amp_C, "multi_tensor_adam")
 x, w, b = torch.randn(2, 8), torch.randn(8), torch.randn(8)
 z = fast_layer_norm.ln_fwd(x, w, b, 1e-5)[0]
 assert torch.equal(FastLayerNormFN.apply(x, w, b, 1e-5), z)

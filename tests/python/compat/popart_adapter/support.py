@@ -73,13 +73,23 @@ def gradients(weights, x):
     return {name: each.grad.numpy() for name, each in w.items()}
 
 
-def sgd(w, g, state, step, lr=0.1, decay=0.0, momentum=0.0, dampening=0.0, nesterov=False):
+# Each rule yields the tensor that PopART clips, is sent the clip factor, and yields the new weight.
+
+
+def sgd(w, g, state, step, gain, lr=0.1, decay=0.0, momentum=None, dampening=0.0, nesterov=False):
+    """`gain` is the velocity scaling, or without a momentum the loss scaling."""
+    if momentum is None:
+        factor = yield gain * g
+        yield w - lr * (1 if nesterov else 1 - dampening) * (factor * g + decay * w)
     state["v"] = momentum * state.get("v", 0) + (1 - dampening) * (g + decay * w)
-    return w - lr * (g + decay * w + momentum * state["v"] if nesterov else state["v"])
+    update = g + decay * w + momentum * state["v"] if nesterov else state["v"]
+    factor = yield gain * update
+    yield w - lr * factor * update
 
 
-def adam(w, g, state, step, mode, coupled, lr=0.01, decay=0.05, cap=10):
+def adam(w, g, state, step, mode, coupled, gain=1, lr=0.01, decay=0.05, cap=10):
     g = g + coupled * decay * w
+    g = g * (yield gain * g)
     m = state["m"] = 0.9 * state.get("m", 0) + 0.1 * g
     v = state["v"] = 0.999 * state.get("v", 0) + 0.001 * g * g
     state["peak"] = np.maximum(0.999 * state.get("peak", 0), abs(g))
@@ -87,7 +97,18 @@ def adam(w, g, state, step, mode, coupled, lr=0.01, decay=0.05, cap=10):
         m, v = m / (1 - 0.9**step), v / (1 - 0.999**step)
     u = m / ((state["peak"] if mode == "AdaMax" else np.sqrt(v)) + 1e-6) + (not coupled) * decay * w
     trust = min(np.linalg.norm(w), cap) / np.linalg.norm(u) if mode.startswith("Lamb") else 1
-    return w - lr * trust * u
+    yield w - lr * trust * u
+
+
+def adaptive(w, g, state, step, mode, coupled, momentum, lr=0.01, decay=0.05, alpha=0.8):
+    yield None
+    g = g + coupled * decay * w
+    keep, take = (1, 1) if mode == "AdaGrad" else (alpha, 1 - alpha)
+    square = state["square"] = keep * state.get("square", 0) + take * g * g
+    mean = state["mean"] = keep * state.get("mean", 0) + take * g
+    spread = np.sqrt(square - mean**2 * (mode == "CenteredRMSProp"))
+    state["v"] = momentum * state.get("v", 0) + g / (spread + 1e-3)
+    yield w - lr * (state["v"] + (not coupled) * decay * w)
 
 
 def train_reference(rule, data, divisor=1, limit=0.1):
@@ -96,10 +117,12 @@ def train_reference(rule, data, divisor=1, limit=0.1):
     states = {name: {} for name in weights}
     for step, x in enumerate(data, 1):
         g = {name: each / divisor for name, each in gradients(weights, x).items()}
-        norm = np.hypot(np.linalg.norm(g["a"]), np.linalg.norm(g["b"]))
-        assert norm > limit
-        g |= {name: g[name] * limit / norm for name in "ab"}
-        weights = {n: rule(n)(weights[n], g[n], states[n], step) for n in weights}
+        updates = {n: rule(n)(weights[n], g[n], states[n], step) for n in weights}
+        clipped, factor = {name: next(each) for name, each in updates.items()}, 1
+        if limit:
+            factor = limit / np.hypot(np.linalg.norm(clipped["a"]), np.linalg.norm(clipped["b"]))
+            assert factor < 1
+        weights = {n: each.send(1 if n == "shift" else factor) for n, each in updates.items()}
     return weights
 
 

@@ -126,6 +126,15 @@ def with_optimizer(kind, values=None, **more):
         (with_optimizer(popart.Adam, clip_norm_settings=[CLIP_A]), "clip groups differ"),
         (with_optimizer(popart.Adam, {"defaultBeta1": (0.8, True)}), "beta1 is constant"),
         (with_optimizer(popart.Adam, {"defaultBeta1": (0.9, False)}), "constness of beta1"),
+        (
+            lambda: popart.Adaptive({}, popart.AdaptiveMode.AdaDelta),
+            "provide AdaptiveMode.AdaDelta",
+        ),
+        (lambda: popart.Adaptive({}, rmsprop_tf_variant=True), "provide rmsprop_tf_variant"),
+        (
+            lambda: popart.Adaptive({"defaultMomentum": (0.5, True)}, popart.AdaptiveMode.AdaGrad),
+            "provide AdaGrad with a momentum",
+        ),
         (lambda: popart.Patterns(["MatMulOp", "Nothing"]), "unknown pattern 'Nothing'"),
         (lambda: Anchor("Most"), "invalid anchor"),
         (lambda: popart.DataFlow(3, {"x": Anchor("EveryN", 2)}), "does not divide"),
@@ -164,6 +173,46 @@ def test_the_builder_takes_popart_s_arguments():
     assert builder.getTensorShape(builder.reshape_const(builder.aiOnnx, [ones], [2, 3])) == [2, 3]
     assert popart.DataFlow(batchesPerStep=1, anchorIds=[ones]).anchors() == [ones]
     popart.Patterns(["PreUniRepl", "SoftmaxGradDirect", "NlllWithSoftmaxGradDirect"])
+
+
+def test_name_scopes_name_tensors_and_annotations_change_nothing():
+    builder, settings = popart.Builder(), popart.InputSettings(popart.TileSet.IO)
+    with builder.nameScope("block"), builder.executionPhase(1), builder.nameScope("ff"):
+        x = builder.addInputTensor("FLOAT", [2], settings, "x")
+        with builder.recomputeOutput(popart.RecomputeType.Recompute):
+            (y,) = builder.checkpointOutput([builder.aiOnnx.relu([x])])
+        builder.setAvailableMemoryProportion(y, 0.2)
+    assert (x, y, builder.aiOnnx.relu([y])) == ("block/ff/x", "block/ff/Relu:0", "Relu:0")
+    assert not any(
+        each.attribute for each in onnx.load_from_string(builder.getModelProto()).graph.node
+    )
+    flow = popart.DataFlow(
+        1, {y: Anchor("All", popart.TileSet.IO, popart.ExchangeStrategy.OverlapStep)}
+    )
+    assert (flow.isAnchored(y), flow.isAnchored(x), flow.nAnchors()) == (True, False, 1)
+    with pytest.raises(AttributeError, match=r"does not provide 'Builder\.customOp'"):
+        builder.customOp()
+
+
+def test_an_optimizer_tells_its_defaults():
+    optimizer = popart.Adam({"defaultLearningRate": popart.OptimizerValue(0.5, False)})
+    rate, eps = optimizer.learningRates().getDefault(), optimizer.epss().getDefault()
+    assert (rate.val(), rate.isConst(), eps.val(), eps.isConst()) == (0.5, False, 1e-6, True)
+    assert isinstance(optimizer, popart.Optimizer)
+    assert not hasattr(optimizer, "momentums")
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_float16_weights_as_popart_packs_them(count):
+    builder, values = popart.Builder(), -np.arange(1, count + 1, dtype=np.float16)
+    x = builder.addInputTensor("FLOAT16", [count], "x")
+    y = builder.aiOnnx.add([x, builder.addInitializedInputTensor(values)])
+    (stored,) = (model := onnx.load_from_string(builder.getModelProto())).graph.initializer
+    stored.ClearField("raw_data")
+    stored.int32_data.extend(np.pad(values, (0, count % 2)).view(np.int32).tolist())
+    made = popart.InferenceSession(model.SerializeToString(), popart.DataFlow(1, [y]), CPU)
+    made.prepareDevice()
+    np.testing.assert_equal(run(made, values)[y], 2 * values)
 
 
 def test_unknown_options_and_accumulating_inference_are_refused():
