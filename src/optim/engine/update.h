@@ -60,7 +60,7 @@ PUMICE_INLINE void apply_trust(const optim::StepJob& job, int index,
     const auto ratio = static_cast<float>(capped > 0 ? capped / divisor : 1);
     factors.step_size *= ratio;
     factors.shrink *= ratio;
-  } else if (defined && options.trust == optim::Trust::clip) {
+  } else if (divisor > 0 && options.trust == optim::Trust::clip) {
     factors.step_size *=
         static_cast<float>(::fmin(1.0, options.trust_coefficient * weight / divisor));
   }
@@ -141,7 +141,10 @@ class ElementStep {
                            : 0.0F),
         couples_decay_(to_bits(factors.coupled_decay) << 1 != 0),
         measures_gradient_(options.trust == optim::Trust::lars),
-        skips_zeros_(options.skip_zeros) {
+        skips_zeros_(options.skip_zeros),
+        skips_non_finite_(options.skip_non_finite),
+        norm_omits_decay_(options.norm_omits_decay),
+        numerator_omits_decay_(options.numerator_omits_decay) {
     memcpy(&rule_, factors.rule, sizeof rule_);
   }
 
@@ -165,15 +168,20 @@ class ElementStep {
   // Advances the moments and returns the new weight.
   template <class F>
   PUMICE_INLINE F update(F weight, F gradient, F* moments) const {
-    const F result = moved(weight, direction(weight, gradient, moments));
+    F result = moved(weight, direction(weight, gradient, moments));
+    if (skips_non_finite_)
+      result = select(magnitude_bits(gradient) < infinity_bits, result, weight);
     return skips_zeros_ ? select(gradient == 0.0F, weight, result) : result;
   }
 
   // Advances the moments and adds to the sums.
   template <class F>
   PUMICE_INLINE void probe(F weight, F gradient, F* moments, optim::TrustSums<F>& sums) const {
-    const F update =
-        fma(broadcast<F>(decay_in_norm_), weight, direction(weight, gradient, moments));
+    F spare[optim::max_moments]{moments[0]};
+    F update = fma(broadcast<F>(decay_in_norm_), weight, direction(weight, gradient, moments));
+    if constexpr (Rule::moment_count == 1) {
+      if (norm_omits_decay_) update = rule_.direction(gradient * gradient_gain_, spare);
+    }
     add_square(sums.weight, weight);
     add_square(sums.divisor, measures_gradient_ ? gradient * gradient_gain_ : update);
   }
@@ -185,17 +193,25 @@ class ElementStep {
   }
 
   template <class F>
+  PUMICE_INLINE F advance(F weight, F gradient, F* moments) const {
+    const F result = rule_.direction(input(weight, gradient, couples_decay_), moments);
+    if constexpr (Rule::moment_count == 1 && requires { rule_.quotient(gradient, moments); }) {
+      if (numerator_omits_decay_) return rule_.quotient(gradient * gradient_gain_, moments);
+    }
+    return result;
+  }
+
+  template <class F>
   PUMICE_INLINE F direction(F weight, F gradient, F* moments) const {
-    const F taken = input(weight, gradient, couples_decay_);
-    if (!skips_zeros_) return rule_.direction(taken, moments);
+    if (!skips_zeros_) return advance(weight, gradient, moments);
 
     F advanced[optim::max_moments]{};
     for (int m = 0; m < Rule::moment_count; ++m) advanced[m] = moments[m];
-    const F result = rule_.direction(taken, advanced);
+    const F result = advance(weight, gradient, advanced);
     for (int m = 0; m < Rule::moment_count; ++m) {
       moments[m] = select(gradient == 0.0F, moments[m], advanced[m]);
     }
-    return select(gradient == 0.0F, F{}, result);
+    return result;
   }
 
   Rule rule_{};
@@ -208,6 +224,9 @@ class ElementStep {
   bool couples_decay_;
   bool measures_gradient_;
   bool skips_zeros_;
+  bool skips_non_finite_;
+  bool norm_omits_decay_;
+  bool numerator_omits_decay_;
 };
 
 }  // namespace pumice::PUMICE_TARGET

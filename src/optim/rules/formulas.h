@@ -165,11 +165,15 @@ struct RmsProp {
     } else {
       moments[0] = second.of_square(moments[0], gradient);
     }
-    const F normalized = gradient / (sqrt(moments[0]) + eps);
+    const F normalized = quotient(gradient, moments);
     if constexpr (!with_momentum) return normalized;
     F& buffer = moments[moment_count - 1];
     buffer = fma(broadcast<F>(momentum), buffer, normalized);
     return buffer;
+  }
+  template <class F>
+  PUMICE_INLINE F quotient(F gradient, const F* moments) const {
+    return gradient / (sqrt(moments[0]) + eps);
   }
 };
 
@@ -185,6 +189,10 @@ struct Adagrad {
   template <class F>
   PUMICE_INLINE F direction(F gradient, F* moments) const {
     moments[0] = fma(gradient, gradient, moments[0]);
+    return quotient(gradient, moments);
+  }
+  template <class F>
+  PUMICE_INLINE F quotient(F gradient, const F* moments) const {
     return gradient / divisor.of(moments[0]);
   }
 };

@@ -19,7 +19,8 @@ namespace pumice::optim {
 // The formulas of formulas.h.
 enum class Rule : std::uint8_t { sgd, adam, rmsprop, adagrad, lion, ademamix, adamax };
 
-// A factor for each tensor, from whole-tensor norms. It is 1 where a norm is zero.
+// A factor for each tensor, from whole-tensor norms. It is 1 where its divisor is zero, and for
+// `lamb` and `lars` also where the weight is.
 enum class Trust : std::uint8_t {
   none,
   lamb,  // min(|w|, max_weight_norm) / |u + weight_decay * w|, which scales the decay too
@@ -55,6 +56,10 @@ struct Options {
   bool centered = false;
   bool maximize = false;
   bool skip_zeros = false;  // elements whose gradient is zero keep their weight and moments
+  // What some of bitsandbytes' CUDA kernels do.
+  bool skip_non_finite = false;        // elements whose gradient is inf or NaN keep their weight
+  bool norm_omits_decay = false;       // one moment: |u| is taken as if there were no coupled decay
+  bool numerator_omits_decay = false;  // RMSprop, Adagrad: coupled decay enters only the divisor
 };
 
 enum class Range : std::uint8_t { any, finite, not_negative, finite_not_negative, below_one };
@@ -93,6 +98,9 @@ inline const std::vector<OptionField>& option_fields() {
       {"centered", &Options::centered},
       {"maximize", &Options::maximize},
       {"skip_zeros", &Options::skip_zeros},
+      {"skip_non_finite", &Options::skip_non_finite},
+      {"norm_omits_decay", &Options::norm_omits_decay},
+      {"numerator_omits_decay", &Options::numerator_omits_decay},
   };
   return fields;
 }

@@ -85,11 +85,11 @@ inline double direction(const optim::Options& o, double t, double g, std::array<
 }
 
 inline double trust_ratio(const optim::Options& o, double weights, double divisor, double decay) {
-  if (weights == 0 || divisor == 0 || o.max_weight_norm == 0) return 1;
   const double limit = o.trust_coefficient * weights;
+  if (o.trust == optim::Trust::clip) return divisor > limit ? limit / divisor : 1;
+  if (weights == 0 || divisor == 0 || o.max_weight_norm == 0) return 1;
   if (o.trust == optim::Trust::lamb) return std::min(weights, o.max_weight_norm) / divisor;
-  if (o.trust == optim::Trust::lars) return limit / (divisor + (decay * weights));
-  return o.trust == optim::Trust::clip ? std::min(1.0, limit / divisor) : 1;
+  return o.trust == optim::Trust::lars ? limit / (divisor + (decay * weights)) : 1;
 }
 
 // Gradients come unscaled and clipped. Returns the square of the trust ratio's divisor.
@@ -111,7 +111,7 @@ inline double reference_step(const optim::Options& o, double t, std::vector<Elem
   const double weights = norm([](const Element& each) { return each.weight; });
   const double divisor = norm([&](Element each) {
     if (o.trust == Trust::lars) return each.gradient;
-    if (o.trust == Trust::none || (o.skip_zeros && each.gradient == 0)) return 0.0;
+    if (o.trust == Trust::none) return 0.0;
     return advance(each, 1) + (o.trust == Trust::lamb ? decoupled * each.weight : 0);
   });
 
