@@ -11,7 +11,7 @@ import pumice.fp8
 import pumice.optim
 from deepspeed_ranks import needs_deepspeed, run
 from pumice.compat._apex.optimizers import FusedLAMB
-from pumice.compat._bitsandbytes.optim import LAMB8bit
+from pumice.compat._bitsandbytes.optim import LAMB32bit
 
 pytestmark = needs_deepspeed
 
@@ -159,7 +159,7 @@ def refuses(stage):
             train(engine, [0])
         assert torch.equal(weights_of(engine), before)
 
-    for adapter in (FusedLAMB, LAMB8bit):
+    for adapter in (FusedLAMB, LAMB32bit):
         model = build("AdamW")[0]
         engine = engine_for(model, adapter(model.parameters()), stage)
         with pytest.raises(ValueError, match="a trust ratio needs whole tensors"):

@@ -81,7 +81,7 @@ def _group(optimizer: StatefulOptimizer, family: layout.Family, saved: Group) ->
         "initial_accumulator_value": 0,
     }
     known = optimizer.defaults | optimizer._IMPLIED
-    own = {"betas", "eps", reader.RULE_KEY, *family.settings}
+    own = {"betas", "eps", reader.RULE_KEY, *family.settings, *family.ignored}
     group = {k: v for k, v in saved.items() if k not in own or k in known}
     meanings = implied | family.named_betas(saved)
     return group | {k: v for k, v in meanings.items() if k in known}

@@ -7,6 +7,7 @@ Moment N is `stateN`, in float32 or as uint8 indices into the table `qmapN`. Ind
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from pumice import _C
 from pumice._engine import formats
-from pumice._engine.formats import State
+from pumice._engine.formats import MomentReader, State
 
 BLOCK_SIZE, OLD_BLOCK_SIZE, WHOLE_TENSOR = 256, 2048, 0
 NORM_HISTORY, UPDATE_NORM = "gnorm_vec", "unorm_vec"
@@ -67,6 +68,9 @@ class MomentKeys:
         blocks = rows * formats.block_count(values.numel() // rows, BLOCK_SIZE)
         return BLOCK_SIZE if state[self.block_scales].numel() == blocks else OLD_BLOCK_SIZE
 
+    def without(self, state: State) -> State:
+        return {key: value for key, value in state.items() if key not in self.keys}
+
     def engine_moments(self, state: Mapping[str, Any], paged: bool) -> list[tuple[Any, ...]]:
         rows = self.rows(state[self.values])
         size = self.block_size(state)
@@ -116,7 +120,7 @@ class MomentKeys:
         return state
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Family:
     """The optimizers that share a rule, and so the meaning of their state.
 
@@ -124,8 +128,9 @@ class Family:
         name: That of the rule.
         betas: The fields of `_C.StepOptions` that a group's `betas` stand for.
         moments: The moments, in the engine's order.
-        extra: The moment of an option that bitsandbytes ignores, and so has no key for.
+        extra: The moment of an ignored option, which an earlier adapter honoured and saved.
         settings: A group's other keys, with their defaults.
+        ignored: Options that bitsandbytes ignores, with the values that ask for nothing.
     """
 
     name: str
@@ -133,6 +138,17 @@ class Family:
     moments: tuple[MomentKeys, ...]
     extra: tuple[MomentKeys, ...] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
+    ignored: Mapping[str, Any] = field(default_factory=dict)
+
+    def reader(self, block_size: int | None, paged: bool) -> MomentReader:
+        """For states of one form. Tensors can be thousands, so the common forms have short ways."""
+        moments = self.moments
+        if paged or moments[0].stack or block_size == WHOLE_TENSOR:
+            return lambda state: [row for m in moments for row in m.engine_moments(state, paged)]
+        if block_size is None:
+            return itemgetter("state1", "state2") if moments[1:] else lambda s: (s["state1"],)
+        keys = [(each.codec, each.values, each.block_scales) for each in moments]
+        return lambda s: [(codec, s[key], s[of], block_size, False) for codec, key, of in keys]
 
     def named_betas(self, group: Mapping[str, Any]) -> dict[str, Any]:
         """torch's own name for a beta, as in {"params": ..., "momentum": 0.5}, comes first."""
@@ -149,7 +165,8 @@ ADAM = Family(
     ("beta1", "beta2"),
     (_MEAN, _SQUARE),
     extra=(MomentKeys(3, "max_exp_avg_sq", is_divisor=True),),
-    settings=_WARM_UPS | {"amsgrad": False, "bias_correction": True, "adam_w_mode": True},
+    settings=_WARM_UPS,
+    ignored={"amsgrad": False, "bias_correction": True, "adam_w_mode": True},
 )
 ADEMAMIX = Family(
     "AdEMAMix",
@@ -161,15 +178,21 @@ SGD = Family(
     "SGD",
     ("momentum", "dampening"),
     (MomentKeys(1, "momentum_buffer"),),
-    settings={"nesterov": False},
+    ignored={"momentum": 0, "dampening": 0, "nesterov": False},
 )
 RMSPROP = Family(
     "RMSprop",
     ("alpha", "momentum"),
     (MomentKeys(1, "square_avg", is_divisor=True),),
     extra=(MomentKeys(3, "momentum_buffer"),),
+    ignored={"alpha": 0, "momentum": 0, "centered": False},
 )
-ADAGRAD = Family("Adagrad", (), (MomentKeys(1, "sum", is_divisor=True),))
+ADAGRAD = Family(
+    "Adagrad",
+    (),
+    (MomentKeys(1, "sum", is_divisor=True),),
+    ignored={"lr_decay": 0, "initial_accumulator_value": 0},
+)
 LION = Family("Lion", ("beta1", "beta2"), (_MEAN,))
 
 FAMILIES = (ADAM, ADEMAMIX, SGD, RMSPROP, ADAGRAD, LION)

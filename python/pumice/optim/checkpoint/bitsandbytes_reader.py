@@ -24,13 +24,38 @@ from pumice.optim.state import step_count
 NESTED = "__bnb_optimizer_quant_state__"
 # In each group of the adapter's checkpoints: the name of the Family.
 RULE_KEY = "pumice_rule"
+# In a state with one scale for the tensor: that scale, as it was copied for each block.
+_COPIED = "pumice_copied_{}"
 
 _SIGNED_ZERO = 127
+
+
+def packed(state: State) -> State:
+    """A state as 0.50 saves it. That release knows only blocks, so each gets the tensor's scale."""
+    outer = {key: value for key, value in state.items() if key not in layout.TENSOR_KEYS}
+    tensors = {key: value for key, value in state.items() if key in layout.TENSOR_KEYS}
+    for moment in layout.ADAM.moments:
+        if (scale := state.get(moment.tensor_scale)) is not None:
+            count = block_count(state[moment.values].numel() // scale.numel(), layout.BLOCK_SIZE)
+            tensors[moment.block_scales] = scale.repeat_interleave(count, -1)
+            outer[_COPIED.format(moment.tensor_scale)] = scale.flatten().tolist()
+    return outer | {NESTED: tensors} if tensors else outer
 
 
 def flattened(state: Mapping[str, Any]) -> State:
     outer = {key: value for key, value in state.items() if key != NESTED}
     return {**outer, **state.get(NESTED, {})}
+
+
+def _drop_stale_scales(where: str, moment: MomentKeys, state: State) -> None:
+    """Undoes `packed`. If 0.50 has stepped the blocks' scales since, they are the true ones."""
+    if (copied := state.pop(_COPIED.format(moment.tensor_scale), None)) is None:
+        return
+    if not isinstance(scales := state.get(moment.block_scales), Tensor):
+        raise ValueError(f"{where} lacks {moment.block_scales}")
+    is_untouched = bool((scales == torch.as_tensor(copied).to(scales)[:, None]).all())
+    for key in (moment.block_scales,) if is_untouched else (moment.tensor_scale, moment.scratch):
+        state.pop(key, None)
 
 
 def check_rule(op: str, family: Family, own: list[dict[str, Any]], saved: StateDict) -> None:
@@ -101,6 +126,7 @@ def read_states(
                 check_tensor(where, name, state[name], (length,))
                 state[name] = state[name].float()
         for moment in moments:
+            _drop_stale_scales(where, moment, state)
             _check_moment(where, moment, state, _moment_shape(parameter, moment, state))
             if not state[moment.values].is_contiguous():
                 order = _element_order(saved, stored, parameter)

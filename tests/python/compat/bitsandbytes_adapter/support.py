@@ -63,3 +63,10 @@ def adam_direction(mean, square, gradient, step, betas=(0.9, 0.999), eps=1e-8):
 
 def clipped(direction, weight, max_unorm):
     return direction * min(1, max_unorm * weight.norm() / direction.norm())
+
+
+def run_real(folder, jobs):
+    """See scripts/real_optimizers.py."""
+    torch.save(jobs, folder / "jobs.pt")
+    run_script("real_optimizers.py", folder)
+    return torch.load(folder / "results.pt", weights_only=True)

@@ -71,11 +71,20 @@ def test_a_scheduler_sets_lr_and_momentum(name, options, lr):
     gradients, weights = torch.randn(8, 50), [torch.zeros(50), torch.zeros(50)]
     for module, weight in zip((optim, torch.optim), weights, strict=True):
         optimizer = getattr(module, name)([weight], lr=lr(0.1), **options)
-        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10, base_momentum=0)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10, base_momentum=0.1)
         for gradient in gradients:
             step_with(optimizer, gradient)
             scheduler.step()
     assert_near(*weights, 1e-5)
+
+
+def test_sgd_forgets_its_momentum_while_a_schedule_holds_it_at_zero():
+    weight = torch.zeros(1)
+    optimizer = optim.SGD([weight], lr=1, momentum=0.5)
+    for momentum, gradient in ((0.5, 8.0), (0.0, 2.0), (0.5, 0.0)):
+        optimizer.param_groups[0]["betas"] = (momentum, 0)
+        step_with(optimizer, torch.tensor([gradient]))
+    assert weight == -8 - 2 - 1
 
 
 def test_the_closure_runs_with_gradients_on():

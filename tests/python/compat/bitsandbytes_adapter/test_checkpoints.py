@@ -41,14 +41,14 @@ def zeros(**options):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("AdamW8bit", {"amsgrad": True, "percentile_clipping": 5}),
+        ("AdamW8bit", {"percentile_clipping": 5}),
         ("AdamW8bit", {"block_wise": True}),
         ("AdamW32bit", {}),
         ("AdEMAMix8bit", {"t_alpha": 5, "t_beta3": 5}),
         ("LAMB8bit", {"block_wise": False}),
         ("LARS8bit", {"lr": 0.1, "momentum": 0.9}),
         ("PytorchLARS", {"momentum": 0.9}),
-        ("RMSprop8bit", {"momentum": 0.5}),
+        ("RMSprop8bit", {}),
         ("Adagrad8bit", {}),
         ("Lion8bit", {}),
     ],
@@ -108,6 +108,24 @@ def test_every_layout_resumes(device, name, loader):
         assert ("exp_avg" in state) == exact
         assert optimizer.param_groups[0]["decoupled_weight_decay"]
         assert ("grad_norm_history" in state) == ("gnorm_vec" in flat(saved["state"][0]))
+
+
+def test_a_moment_that_the_adapter_no_longer_uses_still_opens():
+    saved = fixture("pumice-1-amsgrad")
+    old, weights = flat(saved["state"][0]), zeros()
+    native = pumice.optim.Adam(weights, state_bits=32)
+    native.load_state_dict(saved)
+    assert native.param_groups[0]["amsgrad"]
+    assert_near(native.state[weights[0]]["max_exp_avg_sq"], decoded(old, 3), 1e-6)
+
+    optimizer, gradients = optim.Adam8bit(weights), [torch.randn(shape) for shape in SHAPES]
+    with pytest.warns(UserWarning, match="amsgrad=True has no effect.*pumice.optim.AdamW"):
+        optimizer.load_state_dict(saved)
+    assert_same(optimizer.state_dict()["state"], saved["state"])
+    step_with(optimizer, *gradients)
+    direction = adam_direction(decoded(old, 1), decoded(old, 2), gradients[0], 4)
+    assert_near(weights[0], -0.01 * direction, 1e-5)
+    assert "state3" not in optimizer.state[weights[0]]
 
 
 def test_the_fixture_has_the_faulty_table():

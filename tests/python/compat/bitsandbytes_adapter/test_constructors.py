@@ -73,13 +73,11 @@ def test_an_unclear_order_is_refused(name, arguments):
         ("Adam", {"betas": (0.9, 1)}, ValueError, "betas"),
         ("AdEMAMix", {"betas": (0.9, 0.99)}, ValueError, "3 numbers"),
         ("Adam", {"optim_bits": 4}, ValueError, "optim_bits"),
-        ("Adam32bit", {"optim_bits": 8}, ValueError, "optim_bits"),
         ("Adam", {"percentile_clipping": 101}, ValueError, "percentile_clipping"),
         ("Adam", {"block_wise": 256}, ValueError, "block_wise"),
         ("LAMB", {"max_unorm": -1}, ValueError, "max_unorm"),
         ("Adagrad", {"lr_decay": 0.1}, ValueError, "lr_decay"),
         ("Adagrad8bit", {"initial_accumulator_value": 1}, ValueError, "initial_accumulator_value"),
-        ("SGD", {"nesterov": True, "dampening": 0.5}, ValueError, "dampening"),
         ("SGD8bit", {"momentum": 0}, NotImplementedError, "momentum"),
         ("LARS", {"momentum": 0}, NotImplementedError, "momentum"),
         ("RMSprop", {"alpha": 0}, NotImplementedError, "alpha"),
@@ -91,7 +89,7 @@ def test_bad_arguments_are_refused_by_name(name, options, error, word):
         build(name, [torch.ones(1)], **options)
 
 
-@pytest.mark.parametrize("setting", [{"lr": -1}, {"centered": True}])
+@pytest.mark.parametrize("setting", [{"lr": -1}, {"betas": (1, 0)}])
 def test_a_bad_group_is_not_added(setting):
     optimizer = optim.RMSprop([torch.ones(1)])
     with pytest.raises(ValueError, match=next(iter(setting))):

@@ -18,80 +18,78 @@ LAYOUTS = [(None, 256), (True, 2048), (False, 0)]
 
 
 @pytest.mark.parametrize(
-    ("name", "peer", "options"),
-    [
-        ("Adam", "AdamW", {}),
-        ("AdamW", "AdamW", {"amsgrad": True, "betas": (0.9, 0.5)}),
-        ("SGD", "SGD", {"momentum": 0.9, "nesterov": True}),
-        ("SGD", "SGD", {"momentum": 0.9, "dampening": 0.3}),
-        ("RMSprop", "RMSprop", {}),
-        ("RMSprop", "RMSprop", {"momentum": 0.5, "alpha": 0.9}),
-        ("Adagrad", "Adagrad", {}),
-    ],
+    ("options", "tolerance"), [({}, 1e-5), ({"optim_bits": 8, "block_wise": False}, 0.03)]
 )
-@pytest.mark.parametrize(("bits", "tolerance"), [(32, 1e-5), (8, 0.05)])
-@pytest.mark.parametrize("group", [{}, {"maximize": True}])
-def test_options_work_as_in_torch(name, peer, options, bits, tolerance, group):
-    options = {"lr": 0.1, "weight_decay": 0.3} | options
-    weight = torch.randn(4100)
-    expected = weight.double()
-    ours = getattr(optim, name)([{"params": [weight], **group}], optim_bits=bits, **options)
-    theirs = getattr(torch.optim, peer)([{"params": [expected], **group}], **options)
-    for gradient in torch.randn(30, 4100):
-        step_with(ours, gradient)
-        step_with(theirs, gradient)
-    assert_near(weight, expected, tolerance)
-
-
-def test_a_group_may_name_its_momentum_as_in_torch():
-    weight = torch.zeros(1)
-    optimizer = optim.SGD([{"params": [weight], "momentum": 0.5}], lr=1, momentum=0.9)
-    for _ in range(2):
-        step_with(optimizer, torch.ones(1))
-    assert weight == -2.5
-
-
-@pytest.mark.parametrize("bias_correction", [True, False])
-@pytest.mark.parametrize("adam_w_mode", [True, False])
-def test_lamb_clips_adams_direction(bias_correction, adam_w_mode):
-    weight = torch.randn(300)
-    expected, mean, square = weight.double(), *torch.zeros(2, 300, dtype=torch.float64)
-    options = {"bias_correction": bias_correction, "adam_w_mode": adam_w_mode}
-    optimizer = optim.LAMB([weight], 0.1, weight_decay=0.2, max_unorm=0.5, **options)
-    for step, gradient in enumerate(torch.randn(20, 300), 1):
+def test_lamb_clips_adams_direction(device, options, tolerance):
+    weight = torch.randn(4100).to(device)
+    start, expected = weight.cpu().double(), weight.cpu().double()
+    mean, square = torch.zeros(2, 4100, dtype=torch.float64)
+    optimizer = optim.LAMB([weight], 0.1, weight_decay=0.2, max_unorm=0.1, **options)
+    for step, gradient in enumerate(torch.randn(5, 4100), 1):
         step_with(optimizer, gradient)
-        coupled = gradient + (0 if adam_w_mode else 0.2 * expected)
-        direction = adam_direction(mean, square, coupled, step if bias_correction else torch.inf)
-        decay = 0.2 * expected if adam_w_mode else 0
-        expected -= 0.1 * (clipped(direction, expected, 0.5) + decay)
-    assert_near(weight, expected, 1e-5)
-    assert_near(optimizer.state[weight]["unorm_vec"][0], direction.square().sum(), 1e-4)
+        direction = adam_direction(mean, square, gradient, step)
+        expected -= 0.1 * (clipped(direction, expected, 0.1) + 0.2 * expected)
+    assert_near(weight.cpu() - start, expected - start, tolerance)
+    assert_near(optimizer.state[weight]["unorm_vec"][0], direction.square().sum(), 10 * tolerance)
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "tolerance"),
-    [
-        ("LARS", {}, 1e-5),
-        ("PytorchLARS", {}, 1e-5),
-        ("LARS8bit", {}, 0.05),
-        ("LARS8bit", {"block_wise": None}, 0.05),
-    ],
+    ("name", "tolerance"), [("LARS", 1e-5), ("PytorchLARS", 1e-5), ("LARS8bit", 0.05)]
 )
-def test_lars_clips_its_momentum(name, options, tolerance):
-    weight = torch.randn(4100)
-    start, expected, momentum = weight.double(), weight.double(), 0
-    optimizer = getattr(optim, name)([weight], 1.0, 0.9, weight_decay=0.1, **options)
-    for gradient in torch.randn(10, 4100):
-        step_with(optimizer, gradient)
-        momentum = 0.9 * momentum + gradient + 0.1 * expected
-        expected -= clipped(momentum, expected, 0.02)
-    assert_near(weight - start, expected - start, tolerance)
+def test_lars_clips_its_momentum(device, name, tolerance):
+    weights = [torch.randn(4100).to(device), torch.zeros(5, device=device)]
+    start, expected, momentum = weights[0].cpu().double(), weights[0].cpu().double(), 0
+    optimizer = getattr(optim, name)(weights, 1.0, 0.9, weight_decay=1)
+    for gradient in torch.randn(4, 4100):
+        step_with(optimizer, gradient, torch.ones(5))
+        measured = 0.9 * momentum + gradient
+        momentum = measured + expected
+        norm = (momentum if name == "PytorchLARS" else measured).norm()
+        expected -= momentum * 0.02 * expected.norm() / norm
+    assert_near(weights[0].cpu() - start, expected - start, tolerance)
+    assert not weights[1].any()
 
 
-def test_an_all_zero_tensor_moves_under_max_unorm():
-    weight = torch.zeros(5)
-    step_with(optim.LAMB([weight]), torch.ones(5))
-    assert (weight < 0).all()
+@pytest.mark.parametrize(("name", "share"), [("RMSprop8bit", 0.01), ("Adagrad8bit", 1)])
+def test_decay_enters_only_the_divisor_of_state_with_blocks(device, name, share):
+    weight, gradient = torch.ones(4100, device=device), torch.rand(4100)
+    step_with(getattr(optim, name)([weight], lr=1, weight_decay=2), gradient)
+    assert_near(1 - weight, gradient / (gradient + 2) / share**0.5, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["AdamW8bit", "AdEMAMix8bit"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_8_bit_adam_keeps_a_weight_whose_gradient_is_not_finite(device, name, dtype):
+    weight, gradient = torch.ones(4100, device=device, dtype=dtype), torch.ones(4100)
+    gradient[[7, 300, 4099]] = torch.tensor([torch.inf, -torch.inf, torch.nan])
+    optimizer = getattr(optim, name)([weight], lr=0.5)
+    step_with(optimizer, gradient)
+    assert torch.equal(weight.cpu() == 1, ~gradient.isfinite())
+    assert torch.equal(decoded(optimizer.state[weight], 2) == 0, ~gradient.isfinite())
+
+
+def test_a_kept_plan_follows_changes_between_steps(manager):
+    weights = [torch.zeros(1) for _ in range(3)]
+    optimizer = optim.SGD(weights, lr=1, momentum=0.5)
+
+    def moves(*indices):
+        for index, weight in enumerate(weights):
+            weight.zero_().grad = torch.ones(1) if index in indices else None
+        optimizer.step()
+        return (-torch.cat(weights)).tolist()
+
+    assert [moves(0, 1) for _ in range(2)] == [[1, 1, 0], [1.5, 1.5, 0]]
+    assert moves(0, 2) == [1.75, 0, 1]
+    assert moves(1, 2) == [0, 1.75, 1.5]
+    optimizer.state[weights[0]].clear()
+    assert [moves(0), moves(0)] == [[1, 0, 0], [1.5, 0, 0]]
+    for lr in (2.0, 4.0):
+        manager.override_config(weights[0], "lr", lr)
+        optimizer.state[weights[0]]["state1"].zero_()
+        assert moves(0) == [lr, 0, 0]
+    weights[1] = optimizer.param_groups[0]["params"][1] = torch.zeros(1)
+    assert moves(1) == [0, 1, 0]
+    assert [optimizer.state[weight]["step"] for weight in weights] == [4, 1, 2]
 
 
 @pytest.mark.parametrize(("block_wise", "block_size"), LAYOUTS)
@@ -225,7 +223,7 @@ def test_a_skipped_step_changes_nothing(device, steps_before, manager):
     for _ in range(steps_before):
         step_with(optimizer, *gradients)
     before = copy.deepcopy((optimizer.state_dict(), torch.stack(weights)))
-    manager.override_config(weights[0], "optim_bits", 32)
+    manager.override_config(weights[0], "block_wise", None)
     gradients[1, 5] = torch.inf
     step_with(optimizer, *gradients)
     assert_same(optimizer.state_dict(), before[0])

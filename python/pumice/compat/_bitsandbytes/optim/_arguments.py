@@ -1,4 +1,4 @@
-"""Tells the positional order of bitsandbytes 0.50 from that of earlier releases.
+"""The constructors' signatures.
 
 0.50 removed `percentile_clipping` and `block_wise`, which moved up the arguments after them.
 """
@@ -36,6 +36,21 @@ def in_either_order(init: Init) -> Init:
         return init(*args[:shared], **dict(zip(orders[0], rest, strict=False)), **kwargs)
 
     return cast(Init, wrapper)
+
+
+def derived(
+    init: Callable[..., None], defaults: Mapping[str, Any] | None = None, **fixed: Any
+) -> Callable[..., None]:
+    """A constructor like `init`, but with other `defaults`, and without the `fixed` arguments."""
+    parameters = inspect.signature(init).parameters.values()
+    changed = (p.replace(default=(defaults or {}).get(p.name, p.default)) for p in parameters)
+    signature = inspect.Signature([each for each in changed if each.name not in fixed])
+
+    def constructor(*args: Any, **kwargs: Any) -> None:
+        init(**{**(defaults or {}), **signature.bind(*args, **kwargs).arguments}, **fixed)
+
+    vars(constructor)["__signature__"] = signature
+    return in_either_order(constructor) if _REMOVED[0] in signature.parameters else constructor
 
 
 def _fits(order: list[str], values: tuple[Any, ...], keywords: Mapping[str, Any]) -> bool:

@@ -2,9 +2,10 @@
 
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, cast
 
+import torch
 from torch import Size, Tensor
 from torch.nn import Module
 
@@ -15,7 +16,7 @@ Position = tuple[int, int]
 
 
 class GlobalOptimManager:
-    """Overrides take effect at the next step, whenever they are given."""
+    """An override follows its tensor, and ends with it."""
 
     _instance: ClassVar["GlobalOptimManager | None"] = None
 
@@ -33,22 +34,28 @@ class GlobalOptimManager:
         """Forgets every override and registration."""
         self.pid2config: dict[int, Config] = {}
         self.index2config: dict[Position, Config] = {}
-        self._registered: set[int] = set()
-        self._shapes: dict[Position, Size] = {}
+        self.optimizer = None
+        self.uses_config_override = False
+        self._originals: dict[Position, tuple[weakref.ref[Tensor], Size]] = {}
         self._modules: weakref.WeakKeyDictionary[Module, dict[str, Config]]
         self._modules = weakref.WeakKeyDictionary()
 
+    @property
+    def module_weight_config_triple(self) -> list[tuple[Module, str, Config]]:
+        modules = list(self._modules.items())
+        return [(module, *each) for module, configs in modules for each in configs.items()]
+
     def register_parameters(self, params: Iterable[Tensor] | Iterable[dict[str, Any]]) -> None:
-        """Lets overrides reach copies of these tensors, by their position in an optimizer."""
+        """Lets the overrides given so far reach copies that take these tensors' positions."""
         items: list[Any] = list(params)
         groups = items if items and isinstance(items[0], dict) else [{"params": items}]
         for gindex, group in enumerate(groups):
             # The optimizer needs a generator's tensors too.
             group["params"] = _tensors("register_parameters", group["params"])
             for pindex, parameter in enumerate(group["params"]):
-                self.index2config[gindex, pindex] = self._config_of(parameter)
-                self._shapes[gindex, pindex] = parameter.shape
-                self._registered.add(id(parameter))
+                if config := self.pid2config.get(id(parameter)):
+                    self.index2config[gindex, pindex] = config
+                    self._originals[gindex, pindex] = weakref.ref(parameter), parameter.shape
 
     def override_config(
         self,
@@ -63,48 +70,57 @@ class GlobalOptimManager:
         config = _checked(op, {key: value} if key is not None else key_value_dict or {})
         for parameter in _tensors(op, parameters):
             self._config_of(parameter).update(config)
+        self.uses_config_override = True
 
     def register_module_override(
         self, module: Module, param_name: str, config: Mapping[str, Any]
     ) -> None:
-        """Applies to whichever tensor is the module's `param_name` at each step."""
+        """Applies to whichever tensor is the module's `param_name` at an optimizer's first step."""
         op = "register_module_override"
         if not hasattr(module, param_name):
             raise ValueError(f"{op}: {type(module).__name__} has no parameter {param_name!r}")
-        config = _checked(op, config)
-        self._modules.setdefault(module, {}).setdefault(param_name, {}).update(config)
+        self._modules.setdefault(module, {})[param_name] = _checked(op, config)
 
     def _config_of(self, parameter: Tensor) -> Config:
         if id(parameter) not in self.pid2config:
             # A new tensor may get a dead one's id.
-            weakref.finalize(parameter, self._forget, id(parameter))
+            weakref.finalize(parameter, self.pid2config.pop, id(parameter), None)
         return self.pid2config.setdefault(id(parameter), {})
 
-    def _forget(self, identity: int) -> None:
-        self.pid2config.pop(identity, None)
-        self._registered.discard(identity)
+    def _pass_to_copies(self, groups: list[dict[str, Any]]) -> None:
+        """A position serves once: until an optimizer has the tensor itself, or its copy."""
+        if not self.index2config:
+            return
+        at = {
+            (gindex, pindex): parameter
+            for gindex, group in enumerate(groups)
+            for pindex, parameter in enumerate(group["params"])
+        }
+        identities = set(map(id, at.values()))
+        for position, config in list(self.index2config.items()):
+            reference, shape = self._originals.get(position, (lambda: None, None))
+            if id(original := reference()) not in identities:
+                heir = at.get(position)
+                if heir is None or shape not in (None, heir.shape) or not _is_copy(heir, original):
+                    continue
+                own = self._config_of(heir)
+                own.update(config | own)
+            del self.index2config[position]
 
-    def _lookup(self) -> Callable[[Tensor, Position], Config]:
-        """A function that gives a parameter's overrides, good for one step."""
-        # Holding the tensors keeps their ids from being reused meanwhile.
-        by_module: dict[int, tuple[Any, Config]] = {}
-        for module, configs in list(self._modules.items()):
-            for name, config in configs.items():
-                tensor = getattr(module, name, None)
-                by_module.setdefault(id(tensor), (tensor, {}))[1].update(config)
-
-        def overrides(parameter: Tensor, position: Position) -> Config:
-            identity = id(parameter)
-            config = self.pid2config.get(identity, {})
-            if (
-                (by_position := self.index2config.get(position))
-                and identity not in self._registered
-                and self._shapes.get(position, parameter.shape) == parameter.shape
-            ):
-                config = by_position | config
-            return config | by_module[identity][1] if identity in by_module else config
-
-        return overrides
+    def _pass_from_modules(self, parameters: list[Tensor]) -> None:
+        identities = set(map(id, parameters))
+        for module, name, config in self.module_weight_config_triple:
+            if id(tensor := getattr(module, name, None)) in identities:
+                own = self._config_of(cast(Tensor, tensor))
+                if lost := sorted(set(own) - set(config)):
+                    warnings.warn(
+                        f"As in bitsandbytes, the override of {type(module).__name__}.{name} "
+                        f"replaces the earlier one of {lost}; give all in one "
+                        "register_module_override, or use a group of pumice.optim's classes",
+                        stacklevel=2,
+                    )
+                own.clear()
+                own.update(config)
 
     def _take_over(self, other: Any) -> None:
         """Adopts what was given to bitsandbytes' own manager."""
@@ -112,6 +128,13 @@ class GlobalOptimManager:
         self.index2config |= other.index2config
         for module, name, config in other.module_weight_config_triple:
             self.register_module_override(module, name, config)
+
+
+def _is_copy(tensor: Tensor, original: Tensor | None) -> bool:
+    """An original that is gone, as after `p = p.cuda()`, or has no values cannot deny it."""
+    if original is None or original.is_meta or tensor.is_meta:
+        return True
+    return torch.equal(original.data.to(tensor.device, tensor.dtype), tensor.data)
 
 
 def _tensors(op: str, parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
@@ -124,12 +147,7 @@ def _tensors(op: str, parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
 
 def _checked(op: str, config: Mapping[str, Any]) -> Config:
     config = dict(config)
-    # bitsandbytes' guide has long shown this key, which nothing reads.
-    if config.pop("is_sparse", False):
-        warnings.warn(f"{op}: is_sparse has no effect; skip_zeros may be meant", stacklevel=3)
-    if unknown := sorted(set(config) - _settings.OVERRIDABLE):
-        raise ValueError(
-            f"{op}: expected settings among {sorted(_settings.OVERRIDABLE)}, got {unknown}"
-        )
+    if unknown := sorted(set(config) - _settings.KNOWN):
+        warnings.warn(f"{op}: {unknown} has no effect, as in bitsandbytes", stacklevel=3)
     _settings.check_storage(op, _settings.STORAGE_DEFAULTS | config)
     return config

@@ -1,6 +1,7 @@
-"""Checks a parameter's settings, and puts them into the engine's terms."""
+"""Puts a parameter's settings into the engine's terms, as bitsandbytes' CUDA kernels read them."""
 
 import numbers
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from pumice import _C
 from pumice._engine import rules
 from pumice.optim.checkpoint import bitsandbytes_layout as layout
+from pumice.optim.checkpoint.bitsandbytes_layout import ADAGRAD, ADAM, ADEMAMIX, LION, RMSPROP, SGD
 
 # What an optimizer keeps in `args` rather than in its groups, and so does not save.
 STORAGE_DEFAULTS: dict[str, Any] = {
@@ -19,17 +21,61 @@ STORAGE_DEFAULTS: dict[str, Any] = {
     "max_unorm": 0.0,
     "skip_zeros": False,
 }
-OVERRIDABLE = frozenset({"lr", "betas", "eps", "weight_decay", *STORAGE_DEFAULTS}).union(
-    *(family.settings for family in layout.FAMILIES)
+KNOWN = frozenset({"lr", "betas", "eps", "weight_decay", "maximize", *STORAGE_DEFAULTS}).union(
+    *({**family.settings, **family.ignored} for family in layout.FAMILIES)
 )
-# By `optimizer_name`.
-FAMILIES = {family.name.lower(): family for family in layout.FAMILIES} | {
-    "momentum": layout.SGD,
-    "lars": layout.SGD,
-    "lamb": layout.ADAM,
+# By `optimizer_name`: the rule, and its class in pumice.optim.
+RULES = {family.name.lower(): (family, family.name) for family in layout.FAMILIES} | {
+    "adam": (ADAM, "AdamW"),
+    "lamb": (ADAM, "LAMB"),
+    "momentum": (SGD, "SGD"),
+    "lars": (SGD, "LARS"),
 }
-# Settings of torch's class of that name. For another rule, such a key is the user's own.
-_UNSUPPORTED = {"RMSprop": ("centered",), "Adagrad": ("lr_decay", "initial_accumulator_value")}
+# Where an ignored option works, unless that is the rule's own class.
+_REMEDIES = {
+    "amsgrad": "pumice.optim.AdamW honours it",
+    "bias_correction": "pumice.optim.LAMB honours it",
+    "adam_w_mode": "pumice.optim.Adam adds the decay to the gradient",
+    "optim_bits": "pumice.optim.{} takes state_bits, also for a group and during a run",
+    "max_unorm": "pumice.optim.LAMB and pumice.optim.LARS scale the updates of 8-bit state too",
+    "skip_zeros": "pumice.optim.SGD and pumice.optim.Adagrad take sparse gradients",
+}
+
+
+def warn_ignored(optimizer: object, native: str, option: str, value: Any, when: str = "") -> None:
+    """Once for each optimizer and option."""
+    if option not in (told := vars(optimizer).setdefault("_told", set())):
+        told.add(option)
+        remedy = _REMEDIES.get(option, "pumice.optim.{} honours it").format(native)
+        warnings.warn(
+            f"{type(optimizer).__name__}: {option}={value!r} has no effect{when}, "
+            f"as in bitsandbytes; {remedy}",
+            stacklevel=2,
+        )
+
+
+def ignored(family: layout.Family, config: Mapping[str, Any]) -> list[str]:
+    """The options in `config` that ask for something which no kernel of the rule does."""
+    inert = {"maximize": False, **family.ignored}
+    if family in (SGD, RMSPROP):
+        inert[family.betas[0]] = config["betas"][0]
+    return [name for name, value in inert.items() if config.get(name, value) != value]
+
+
+def ignored_for_state(
+    family: layout.Family, config: Mapping[str, Any], block_size: int | None
+) -> list[str]:
+    """The options in `config` that only the kernels of other rules or forms of state read."""
+    if block_size is None:
+        clips = family in (ADAM, SGD, RMSPROP)
+        # These kernels look for zeros after they have added the decay.
+        skips = family in (ADAM, LION) or not (family is ADEMAMIX or config["weight_decay"])
+    elif block_size == layout.WHOLE_TENSOR:
+        clips, skips = family in (ADAM, SGD), False
+    else:
+        clips, skips = False, family not in (ADAM, ADEMAMIX)
+    read = {"max_unorm": clips, "skip_zeros": skips}
+    return [name for name, is_read in read.items() if config[name] and not is_read]
 
 
 def check_storage(op: str, config: Mapping[str, Any]) -> None:
@@ -55,31 +101,28 @@ def check_storage(op: str, config: Mapping[str, Any]) -> None:
 def step_options(
     op: str, family: layout.Family, config: Mapping[str, Any], lr: float | Tensor
 ) -> _C.StepOptions:
-    for name in ("differentiable", *_UNSUPPORTED.get(family.name, ())):
-        if config.get(name):
-            raise ValueError(f"{op}: a group's {name}={config[name]!r} is not supported")
     betas, count = config["betas"], max(len(family.betas), 2)
-    if not hasattr(betas, "__len__") or len(betas) != count:
+    if not hasattr(betas, "__len__") or len(betas) < count:
         raise ValueError(f"{op}: expected betas to be {count} numbers, got {betas!r}")
-    for index, beta in enumerate(betas):
+    for index, (name, beta) in enumerate(zip(family.betas, betas, strict=False)):
         if not isinstance(beta, numbers.Real | Tensor) or not 0 <= float(beta) < 1:
-            meaning = f" ({family.betas[index]})" if family.betas else ""
-            raise ValueError(f"{op}: expected betas[{index}]{meaning} in [0, 1), got {beta!r}")
+            raise ValueError(f"{op}: expected betas[{index}] ({name}) in [0, 1), got {beta!r}")
 
-    # Keys that bitsandbytes' rule does not have are the user's own.
-    names = ("eps", "weight_decay", *family.settings)
-    settings = {name: config[name] for name in names} | family.named_betas(config)
-    # Unlike torch's, bitsandbytes' Adam decays as AdamW does.
-    decouples = family in (layout.ADAM, layout.ADEMAMIX, layout.LION)
+    settings = {name: config[name] for name in ("eps", "weight_decay", *family.settings)}
+    settings.update(zip(family.betas[: 1 if family in (SGD, RMSPROP) else 3], betas, strict=False))
+    has_blocks = bool(config.get("block_size"))
     return rules.step_options(
         op,
         family.name,
         settings,
         lr=lr,
-        bias_correction=bool(settings.get("bias_correction", True)),
-        decoupled_weight_decay=decouples and bool(config.get("adam_w_mode", True)),
-        maximize=bool(config.get("maximize")),
+        # Unlike torch's, bitsandbytes' Adam decays as AdamW does.
+        decoupled_weight_decay=family in (ADAM, ADEMAMIX, LION),
+        keeps_momentum=True,
         skip_zeros=bool(config["skip_zeros"]),
+        skip_non_finite=has_blocks and family in (ADAM, ADEMAMIX),
+        numerator_omits_decay=has_blocks and family in (RMSPROP, ADAGRAD),
         trust=_C.Trust.clip if config["max_unorm"] else _C.Trust.none,
         trust_coefficient=config["max_unorm"],
+        norm_omits_decay=bool(config["max_unorm"] and config["weight_decay"]),
     )

@@ -1,18 +1,32 @@
-"""Keeps parameters' state in the form that their settings ask for, and makes their slots."""
+"""Makes a parameter's state, and gathers the parameters that one kernel steps."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pumice._engine import Batch, Slot
-from pumice._engine.formats import State
+from pumice._engine import Slot
+from pumice._engine.formats import MomentReader, State
 from pumice._engine.slots import HISTORY_LENGTH
 from pumice.optim.checkpoint import bitsandbytes_layout as layout
 
 _SMALLEST_PAGED = 100_000
 _BLOCK_SIZES = {None: layout.BLOCK_SIZE, True: layout.OLD_BLOCK_SIZE, False: layout.WHOLE_TENSOR}
+
+
+@dataclass
+class Bundle:
+    """Parameters of one group that agree in overrides, device and form of state."""
+
+    gindex: int
+    overrides: dict[str, Any]
+    device: torch.device
+    block_size: int | None
+    paged: bool
+    read_moments: MomentReader
+    slots: list[Slot] = field(default_factory=list)
 
 
 def pages(is_paged: bool, parameter: Tensor) -> bool:
@@ -29,74 +43,44 @@ def placed(key: str, tensor: Tensor, device: torch.device, paged: bool, copy: bo
     return pinned.copy_(tensor)
 
 
-class Storage:
-    """For the parameters of one batch."""
+def new_block_size(config: Mapping[str, Any], parameter: Tensor) -> int | None:
+    is_coded = config["optim_bits"] == 8 and parameter.numel() >= config["min_8bit_size"]
+    return _BLOCK_SIZES[config["block_wise"]] if is_coded else None
 
-    def __init__(
-        self,
-        op: str,
-        batch: Batch,
-        family: layout.Family,
-        config: Mapping[str, Any],
-        overrides: Mapping[str, Any],
-        is_paged: bool,
-    ) -> None:
-        if batch.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            # The step number lives on the host, so every replay would use the same one.
-            raise RuntimeError(f"{op}: a CUDA graph cannot capture this step; use pumice.optim")
-        self.batch = batch
-        self.uses_host_memory = False
-        self._op = op
-        self._is_paged = is_paged
 
-        momentum = family.named_betas(config).get("momentum")
-        has_extra = config["amsgrad"] if family is layout.ADAM else momentum
-        self._moments = family.moments + family.extra if has_extra else family.moments
-        # A scheduler may take SGD's momentum to zero, and its buffer then rests, as in torch.
-        self._active = () if family is layout.SGD and not momentum else self._moments
-        self._vectors = (
-            {layout.NORM_HISTORY: HISTORY_LENGTH} if batch.clipping.percentile < 100 else {}
-        )
-        if config["max_unorm"]:
-            self._vectors[layout.UPDATE_NORM] = 1
-
-        self._smallest_coded = config["min_8bit_size"] if config["optim_bits"] == 8 else torch.inf
-        self._block_size = _BLOCK_SIZES[config["block_wise"]]
-        # State keeps the form that it has, as from a checkpoint. Widening it loses nothing, but
-        # rounding it anew does, and takes an override.
-        self._may_round = not {"optim_bits", "min_8bit_size", "block_wise"}.isdisjoint(overrides)
-
-    def completed(self, parameter: Tensor, state: State) -> State:
-        """`state` if it suits the settings, or else a new one. `state` is not changed."""
-        device, paged = self.batch.device, pages(self._is_paged, parameter)
-        wanted = self._block_size if parameter.numel() >= self._smallest_coded else None
-        result, misplaced = state, False
-        for moment in self._moments:
-            values = state.get(moment.values)
-            if values is None:
-                result = result | moment.zeros(parameter.shape, wanted, device)
-            elif (wanted is None or self._may_round) and moment.block_size(state) != wanted:
-                result = {key: value for key, value in result.items() if key not in moment.keys}
-                result |= moment.encoded(self._op, moment.decoded(self._op, state, device), wanted)
-            else:
-                misplaced |= not values.is_pinned() if paged else values.device != device
-        for key, length in self._vectors.items():
-            if key not in state:
-                result = result | {key: torch.zeros(length, dtype=torch.float32, device=device)}
-        if result is state and not misplaced:
-            return state
-        return {"step": 0} | {
-            key: placed(key, value, device, paged, False) if key in layout.TENSOR_KEYS else value
-            for key, value in result.items()
-        }
-
-    def add(self, parameter: Tensor, gradient: Tensor, noise_key: int, state: State) -> None:
-        paged = pages(self._is_paged, parameter)
-        self.uses_host_memory |= paged
-        moments = [row for each in self._active for row in each.engine_moments(state, paged)]
-        slot = Slot(parameter, noise_key, int(state["step"]) + 1, state, lambda _: moments)
-        slot.norm_history = state.get(layout.NORM_HISTORY)
-        slot.update_norm = (
-            state[layout.UPDATE_NORM] if layout.UPDATE_NORM in self._vectors else None
-        )
-        self.batch.add(self._op, slot, gradient)
+def completed(
+    op: str,
+    family: layout.Family,
+    config: Mapping[str, Any],
+    parameter: Tensor,
+    state: State,
+    paged: bool,
+    reblocks: bool = False,
+) -> State:
+    """`state` if a step can take it, or else a new dict. As in bitsandbytes, it keeps its bits."""
+    device, result, misplaced = parameter.device, state, False
+    for moment in family.moments:
+        values, wanted = state.get(moment.values), _BLOCK_SIZES[config["block_wise"]]
+        if values is None:
+            size = new_block_size(config, parameter)
+            result = result | moment.zeros(parameter.shape, size, device)
+        elif reblocks and moment.block_size(state) not in (None, wanted):
+            decoded = moment.decoded(op, state, device)
+            result = moment.without(result) | moment.encoded(op, decoded, wanted)
+        else:
+            misplaced |= not values.is_pinned() if paged else values.device != device
+    for moment in family.extra:
+        if moment.values in state:
+            result = moment.without(result)
+    for key, length, is_needed in (
+        (layout.NORM_HISTORY, HISTORY_LENGTH, config["percentile_clipping"] < 100),
+        (layout.UPDATE_NORM, 1, config["max_unorm"]),
+    ):
+        if is_needed and key not in state:
+            result = result | {key: torch.zeros(length, dtype=torch.float32, device=device)}
+    if result is state and not misplaced:
+        return state
+    return {"step": 0} | {
+        key: placed(key, value, device, paged, False) if key in layout.TENSOR_KEYS else value
+        for key, value in result.items()
+    }

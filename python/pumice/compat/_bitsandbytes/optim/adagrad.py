@@ -3,7 +3,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from pumice.compat._bitsandbytes.optim._arguments import in_either_order
+from pumice.compat._bitsandbytes.optim._arguments import derived, in_either_order
 from pumice.compat._bitsandbytes.optim.optimizer import Optimizer1State
 
 
@@ -35,6 +35,7 @@ class Adagrad(_Adagrad):
 
 
 class Adagrad8bit(_Adagrad):
+    __init__ = derived(Adagrad.__init__, {"optim_bits": 8})
     _BITS = 8
 
 

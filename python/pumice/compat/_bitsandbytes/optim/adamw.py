@@ -1,30 +1,10 @@
-from typing import Any
-
-from torch import Tensor
-from torch.optim.optimizer import ParamsT
-
-from pumice.compat._bitsandbytes.optim._arguments import in_either_order
+from pumice.compat._bitsandbytes.optim._arguments import derived
+from pumice.compat._bitsandbytes.optim.adam import Adam
 from pumice.compat._bitsandbytes.optim.optimizer import Optimizer2State
 
 
 class _AdamW(Optimizer2State):
-    @in_either_order
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        amsgrad: bool = False,
-        optim_bits: int = 32,
-        args: Any = None,
-        min_8bit_size: int = 4096,
-        percentile_clipping: int = 100,
-        block_wise: bool | None = None,
-        is_paged: bool = False,
-    ) -> None:
-        self._set_up("adam", locals())
+    __init__ = derived(Adam.__init__, {"weight_decay": 1e-2})
 
 
 class AdamW(_AdamW):

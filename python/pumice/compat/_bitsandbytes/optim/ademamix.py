@@ -1,6 +1,7 @@
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from pumice.compat._bitsandbytes.optim._arguments import derived
 from pumice.compat._bitsandbytes.optim.optimizer import Optimizer2State
 
 
@@ -24,40 +25,21 @@ class AdEMAMix(Optimizer2State):
         self._set_up("ademamix", locals())
 
 
-class _FixedAdEMAMix(Optimizer2State):
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
-        alpha: float = 5.0,
-        t_alpha: int | None = None,
-        t_beta3: int | None = None,
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        min_8bit_size: int = 4096,
-        is_paged: bool = False,
-    ) -> None:
-        self._set_up("ademamix", locals())
+class AdEMAMix8bit(AdEMAMix):
+    __init__ = derived(AdEMAMix.__init__, optim_bits=8)
 
 
-class AdEMAMix8bit(_FixedAdEMAMix):
-    _BITS = 8
-
-
-class AdEMAMix32bit(_FixedAdEMAMix):
-    _BITS = 32
+class AdEMAMix32bit(AdEMAMix):
+    __init__ = derived(AdEMAMix.__init__, optim_bits=32)
 
 
 class PagedAdEMAMix(AdEMAMix):
-    _PAGED = True
+    __init__ = derived(AdEMAMix.__init__, is_paged=True)
 
 
-class PagedAdEMAMix8bit(_FixedAdEMAMix):
-    _BITS = 8
-    _PAGED = True
+class PagedAdEMAMix8bit(AdEMAMix8bit):
+    __init__ = derived(AdEMAMix.__init__, optim_bits=8, is_paged=True)
 
 
-class PagedAdEMAMix32bit(_FixedAdEMAMix):
-    _BITS = 32
-    _PAGED = True
+class PagedAdEMAMix32bit(AdEMAMix32bit):
+    __init__ = derived(AdEMAMix.__init__, optim_bits=32, is_paged=True)

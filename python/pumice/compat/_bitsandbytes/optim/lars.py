@@ -5,7 +5,8 @@ from torch.optim.optimizer import ParamsT
 
 from pumice import _C
 from pumice._engine import rules
-from pumice.compat._bitsandbytes.optim._arguments import in_either_order
+from pumice.compat._bitsandbytes.optim._arguments import derived, in_either_order
+from pumice.compat._bitsandbytes.optim._settings import warn_ignored
 from pumice.compat._bitsandbytes.optim.optimizer import Optimizer1State
 from pumice.compat._bitsandbytes.optim.sgd import _momentum_settings
 from pumice.optim.base import Group, settings
@@ -35,32 +36,12 @@ class LARS(Optimizer1State):
         self._set_up("lars", locals(), **_momentum_settings(self, momentum, dampening))
 
 
-class _FixedLARS(Optimizer1State):
-    @in_either_order
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor,
-        momentum: float = 0,
-        dampening: float = 0,
-        weight_decay: float = 0,
-        nesterov: bool = False,
-        args: Any = None,
-        min_8bit_size: int = 4096,
-        percentile_clipping: int = 100,
-        max_unorm: float = 0.02,
-        *,
-        block_wise: bool | None = False,
-    ) -> None:
-        self._set_up("lars", locals(), **_momentum_settings(self, momentum, dampening))
+class LARS8bit(Optimizer1State):
+    __init__ = derived(LARS.__init__, optim_bits=8)
 
 
-class LARS8bit(_FixedLARS):
-    _BITS = 8
-
-
-class LARS32bit(_FixedLARS):
-    _BITS = 32
+class LARS32bit(Optimizer1State):
+    __init__ = derived(LARS.__init__, optim_bits=32)
 
 
 class PytorchLARS(NativeOptimizer):
@@ -87,6 +68,8 @@ class PytorchLARS(NativeOptimizer):
         super().__init__(params, settings(locals()))
 
     def _options(self, group: Group, lr: Any) -> _C.StepOptions:
+        if group["maximize"]:
+            warn_ignored(self, "LARS", "maximize", group["maximize"])
         limit = group["max_unorm"]
         trust = {"trust": _C.Trust.clip if limit else _C.Trust.none, "trust_coefficient": limit}
-        return rules.step_options(self._name, self._RULE, group, lr=lr, **trust)
+        return rules.step_options(self._name, self._RULE, group, lr=lr, maximize=False, **trust)

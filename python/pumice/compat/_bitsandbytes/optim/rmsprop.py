@@ -3,19 +3,12 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from pumice.compat._bitsandbytes.optim._arguments import in_either_order
+from pumice.compat._bitsandbytes.optim._arguments import derived, in_either_order
 from pumice.compat._bitsandbytes.optim.optimizer import Optimizer1State
 
 
-def _betas(optimizer: object, alpha: float, momentum: float, centered: bool) -> tuple[float, float]:
-    if alpha == 0 or centered:
-        option = "centered=True" if centered else "alpha=0"
-        raise NotImplementedError(f"{type(optimizer).__name__}: {option} is not supported")
-    return alpha, momentum
-
-
 class RMSprop(Optimizer1State):
-    """RMSprop, not centered. A group's `betas` are (alpha, momentum)."""
+    """RMSprop, not centered. A group's `betas` are (alpha, momentum); momentum is ignored."""
 
     @in_either_order
     def __init__(
@@ -33,31 +26,15 @@ class RMSprop(Optimizer1State):
         percentile_clipping: int = 100,
         block_wise: bool | None = None,
     ) -> None:
-        self._set_up("rmsprop", locals(), betas=_betas(self, alpha, momentum, centered))
+        if alpha == 0 or centered:
+            option = "centered=True" if centered else "alpha=0"
+            raise NotImplementedError(f"{self._name}: {option} is not supported")
+        self._set_up("rmsprop", locals(), betas=(alpha, momentum))
 
 
-class _FixedRMSprop(Optimizer1State):
-    @in_either_order
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-2,
-        alpha: float = 0.99,
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        momentum: float = 0,
-        centered: bool = False,
-        args: Any = None,
-        min_8bit_size: int = 4096,
-        percentile_clipping: int = 100,
-        block_wise: bool | None = None,
-    ) -> None:
-        self._set_up("rmsprop", locals(), betas=_betas(self, alpha, momentum, centered))
+class RMSprop8bit(Optimizer1State):
+    __init__ = derived(RMSprop.__init__, optim_bits=8)
 
 
-class RMSprop8bit(_FixedRMSprop):
-    _BITS = 8
-
-
-class RMSprop32bit(_FixedRMSprop):
-    _BITS = 32
+class RMSprop32bit(Optimizer1State):
+    __init__ = derived(RMSprop.__init__, optim_bits=32)

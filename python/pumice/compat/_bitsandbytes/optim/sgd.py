@@ -3,7 +3,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from pumice.compat._bitsandbytes.optim._arguments import in_either_order
+from pumice.compat._bitsandbytes.optim._arguments import derived, in_either_order
 from pumice.compat._bitsandbytes.optim.optimizer import Optimizer1State
 
 
@@ -14,7 +14,7 @@ def _momentum_settings(optimizer: object, momentum: float, dampening: float) -> 
 
 
 class SGD(Optimizer1State):
-    """SGD with momentum. A group's `betas` are (momentum, dampening)."""
+    """SGD with momentum. A group's `betas` are (momentum, dampening); dampening is ignored."""
 
     @in_either_order
     def __init__(
@@ -34,27 +34,9 @@ class SGD(Optimizer1State):
         self._set_up("momentum", locals(), **_momentum_settings(self, momentum, dampening))
 
 
-class _FixedSGD(Optimizer1State):
-    @in_either_order
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor,
-        momentum: float = 0,
-        dampening: float = 0,
-        weight_decay: float = 0,
-        nesterov: bool = False,
-        args: Any = None,
-        min_8bit_size: int = 4096,
-        percentile_clipping: int = 100,
-        block_wise: bool | None = None,
-    ) -> None:
-        self._set_up("momentum", locals(), **_momentum_settings(self, momentum, dampening))
+class SGD8bit(Optimizer1State):
+    __init__ = derived(SGD.__init__, optim_bits=8)
 
 
-class SGD8bit(_FixedSGD):
-    _BITS = 8
-
-
-class SGD32bit(_FixedSGD):
-    _BITS = 32
+class SGD32bit(Optimizer1State):
+    __init__ = derived(SGD.__init__, optim_bits=32)
