@@ -27,7 +27,7 @@ std::vector<SparseTable> tables_of(const nb::list& tables, const nb::list& order
 
 void conv(nb::handle input, nb::handle weight, nb::handle bias, nb::handle output,
           const nb::list& neighbours, const nb::list& orders, bool mirrored, bool implicit,
-          bool allow_tf32) {
+          bool allow_tf32, bool relu) {
   const char* op = "sparse_conv";
   const std::vector<SparseTable> tables = tables_of(neighbours, orders, op);
   const SparseConv arguments{
@@ -36,7 +36,8 @@ void conv(nb::handle input, nb::handle weight, nb::handle bias, nb::handle outpu
       .weight = view_of(weight, op, "weight"),
       .bias = buffer_of(bias, op, "bias"),
       .output = view_of(output, op, "output"),
-      .allow_tf32 = allow_tf32};
+      .allow_tf32 = allow_tf32,
+      .relu = relu};
   run(sparse_conv, arguments, input, op);
 }
 
@@ -66,8 +67,8 @@ void bias_gradient(nb::handle grad_output, nb::handle grad_bias) {
 void bind_sparse_conv(nb::module_& module) {
   const auto optional = nb::arg().none();
   const auto value = nb::arg();
-  module.def("sparse_conv", &conv, value, value, optional, value, value, value, value, value,
-             value);
+  module.def("sparse_conv", &conv, value, value, optional, value, value, value, value, value, value,
+             nb::arg("relu") = false);
   module.def("sparse_conv_weight_gradient", &weight_gradient);
   module.def("sparse_conv_bias_gradient", &bias_gradient);
 #ifdef PUMICE_WITH_SIMT

@@ -40,6 +40,8 @@ struct SparseConv {
   TensorView output;  // [output rows, groups * outputs], contiguous
   // Lets CUDA round float32 operands to TF32. The CPU never does.
   bool allow_tf32 = false;
+  // Stores zero in place of a negative result, for inference. A NaN stays.
+  bool relu = false;
 };
 
 struct SparseWeightGradient {

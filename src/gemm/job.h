@@ -39,4 +39,7 @@ namespace pumice {
 PUMICE_DECLARE_KERNEL(std::int64_t product_bytes(const gemm::Job& job))
 PUMICE_DECLARE_KERNEL(void run_product(const gemm::Job& job, void* workspace))
 
+// Whether gemm/gathered.h may be given pairs of bfloat16 values.
+PUMICE_DECLARE_KERNEL(bool has_bfloat16_products())
+
 }  // namespace pumice

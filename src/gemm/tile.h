@@ -1,4 +1,4 @@
-// The float32 register tile of dense products, attention and sparse convolution.
+// The register tile of dense products, attention and sparse convolution. Its sums are float32.
 #pragma once
 
 #include <cstdint>
@@ -18,11 +18,33 @@ constexpr int tile_vectors = 2;
 constexpr int narrow_tile_height = 8;
 constexpr std::int64_t panel_width = std::int64_t{tile_vectors} * lanes;
 
-template <int height, int vectors>
+struct FloatProducts {
+  using Word = float;
+
+  static PUMICE_INLINE Floats spread(Word word) { return broadcast<Floats>(word); }
+  static PUMICE_INLINE Floats add(Floats a, Floats b, Floats sum) { return fma(a, b, sum); }
+};
+
+#ifdef PUMICE_TARGET_AVX512
+// Each 32-bit word holds two bfloat16 values, which are successive terms of a sum. The products are
+// exact, but subnormal operands and sums count as zero.
+struct Bfloat16Products {
+  using Word = std::int32_t;
+
+  static PUMICE_INLINE Floats spread(Word word) { return bit_cast<Floats>(broadcast<Ints>(word)); }
+  // In assembly, so that the rest of this target runs on processors without the instruction.
+  static PUMICE_INLINE Floats add(Floats a, Floats b, Floats sum) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+  }
+};
+#endif
+
+template <int height, int vectors, class Products = FloatProducts>
 struct RegisterTile {
   Floats sums[height][vectors] = {};
 
-  // Adds the outer product of left(0), ..., left(height - 1) and the floats at `right`.
+  // Adds the outer product of left(0), ..., left(height - 1) and the words at `right`.
   template <class Left>
   PUMICE_INLINE void add_product(const Left& left, const float* right) {
     Floats line[vectors];
@@ -30,9 +52,9 @@ struct RegisterTile {
     for (int v = 0; v < vectors; ++v) line[v] = load(right + (std::int64_t{v} * lanes));
     PUMICE_UNROLL
     for (int r = 0; r < height; ++r) {
-      const auto factor = broadcast<Floats>(left(r));
+      const Floats factor = Products::spread(left(r));
       PUMICE_UNROLL
-      for (int v = 0; v < vectors; ++v) sums[r][v] = fma(factor, line[v], sums[r][v]);
+      for (int v = 0; v < vectors; ++v) sums[r][v] = Products::add(factor, line[v], sums[r][v]);
     }
   }
 

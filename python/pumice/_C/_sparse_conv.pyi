@@ -11,6 +11,7 @@ def sparse_conv(
     implicit: bool,
     allow_tf32: bool,
     /,
+    relu: bool = False,
 ) -> None: ...
 def sparse_conv_weight_gradient(
     input: Tensor,

@@ -75,7 +75,7 @@ DeviceGradient device_plan(const SparseBiasGradient& arguments) {
 }  // namespace
 
 std::int64_t workspace_bytes(const SparseConv& arguments) {
-  const auto& [route, input, weight, bias, output, allow_tf32] = arguments;
+  const auto& [route, input, weight, bias, output, allow_tf32, relu] = arguments;
   check_convolution(conv_op, route, input, weight, output);
   if (bias.present())
     check_buffer(conv_op, "bias", bias, input.dtype, output.sizes[1], input.device);

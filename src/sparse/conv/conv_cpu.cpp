@@ -1,7 +1,7 @@
-// The output of a tile of rows, by either algorithm. Input rows are read through pointers; 16-bit
-// ones are widened a few at a time. Sums are float32 and are rounded once.
-#include "sparse/conv/microkernel.h"
-#include "sparse/conv/pairs.h"
+// The output of a tile of rows, by either algorithm. Input rows are read where they lie, but for
+// 16-bit ones that must be widened, a few at a time. Sums are float32 and are rounded once.
+#include "sparse/conv/operands.h"
+#include "sparse/maps/pairs.h"
 
 namespace pumice::PUMICE_TARGET {
 namespace {
@@ -13,92 +13,54 @@ constexpr std::int64_t block_pairs = 48;
 static_assert(batch_taps * tile_height <= conv_staged_rows &&
               block_pairs + tile_height <= conv_staged_rows);
 
-template <int height, int vectors>
-PUMICE_INLINE void add_tap(RegisterTile<height, vectors>& tile, const float* const* input_rows,
-                           const float* weights, std::int64_t first_input, std::int64_t inputs) {
-  const float* rows[height];
-  PUMICE_UNROLL
-  for (int r = 0; r < height; ++r) rows[r] = input_rows[r];
-  std::int64_t i = first_input;
-  do {
-    tile.add_product([&](int r) { return rows[r][i]; }, weights);
-    weights += std::int64_t{vectors} * lanes;
-  } while (++i < first_input + inputs);
-}
+// Rows are asked for this many pairs before they are multiplied.
+constexpr std::int64_t pairs_ahead = 48;
 
-// Pairs of one tap, against one panel of its weights.
-struct PairOperands {
-  const float* const* rows;
-  float* const* sums;
-  const float* weights;
-  std::int64_t first_input;
-  std::int64_t inputs;
-  std::int64_t first_sum;
-};
-
-template <int height, int vectors>
-struct MultiplyPairs {
-  static PUMICE_INLINE void run(std::int64_t first, const PairOperands& operands) {
-    RegisterTile<height, vectors> tile;
-    add_tap(tile, operands.rows + first, operands.weights, operands.first_input, operands.inputs);
-    tile.add_to([&](int r) { return operands.sums[first + r] + operands.first_sum; });
+struct Counting {
+  std::int32_t numbers[block_pairs + tile_height]{};
+  constexpr Counting() {
+    for (std::int32_t i = 0; i < block_pairs + tile_height; ++i) numbers[i] = i;
   }
 };
 
-// For each of `taps` taps in turn: tile_height rows, and the weights that they meet.
-struct TapOperands {
-  const float* const* rows;
-  const float* const* weights;
-  std::int64_t taps;
-  float* const* sums;
-};
-
-template <int height, int vectors>
-[[gnu::noinline]] void multiply_taps(const TapOperands& operands, const Panel& panel,
-                                     std::int64_t inputs) {
-  RegisterTile<height, vectors> tile;
-  std::int64_t tap = 0;
-  do {
-    add_tap(tile, operands.rows + (tap * tile_height), operands.weights[tap] + panel.first_weight,
-            panel.group * inputs, inputs);
-  } while (++tap < operands.taps);
-  tile.add_to([sums = operands.sums, offset = panel.first_sum](int r) { return sums[r] + offset; });
-}
-
-using TilePairs = Pairs<batch_taps * conv_tile_rows>;
+using TilePairs = Pairs<(batch_taps * conv_tile_rows) + pairs_ahead>;
 
 class Tile {
  public:
   Tile(const ConvJob& job, std::int64_t first_column, float* scratch)
       : job_(job),
-        shape_(job.shape),
+        shape_(job.in_words ? job.shape.in_words() : job.shape),
+        input_{job.input, job.shape.dtype, job.input_rows, job.shape.input_width()},
+        output_{job.output, job.output_dtype, job.table.columns, shape_.output_width()},
         begin_(first_column),
         end_(smaller(first_column + job.tile_rows, job.table.columns)),
         sums_(scratch),
         stage_(scratch + (conv_tile_rows * shape_.padded_width())),
-        stage_width_(conv_stage_width(shape_.input_width())) {}
+        stage_width_(conv_stage_width(input_.width)),
+        output_share_(ceil_div(job.tile_rows, job.table.taps)),
+        bytes_a_panel_(round_up(ceil_div(input_.row_bytes(), panel_count(shape_)), 64)) {}
 
   void run_pair_lists() const {
     start(begin_, end_);
-    RowFetcher fetcher(job_.input, job_.input_rows, shape_.input_width() * size_of(shape_.dtype),
-                       ceil_div(narrow_tile_height, panel_count(shape_)));
+    // With one panel of weights, no row is read twice.
+    const std::int64_t most_pairs =
+        reads_in_place() && panel_count(shape_) == 1 ? conv_tile_rows : block_pairs;
     for (std::int64_t first = 0; first < job_.table.taps; first += batch_taps) {
       const std::int64_t lines = smaller(batch_taps, job_.table.taps - first);
       TilePairs pairs;
       std::int64_t ends[batch_taps];
       for (std::int64_t i = 0; i < lines; ++i) {
-        pairs.append(job_.table, first + i, begin_, end_, job_.input_rows);
+        pairs.append(entries_at(job_.table, first + i, begin_), end_ - begin_, 0, job_.input_rows);
         ends[i] = pairs.count;
       }
+      memset(pairs.rows + pairs.count, 0, pairs_ahead * sizeof(std::int32_t));
       for (std::int64_t i = 0, next = 0; i < lines; ++i) {
-        prefetch_output(first + i);
+        if (!output_.is_cached()) prefetch_output(first + i);
         prefetch_for_next_tile(first + i);
         while (next < ends[i]) {
           const std::int64_t left = ends[i] - next;
-          const std::int64_t count = left < block_pairs + tile_height ? left : block_pairs;
-          fetcher.aim(pairs.input_rows + next + count,
-                      smaller(pairs.count - next - count, block_pairs));
-          add_pairs(pairs, next, count, weights_of(first + i), fetcher);
+          const std::int64_t count = left < most_pairs + tile_height ? left : most_pairs;
+          add_pairs(pairs.rows + next, pairs.columns + next, count, weights_of(first + i));
           next += count;
         }
       }
@@ -126,84 +88,117 @@ class Tile {
     const std::int64_t tap = job_.table.first_tap + (line * job_.table.tap_step);
     return job_.packed_weight + (tap * shape_.tap_size());
   }
-  [[nodiscard]] const float* input_of(std::int64_t row, std::int64_t place) const {
-    return input_row(shape_, job_.input, row, shape_.dtype == DType::float32,
-                     stage_ + (place * stage_width_));
+  [[nodiscard]] bool reads_in_place() const {
+    return shape_.dtype == DType::float32 || job_.in_words;
+  }
+  [[nodiscard]] const float* input_of(std::int32_t row, std::int64_t place) const {
+    if (reads_in_place()) return static_cast<const float*>(input_.data) + (row * input_.width);
+    float* staged = stage_ + (place * stage_width_);
+    stage_floats(staged, stage_width_, input_, &row, 1, input_.width);
+    return staged;
   }
 
   // The lines are too many streams for the processor to follow. A thread usually takes the next
   // tile too.
   void prefetch_for_next_tile(std::int64_t line) const {
-    prefetch_row(
-        job_.table.neighbours + (line * job_.table.columns) + end_, 0,
+    prefetch_bytes(
+        entries_at(job_.table, line, end_),
         smaller(job_.tile_rows, job_.table.columns - end_) * std::int64_t{sizeof(std::int32_t)});
   }
 
   // Each line fetches its share of the rows that `finish` will write.
   void prefetch_output(std::int64_t line) const {
-    const std::int64_t share = ceil_div(job_.tile_rows, job_.table.taps);
-    const std::int64_t first = begin_ + (line * share);
-    for (std::int64_t column = first; column < smaller(first + share, end_); ++column) {
-      prefetch_row(job_.output, row_of_column(job_.table, column),
-                   shape_.output_width() * size_of(job_.output_dtype));
+    const std::int64_t first = begin_ + (line * output_share_);
+    const std::int64_t bytes = output_.row_bytes();
+    for (std::int64_t column = first; column < smaller(first + output_share_, end_); ++column) {
+      prefetch_bytes(
+          static_cast<const char*>(output_.data) + (row_of_column(job_.table, column) * bytes),
+          bytes);
+    }
+  }
+
+  void widen_by_group(float* to, const void* from, DType dtype, std::int64_t row) const {
+    for (std::int64_t group = 0; group < shape_.groups; ++group) {
+      widen(to + (group * shape_.padded_outputs()),
+            element_at(from, dtype, ((row * shape_.groups) + group) * shape_.outputs), dtype,
+            shape_.outputs);
     }
   }
 
   void start(std::int64_t begin, std::int64_t end) const {
-    if (job_.carried == nullptr && job_.bias == nullptr) {
-      memset(sums_of(begin), 0, (end - begin) * shape_.padded_width() * sizeof(float));
-      return;
-    }
-    for (std::int64_t column = begin; column < end; ++column) {
-      if (job_.carried == nullptr) {
-        widen_by_group(shape_, sums_of(column), job_.bias, shape_.dtype, 0);
-      } else {
-        widen_by_group(shape_, sums_of(column), job_.carried, DType::float32,
-                       row_of_column(job_.table, column));
+    const std::int64_t width = shape_.padded_width();
+    float* first = sums_of(begin);
+    const bool repeats_bias = job_.carried == nullptr && job_.bias != nullptr;
+    memset(first, 0, (repeats_bias ? 1 : end - begin) * width * sizeof(float));
+    if (repeats_bias) {
+      widen_by_group(first, job_.bias, shape_.dtype, 0);
+      for (std::int64_t at = 0; at < width; at += lanes) {
+        const Floats bias = load(first + at);
+        for (std::int64_t row = 1; row < end - begin; ++row)
+          store(first + (row * width) + at, bias);
       }
+    }
+    for (std::int64_t column = begin; job_.carried != nullptr && column < end; ++column) {
+      widen_by_group(sums_of(column), job_.carried, DType::float32,
+                     row_of_column(job_.table, column));
     }
   }
 
   void finish(std::int64_t begin, std::int64_t end) const {
+    // `max` gives its second operand if that is a NaN.
+    const float least = job_.relu ? 0 : -__builtin_inff();
     with_format(job_.output_dtype, [&, shape = shape_, table = job_.table]<class Format>(Format) {
       auto* output = static_cast<Format::Storage*>(job_.output);
       const float* sums = sums_of(begin);
       for (std::int64_t column = begin; column < end; ++column) {
-        auto* row = output + (row_of_column(table, column) * shape.output_width());
+        auto* to = output + (row_of_column(table, column) * shape.output_width());
         for (std::int64_t group = 0; group < shape.groups; ++group) {
-          narrow<Format>(row + (group * shape.outputs), sums, shape.outputs);
+          std::int64_t i = 0;
+          for (; i + lanes <= shape.outputs; i += lanes) {
+            Format::store(to + i, max(broadcast<Floats>(least), load(sums + i)));
+          }
+          for (; i < shape.outputs; ++i) to[i] = Format::encode(max(least, sums[i]));
+          to += shape.outputs;
           sums += shape.padded_outputs();
         }
       }
     });
   }
 
-  void add_pairs(const TilePairs& pairs, std::int64_t first, std::int64_t count,
-                 const float* weights, RowFetcher& fetcher) const {
-    const float* rows[block_pairs + tile_height];
-    float* sums[block_pairs + tile_height];
-    point_at(sums, sums_, shape_.padded_width(), pairs.columns + first, count,
-             static_cast<std::int32_t>(begin_));
-    if (shape_.dtype == DType::float32) {
-      point_at(rows, static_cast<const float*>(job_.input), shape_.input_width(),
-               pairs.input_rows + first, count);
-    } else {
-      for (std::int64_t i = 0; i < count; ++i) rows[i] = input_of(pairs.input_rows[first + i], i);
+  // `columns` count from the tile's first.
+  void add_pairs(const std::int32_t* input_rows, const std::int32_t* columns, std::int64_t count,
+                 const float* weights) const {
+    ListedRows rows = input_.rows(input_rows);
+    if (!reads_in_place()) {
+      static constexpr Counting counting;
+      stage_floats(stage_, stage_width_, input_, input_rows, count, input_.width);
+      rows = {stage_, stage_width_ * std::int64_t{sizeof(float)}, counting.numbers};
     }
     if (shape_.depthwise) {
       for (std::int64_t i = 0; i < count; ++i) {
-        add_elementwise_product(sums[i], rows[i], weights, shape_.outputs);
+        add_elementwise_product(sums_of(begin_ + columns[i]), static_cast<const float*>(rows.at(i)),
+                                weights, shape_.outputs);
       }
       return;
     }
+    // Each panel asks for its part of the rows to come.
+    ListedRows coming = input_.rows(input_rows + pairs_ahead);
+    std::int64_t unasked = input_.is_cached() ? 0 : coming.row_bytes;
     for_each_panel(shape_, 0, shape_.groups, [&](const Panel& panel) {
-      run_tiles<MultiplyPairs>(count, panel.vectors, fetcher,
-                               PairOperands{.rows = rows,
-                                            .sums = sums,
-                                            .weights = weights + panel.first_weight,
-                                            .first_input = panel.group * shape_.inputs,
-                                            .inputs = shape_.inputs,
-                                            .first_sum = panel.first_sum});
+      const std::int64_t asked = smaller(unasked, bytes_a_panel_);
+      add_row_products({.left = rows.from_word(panel.group * shape_.inputs),
+                        .right = weights + panel.first_weight,
+                        .sums = sums_ + panel.first_sum,
+                        .sums_stride = shape_.padded_width(),
+                        .sum_rows = columns,
+                        .rows = count,
+                        .depth = shape_.inputs,
+                        .vectors = panel.vectors,
+                        .in_words = job_.in_words,
+                        .coming = coming,
+                        .coming_bytes = asked});
+      coming = coming.from_word(asked / 4);
+      unasked -= asked;
     });
   }
 
@@ -215,7 +210,7 @@ class Tile {
     const float* weights[batch_taps];
     std::int64_t taps = 0;
     for (; line < job_.table.taps && taps < batch_taps; ++line) {
-      const std::int32_t* neighbours = job_.table.neighbours + (line * job_.table.columns) + column;
+      const std::int32_t* neighbours = entries_at(job_.table, line, column);
       bool any = false;
       for (std::int64_t r = 0; r < height; ++r) {
         const std::int64_t place = (taps * tile_height) + r;
@@ -225,35 +220,41 @@ class Tile {
       }
       if (any) weights[taps++] = weights_of(line);
     }
-    float* sums[tile_height];
-    for (std::int64_t r = 0; r < height; ++r) sums[r] = sums_of(column + r);
     if (shape_.depthwise) {
       for (std::int64_t tap = 0; tap < taps; ++tap) {
         for (std::int64_t r = 0; r < height; ++r) {
-          add_elementwise_product(sums[r], rows[(tap * tile_height) + r], weights[tap],
+          add_elementwise_product(sums_of(column + r), rows[(tap * tile_height) + r], weights[tap],
                                   shape_.outputs);
         }
       }
     } else if (taps > 0) {
-      const TapOperands operands{.rows = rows, .weights = weights, .taps = taps, .sums = sums};
       for_each_panel(shape_, 0, shape_.groups, [&](const Panel& panel) {
-        with_count<tile_height>(height, [&]<int tall> {
-          with_count<tile_vectors>(panel.vectors, [&]<int wide> {
-            multiply_taps<tall, wide>(operands, panel, shape_.inputs);
-          });
-        });
+        add_chained_products({.lefts = rows,
+                              .first_left = panel.group * shape_.inputs,
+                              .rights = weights,
+                              .first_right = panel.first_weight,
+                              .terms = taps,
+                              .sums = sums_of(column) + panel.first_sum,
+                              .sums_stride = shape_.padded_width(),
+                              .rows = height,
+                              .depth = shape_.inputs,
+                              .vectors = panel.vectors});
       });
     }
     return line;
   }
 
   const ConvJob& job_;
-  ConvShape shape_;
+  ConvShape shape_;  // of the packed weight
+  Features input_;
+  Features output_;
   std::int64_t begin_;
   std::int64_t end_;
   float* sums_;
   float* stage_;
   std::int64_t stage_width_;
+  std::int64_t output_share_;
+  std::int64_t bytes_a_panel_;
 };
 
 }  // namespace

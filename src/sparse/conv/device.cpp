@@ -97,6 +97,7 @@ void PaddedRows::write_back(const Buffer& workspace, Stream stream) const {
 DeviceConv::DeviceConv(const SparseConv& conv, const ConvShape& shape)
     : shape_(device_shape(shape, conv.allow_tf32)),
       pair_lists_(!conv.route.implicit && !shape.depthwise),
+      relu_(conv.relu),
       input_rows_(static_cast<std::uint32_t>(conv.input.sizes[0])),
       bias_(conv.bias.data),
       input_(conv.input, shape_, shape_.inputs, bytes_),
@@ -127,6 +128,7 @@ void DeviceConv::run(std::span<const ConvTable> tables, const StridedWeight& wei
   const auto pass = [&](const auto kernel, const ConvTable& table, bool is_last) {
     job.table = table;
     job.output = is_last ? output : nullptr;
+    job.relu = is_last && relu_;
     kernel(job, stream);
     job.carried = job.sums;
     job.bias = nullptr;
@@ -139,7 +141,7 @@ void DeviceConv::run(std::span<const ConvTable> tables, const StridedWeight& wei
     for (const ConvTable& table : tables) {
       pass(PUMICE_DEVICE_KERNEL(backend, run_pair_lists), table, false);
     }
-    if (rounds) pass(whole_rows, no_taps, true);
+    if (rounds || relu_) pass(whole_rows, no_taps, true);
   } else {
     for (const ConvTable& table : tables) pass(whole_rows, table, &table == &tables.back());
   }

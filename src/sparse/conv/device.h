@@ -43,6 +43,7 @@ class DeviceConv {
   std::int64_t bytes_ = 0;
   DeviceShape shape_;
   bool pair_lists_;
+  bool relu_;
   std::uint32_t input_rows_;
   const void* bias_;
   PaddedRows input_;

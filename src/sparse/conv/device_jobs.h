@@ -59,6 +59,7 @@ struct DeviceConvJob {
   // the two are the same memory.
   float* sums;
   void* output;
+  bool relu;
 };
 
 struct DeviceGradientJob {

@@ -1,146 +1,119 @@
 // The gradients of the weight and the bias. A tap's gradient is the sum over its pairs of the outer
 // product of the input's row and the output gradient's, both read through pointers. Pairs are
 // summed in short blocks, so rounding errors grow slowly.
-#include "sparse/conv/microkernel.h"
-#include "sparse/conv/pairs.h"
+#include "sparse/conv/operands.h"
+#include "sparse/maps/pairs.h"
 
 namespace pumice::PUMICE_TARGET {
 namespace {
 
-// The pairs that a tile sums before it adds to memory.
-constexpr std::int64_t block_pairs = 64;
-static_assert(block_pairs <= conv_staged_rows && 2 * block_pairs <= conv_tile_rows);
+// The terms that a tile sums before it adds to memory. A term is one pair, or two in words.
+constexpr std::int64_t block_terms = 64;
+static_assert(block_terms <= conv_staged_rows && 3 * block_terms <= conv_tile_rows);
 
-// Keeps the compiler from indexing with an offset for each row, which would use up the registers.
-PUMICE_INLINE const float* opaque(const float* pointer) {
-  asm("" : "+r"(pointer));
-  return pointer;
-}
-
-struct Block {
-  const float* inputs[block_pairs];
-  const float* gradients[block_pairs];
-  std::int64_t count;
-};
-
-// One panel of a tap's gradient, and where its operands start within their rows.
-struct PanelOperands {
-  const Block* block;
-  std::int64_t first_input;
-  std::int64_t first_output;
-  float* sums;
-};
-
-template <int height, int vectors>
-struct OuterProducts {
-  static PUMICE_INLINE void run(std::int64_t input, const PanelOperands& operands) {
-    RegisterTile<height, vectors> tile;
-    const Block& block = *operands.block;
-    std::int64_t pair = 0;
-    do {
-      const float* inputs = opaque(block.inputs[pair] + operands.first_input + input);
-      tile.add_product([&](int r) { return inputs[r]; },
-                       block.gradients[pair] + operands.first_output);
-    } while (++pair < block.count);
-    tile.add_to([&](int r) { return operands.sums + ((input + r) * vectors * lanes); });
+// One side of a block's outer products.
+class Operand {
+ public:
+  // Tiles read `length` values of each row. Those past its end go to sums that nobody reads.
+  Operand(const WeightGradientJob& job, const Features& features, std::int64_t length, float* stage)
+      : features_(features),
+        length_(length),
+        stage_(stage),
+        stage_width_(conv_stage_width(features.width)),
+        in_words_(job.in_words),
+        // A tile reads the same few floats of every row. Rows that are a multiple of 512 bytes
+        // apart would crowd those into an eighth of the L1 cache.
+        in_place_(features.dtype == DType::float32 && length == features.width &&
+                  (job.shape.depthwise || length % 128 != 0)) {
+    for (std::int64_t i = 0; !in_place_ && i < block_terms; ++i)
+      terms_[i] = stage + (i * stage_width_);
   }
-};
 
-// A tile reads the same few floats of every row. Rows that are a multiple of 512 bytes apart would
-// crowd those into an eighth of the L1 cache.
-PUMICE_INLINE bool reads_in_place(const ConvShape& shape, std::int64_t width) {
-  return shape.dtype == DType::float32 && (shape.depthwise || width % 128 != 0);
-}
-
-// A vector may not reach past the end of a row.
-PUMICE_INLINE bool reads_gradient_in_place(const ConvShape& shape) {
-  return reads_in_place(shape, shape.output_width()) && shape.outputs % lanes == 0;
-}
-
-void locate_rows(const WeightGradientJob& job, const std::int32_t* input_rows,
-                 const std::int32_t* output_rows, float* scratch, Block& block) {
-  const ConvShape shape = job.shape;
-  if (reads_in_place(shape, shape.input_width())) {
-    point_at(block.inputs, static_cast<const float*>(job.input), shape.input_width(), input_rows,
-             block.count);
-  } else {
-    float* stage = scratch + (conv_tile_rows * shape.padded_width());
-    for (std::int64_t i = 0; i < block.count; ++i, stage += conv_stage_width(shape.input_width())) {
-      block.inputs[i] = input_row(shape, job.input, input_rows[i], false, stage);
+  const float* const* terms_of(const std::int32_t* rows, std::int64_t count) {
+    if (in_words_) {
+      interleave_rows(stage_, stage_width_, features_.rows(rows), count);
+    } else if (in_place_) {
+      const auto* matrix = static_cast<const float*>(features_.data);
+      const std::int64_t width = features_.width;
+      for (std::int64_t i = 0; i < count; ++i) terms_[i] = matrix + (rows[i] * width);
+    } else {
+      stage_floats(stage_, stage_width_, features_, rows, count, length_);
     }
+    return terms_;
   }
-  if (reads_gradient_in_place(shape)) {
-    point_at(block.gradients, static_cast<const float*>(job.grad_output), shape.output_width(),
-             output_rows, block.count);
-  } else {
-    float* stage = scratch;
-    for (std::int64_t i = 0; i < block.count;
-         ++i, stage += conv_stage_width(shape.padded_width())) {
-      widen_by_group(shape, stage, job.grad_output, shape.dtype, output_rows[i]);
-      block.gradients[i] = stage;
-    }
-  }
-}
 
-struct Fetchers {
-  RowFetcher inputs;
-  RowFetcher gradients;
-
-  PUMICE_INLINE void operator()() {
-    inputs();
-    gradients();
+  // What to ask for while `tiles` tiles run.
+  [[nodiscard]] RowFetcher fetcher(const std::int32_t* rows, std::int64_t count,
+                                   std::int64_t tiles) const {
+    return {features_.rows(rows), features_.is_cached() ? 0 : count, ceil_div(count, tiles)};
   }
+
+ private:
+  Features features_;
+  std::int64_t length_;
+  float* stage_;
+  std::int64_t stage_width_;
+  bool in_words_;
+  bool in_place_;
+  const float* terms_[block_terms];
 };
-
-Fetchers fetchers_for(const WeightGradientJob& job) {
-  const ConvShape& shape = job.shape;
-  const std::int64_t size = size_of(shape.dtype);
-  const std::int64_t share =
-      ceil_div(block_pairs, panel_count(shape) * ceil_div(shape.inputs, narrow_tile_height));
-  return {{job.input, job.input_rows, shape.input_width() * size, share},
-          {job.grad_output, job.table.columns, shape.output_width() * size, share}};
-}
-
-void add_block(const ConvShape& shape, const Block& block, float* partial, Fetchers& fetchers) {
-  if (shape.depthwise) {
-    for (std::int64_t i = 0; i < block.count; ++i) {
-      add_elementwise_product(partial, block.inputs[i], block.gradients[i], shape.outputs);
-    }
-    return;
-  }
-  for_each_panel(shape, 0, shape.groups, [&](const Panel& panel) {
-    const std::int64_t first_output = reads_gradient_in_place(shape)
-                                          ? (panel.group * shape.outputs) + panel.output
-                                          : panel.first_sum;
-    run_tiles<OuterProducts>(shape.inputs, panel.vectors, fetchers,
-                             PanelOperands{.block = &block,
-                                           .first_input = panel.group * shape.inputs,
-                                           .first_output = first_output,
-                                           .sums = partial + panel.first_weight});
-  });
-}
 
 }  // namespace
 
 void add_weight_gradient(const WeightGradientJob& job, std::int64_t line, std::int64_t first_column,
                          float* partial, float* scratch) {
   Pairs<conv_gradient_columns> pairs;
-  pairs.append(job.table, line, first_column,
-               smaller(first_column + conv_gradient_columns, job.table.columns), job.input_rows);
+  const std::int64_t columns = smaller(conv_gradient_columns, job.table.columns - first_column);
+  pairs.append(entries_at(job.table, line, first_column), columns, first_column, job.input_rows);
   std::int32_t* output_rows = pairs.columns;
   if (const std::int32_t* order = job.table.order; order != nullptr) {
     for (std::int64_t i = 0; i < pairs.count; ++i) output_rows[i] = order[output_rows[i]];
   }
-  Fetchers fetchers = fetchers_for(job);
+  // A thread usually takes the next line too, so each block asks for a part of that.
+  const std::int32_t* next_line = entries_at(job.table, (line + 1) % job.table.taps, first_column);
+  const std::int64_t entries_a_pair = columns / (pairs.count + 1);
+
+  const ConvShape shape = job.shape;
+  const std::int64_t overhang =
+      shape.depthwise ? 0 : round_up(shape.outputs, lanes) - shape.outputs;
+  Operand inputs(job, {job.input, shape.dtype, job.input_rows, shape.input_width()},
+                 shape.input_width(), scratch + (conv_tile_rows * shape.padded_width()));
+  Operand gradients(job, {job.grad_output, shape.dtype, job.table.columns, shape.output_width()},
+                    shape.output_width() + overhang, scratch);
+  const std::int64_t pairs_a_term = job.in_words ? 2 : 1;
+  const std::int64_t block_pairs = pairs_a_term * block_terms;
+  std::int64_t tiles = 0;
+  for_each_panel(shape, 0, shape.groups, [&](const Panel& panel) {
+    tiles += ceil_div(shape.inputs, outer_tile_height(panel.vectors));
+  });
+
   for (std::int64_t next = 0; next < pairs.count;) {
-    Block block;
-    block.count = smaller(block_pairs, pairs.count - next);
-    locate_rows(job, pairs.input_rows + next, output_rows + next, scratch, block);
-    next += block.count;
+    const std::int64_t count = smaller(block_pairs, pairs.count - next);
+    const float* const* lefts = inputs.terms_of(pairs.rows + next, count);
+    const float* const* rights = gradients.terms_of(output_rows + next, count);
+    prefetch_bytes(next_line + (next * entries_a_pair), count * entries_a_pair * 4);
+    next += count;
+    if (shape.depthwise) {
+      for (std::int64_t i = 0; i < count; ++i) {
+        add_elementwise_product(partial, lefts[i], rights[i], shape.outputs);
+      }
+      continue;
+    }
     const std::int64_t coming = smaller(block_pairs, pairs.count - next);
-    fetchers.inputs.aim(pairs.input_rows + next, coming);
-    fetchers.gradients.aim(output_rows + next, coming);
-    add_block(job.shape, block, partial, fetchers);
+    RowFetcher fetchers[] = {inputs.fetcher(pairs.rows + next, coming, tiles),
+                             gradients.fetcher(output_rows + next, coming, tiles)};
+    for_each_panel(shape, 0, shape.groups, [&](const Panel& panel) {
+      add_outer_products({.lefts = lefts,
+                          .first_left = panel.group * shape.inputs,
+                          .rights = rights,
+                          .first_right = (panel.group * shape.outputs) + panel.output,
+                          .terms = job.in_words ? (count + 1) / 2 : count,
+                          .sums = partial + panel.first_weight,
+                          .rows = shape.inputs,
+                          .vectors = panel.vectors,
+                          .in_words = job.in_words},
+                         fetchers);
+    });
   }
 }
 

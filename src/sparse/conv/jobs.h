@@ -39,6 +39,10 @@ struct ConvShape {
   }
   // The floats of one tap, in packed weights or partial gradients.
   [[nodiscard]] PUMICE_INLINE std::int64_t tap_size() const { return inputs * padded_width(); }
+  // With each two 16-bit inputs as one 32-bit word.
+  [[nodiscard]] PUMICE_INLINE ConvShape in_words() const {
+    return {dtype, groups, outputs, taps, inputs / 2, depthwise};
+  }
 };
 
 struct StridedWeight {
@@ -65,12 +69,15 @@ struct ConvJob {
   const void* input;
   std::uint32_t input_rows;
   const float* packed_weight;
+  // Whether tiles multiply bfloat16 values two at a time. The weight is then packed in words.
+  bool in_words;
   std::int64_t tile_rows;
   // Sums start from these float32 rows if there are any, and else from the bias, or from zero.
   const float* carried;
   const void* bias;
   void* output;
   DType output_dtype;
+  bool relu;
 };
 
 struct WeightGradientJob {
@@ -79,11 +86,13 @@ struct WeightGradientJob {
   const void* input;
   std::uint32_t input_rows;
   const void* grad_output;
+  bool in_words;
 };
 
 // The distance between rows in a buffer: an odd number of cache lines, so that they use every set.
+// It leaves room for a vector past the end of the row.
 PUMICE_INLINE std::int64_t conv_stage_width(std::int64_t width) {
-  return round_up(width, conv_padding) | conv_padding;
+  return round_up(width + conv_padding, conv_padding) | conv_padding;
 }
 
 // A thread's scratch memory, in floats: this many rows as wide as the output, then as the input.
@@ -92,11 +101,12 @@ PUMICE_INLINE std::int64_t conv_scratch_size(const ConvShape& shape) {
          ((conv_staged_rows + 1) * conv_stage_width(shape.input_width()));
 }
 
-// Packing and unpacking take these many inputs of one group in a task.
+// Packing and unpacking take these many inputs, or words, of one group in a task.
 constexpr std::int64_t conv_weight_block = 16;
 
 PUMICE_DECLARE_KERNEL(void pack_weight(const ConvShape& shape, const StridedWeight& weight,
-                                       float* packed, std::int64_t group, std::int64_t first_input))
+                                       bool in_words, float* packed, std::int64_t group,
+                                       std::int64_t first_input))
 PUMICE_DECLARE_KERNEL(void convolve_pair_lists(const ConvJob& job, std::int64_t first_column,
                                                float* scratch))
 PUMICE_DECLARE_KERNEL(void convolve_implicitly(const ConvJob& job, std::int64_t first_column,

@@ -124,7 +124,11 @@ struct PieceValues {
     }
   }
 
-  PUMICE_DEVICE_INLINE void store(const DeviceConvJob& job, std::int64_t place) const {
+  PUMICE_DEVICE_INLINE void store(const DeviceConvJob& job, std::int64_t place) {
+    if (job.relu) {
+      PUMICE_UNROLL
+      for (int i = 0; i < size; ++i) values[i] = max(0.0F, values[i]);
+    }
     if constexpr (!std::is_same_v<Storage, float>) {
       if (job.output != nullptr) {
         Pack<Storage, size> rounded;

@@ -7,6 +7,7 @@
 
 #include "core/buffers.h"
 #include "core/huge_pages.h"
+#include "gemm/job.h"
 #include "sparse/ranges.h"
 
 namespace pumice {
@@ -32,6 +33,11 @@ void for_each_weight_block(const ConvShape& shape, const Body& body) {
   parallel_tasks(shape.groups * blocks, [&](std::int64_t task) {
     body(task / blocks, task % blocks * conv_weight_block);
   });
+}
+
+bool has_word_products(const ConvShape& shape) {
+  return shape.dtype == DType::bfloat16 && !shape.depthwise &&
+         PUMICE_CPU_KERNEL(cpu_backend(), has_bfloat16_products)();
 }
 
 // Runs tasks that need scratch memory, of which each thread has its own.
@@ -128,14 +134,17 @@ std::int64_t task_bytes(const SparseBiasGradient& arguments) {
 void run_tasks(const SparseConv& arguments, const ConvShape& shape,
                std::span<const ConvTable> tables, const StridedWeight& strided,
                const Buffer& workspace) {
-  const auto& [route, input, weight, bias, output, allow_tf32] = arguments;
+  const auto& [route, input, weight, bias, output, allow_tf32, relu] = arguments;
   ConvPlan plan(arguments, shape);
   if (plan.tiles == 0) return;
 
   const Backend backend = cpu_backend();
   float* packed = plan.workers.take_scratch(aligned_floats(workspace));
-  for_each_weight_block(shape, [&](std::int64_t group, std::int64_t first_input) {
-    PUMICE_CPU_KERNEL(backend, pack_weight)(shape, strided, packed, group, first_input);
+  const bool in_words = has_word_products(shape) && shape.inputs % 2 == 0 && !route.implicit;
+  const ConvShape packed_shape = in_words ? shape.in_words() : shape;
+  for_each_weight_block(packed_shape, [&](std::int64_t group, std::int64_t first_input) {
+    PUMICE_CPU_KERNEL(backend, pack_weight)(packed_shape, strided, in_words, packed, group,
+                                            first_input);
   });
 
   float* carried = plan.carried_floats > 0 ? packed + (shape.taps * shape.tap_size())
@@ -150,11 +159,13 @@ void run_tasks(const SparseConv& arguments, const ConvShape& shape,
                       .input = input.data,
                       .input_rows = static_cast<std::uint32_t>(input.sizes[0]),
                       .packed_weight = packed,
+                      .in_words = in_words,
                       .tile_rows = plan.tile_rows,
                       .carried = &table == tables.data() ? nullptr : carried,
                       .bias = bias.data,
                       .output = is_last ? output.data : carried,
-                      .output_dtype = is_last ? output.dtype : DType::float32};
+                      .output_dtype = is_last ? output.dtype : DType::float32,
+                      .relu = is_last && relu};
     plan.workers.run(plan.tiles, [&](std::int64_t tile, float* scratch) {
       convolve(job, tile * plan.tile_rows, scratch);
     });
@@ -174,7 +185,8 @@ void run_tasks(const SparseWeightGradient& arguments, const ConvShape& shape,
                                 .table = table,
                                 .input = input.data,
                                 .input_rows = static_cast<std::uint32_t>(input.sizes[0]),
-                                .grad_output = grad_output.data};
+                                .grad_output = grad_output.data,
+                                .in_words = has_word_products(shape)};
     for (std::int64_t first_run = 0; first_run < plan.runs; first_run += plan.copies) {
       const std::int64_t runs = std::min(plan.copies, plan.runs - first_run);
       plan.workers.run(runs * table.taps, [&](std::int64_t task, float* scratch) {

@@ -4,7 +4,7 @@
 // lines move together, as the columns of a block whose rows are contiguous.
 #include <type_traits>
 
-#include "sparse/conv/microkernel.h"
+#include "sparse/conv/operands.h"
 
 namespace pumice::PUMICE_TARGET {
 namespace {
@@ -104,6 +104,24 @@ PUMICE_INLINE void pack_block(const Block& block, const typename Format::Storage
   }
 }
 
+// A word's second value lies `apart` elements after its first.
+PUMICE_INLINE void pack_words(const Block& block, const std::uint16_t* stored, std::int64_t apart,
+                              float* packed) {
+  for (std::int64_t line = 0; line < block.lines; ++line) {
+    float* to = packed + block.packed(line);
+    const std::uint16_t* from = stored + block.strided(line, 0);
+    if (block.has_whole_lines()) {
+      store(to, from_bits((load_high_halves(from) >> 16) | load_high_halves(from + apart)));
+      continue;
+    }
+    store(to, Floats{});
+    for (std::int64_t i = 0; i < block.outputs; ++i, from += block.output_step) {
+      const std::uint32_t word = from[0] | (std::uint32_t{from[apart]} << 16);
+      memcpy(to + i, &word, sizeof word);
+    }
+  }
+}
+
 template <class Format, class Line>
 PUMICE_INLINE void unpack_block(const Block& block, const Line& line_at,
                                 typename Format::Storage* stored) {
@@ -131,7 +149,17 @@ PUMICE_INLINE void unpack_block(const Block& block, const Line& line_at,
 }  // namespace
 
 [[gnu::flatten]] void pack_weight(const ConvShape& shape, const StridedWeight& weight,
-                                  float* packed, std::int64_t group, std::int64_t first_input) {
+                                  bool in_words, float* packed, std::int64_t group,
+                                  std::int64_t first_input) {
+  if (in_words) {
+    StridedWeight words = weight;
+    words.input_stride *= 2;
+    for_each_block(shape, words, group, first_input, [=](const Block& block) {
+      pack_words(block, static_cast<const std::uint16_t*>(weight.data), weight.input_stride,
+                 packed);
+    });
+    return;
+  }
   with_format(shape.dtype, [&]<class Format>(Format) {
     const auto* stored = static_cast<const Format::Storage*>(weight.data);
     for_each_block(shape, weight, group, first_input,

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "core/checks.h"
@@ -18,49 +19,121 @@ namespace {
 
 constexpr std::string_view op = "sparse_spread";
 
-// Along one axis, the cells that a coordinate reaches are evenly spaced.
-struct Reach {
-  std::int64_t first = 0;
-  std::int64_t step = 0;
-  std::int64_t count = 0;
+// The coordinates that one of the input reaches along an axis.
+class AxisReach {
+ public:
+  AxisReach(const SparseSpread& spread, int axis)
+      : transposed_(spread.transposed),
+        stride_(static_cast<std::uint32_t>(spread.window.stride[axis])),
+        padding_(static_cast<std::uint32_t>(spread.window.padding[axis])),
+        size_(spread.output_shape[axis]) {
+    for (std::int64_t tap = 0; tap < spread.window.kernel[axis]; ++tap) {
+      const std::int64_t shift = tap * spread.window.dilation[axis];
+      taps_.push_back(transposed_ ? Tap{shift - padding_, 0}
+                                  : Tap{-(shift / stride_), shift % stride_});
+    }
+  }
+
+  [[nodiscard]] std::int64_t size() const { return size_; }
+  [[nodiscard]] std::int64_t taps() const { return std::ssize(taps_); }
+
+  // Adds `base` to each, and returns the list's end. It may write as many as there are taps: a
+  // branch on whether one reaches a cell would be mispredicted half the time.
+  std::int64_t* list(std::int32_t from, std::int64_t base, std::int64_t* to) const {
+    const std::uint32_t padded = static_cast<std::uint32_t>(from) + padding_;
+    const std::int64_t start = transposed_ ? std::int64_t{from} * stride_ : padded / stride_;
+    const std::int64_t phase = transposed_ ? 0 : padded % stride_;
+    const auto size = static_cast<std::uint64_t>(size_);
+    for (const Tap tap : taps_) {
+      const auto at = static_cast<std::uint64_t>(start + tap.step);
+      *to = static_cast<std::int64_t>(base + at);
+      to += static_cast<int>(tap.phase == phase) & static_cast<int>(at < size);
+    }
+    return to;
+  }
+
+ private:
+  struct Tap {
+    std::int64_t step;
+    std::int64_t phase;
+  };
+
+  bool transposed_;
+  std::uint32_t stride_;
+  std::uint32_t padding_;
+  std::int64_t size_;
+  std::vector<Tap> taps_;
 };
 
-Reach reach_of(const SparseSpread& spread, int axis, std::int64_t from) {
-  const std::int64_t stride = spread.window.stride[axis];
-  const std::int64_t padding = spread.window.padding[axis];
-  const std::int64_t dilation = spread.window.dilation[axis];
-  Reach reach;
-  for (std::int64_t tap = 0; tap < spread.window.kernel[axis]; ++tap) {
-    std::int64_t to = (from * stride) - padding + (tap * dilation);
-    if (!spread.transposed) {
-      const std::int64_t scaled = from + padding - (tap * dilation);
-      to = scaled % stride == 0 ? scaled / stride : -1;
-    }
-    if (to < 0 || to >= spread.output_shape[axis]) continue;
-    if (reach.count == 0) reach.first = to;
-    if (reach.count == 1) reach.step = to - reach.first;
-    ++reach.count;
+// Lists the keys that some rows reach. It takes them in the order of their own keys, in which rows
+// on one line of the grid come together, and most repeats come soon enough to be left out.
+class CellLister {
+ public:
+  CellLister(const SparseSites& input, std::span<const AxisReach> axes)
+      : input_(input), axes_(axes) {
+    std::int64_t lines = 1;
+    for (const AxisReach& axis : axes.first(axes.size() - 1)) lines *= axis.taps();
+    lines_.resize(lines);
+    earlier_lines_.resize(lines);
+    along_.resize(longest_run * axes.back().taps());
   }
-  return reach;
-}
 
-// Returns how many cells the row reaches, and lists their keys.
-std::int64_t list_cells(const SparseSpread& spread, std::int64_t row, std::int64_t* keys) {
-  const int dimensions = spread.input.dimensions;
-  const std::int32_t* cell = cell_of(spread.input, row);
-  std::int64_t count = 1;
-  keys[0] = cell[0];
-  for (int d = 0; d < dimensions; ++d) {
-    const auto [first, step, along] = reach_of(spread, d, cell[1 + d]);
-    // Backwards, so that no key is overwritten before it is read.
-    for (std::int64_t i = count - 1; i >= 0; --i) {
-      const std::int64_t base = (keys[i] * spread.output_shape[d]) + first;
-      for (std::int64_t j = 0; j < along; ++j) keys[(i * along) + j] = base + (j * step);
+  // Returns the number of keys.
+  std::int64_t list(std::int64_t begin, std::int64_t end, std::int64_t* keys) {
+    const std::int64_t* input_keys = keys_of(input_);
+    const int last = input_.dimensions - 1;
+    std::int64_t count = 0;
+    for (std::int64_t place = begin; place < end;) {
+      const std::int32_t* cell = cell_of(input_, row_at(input_.order, place));
+      const std::int64_t line_start = input_keys[place] - cell[1 + last];
+      const std::int64_t stop = std::min(end, place + longest_run);
+      std::int64_t* along_end = along_.data();
+      do {
+        along_end = axes_[last].list(static_cast<std::int32_t>(input_keys[place] - line_start), 0,
+                                     along_end);
+      } while (++place < stop && input_keys[place] - line_start < input_.shape[last]);
+      for (const std::int64_t line : lines_from(cell)) {
+        const std::int64_t base = line * axes_[last].size();
+        for (const std::int64_t at : std::span(along_.data(), along_end)) {
+          const std::int64_t key = base + at;
+          keys[count] = key;
+          count += std::exchange(recent_[slot_of(key)], key) != key ? 1 : 0;
+        }
+      }
     }
-    count *= along;
+    return count;
   }
-  return count;
-}
+
+ private:
+  static constexpr std::int64_t longest_run = 64;
+  static constexpr int slot_bits = 12;
+
+  static std::uint64_t slot_of(std::int64_t key) {
+    return (static_cast<std::uint64_t>(key) * 0x9E3779B97F4A7C15U) >> (64 - slot_bits);
+  }
+
+  // The output's lines along the last axis that a cell reaches.
+  std::span<const std::int64_t> lines_from(const std::int32_t* cell) {
+    lines_[0] = cell[0];
+    std::int64_t count = 1;
+    for (int d = 0; d + 1 < input_.dimensions; ++d) {
+      lines_.swap(earlier_lines_);
+      std::int64_t* end = lines_.data();
+      for (std::int64_t i = 0; i < count; ++i) {
+        end = axes_[d].list(cell[1 + d], earlier_lines_[i] * axes_[d].size(), end);
+      }
+      count = end - lines_.data();
+    }
+    return std::span(lines_).first(count);
+  }
+
+  SparseSites input_;
+  std::span<const AxisReach> axes_;
+  std::vector<std::int64_t> lines_;
+  std::vector<std::int64_t> earlier_lines_;
+  std::vector<std::int64_t> along_;
+  std::vector<std::int64_t> recent_ = std::vector<std::int64_t>(1 << slot_bits, -1);
+};
 
 Candidates candidates_of(const SparseSpread& spread) {
   const auto& [kernel, stride, padding, dilation] = spread.window;
@@ -119,18 +192,20 @@ std::int64_t sparse_spread(const SparseSpread& arguments, const Buffer& workspac
     return spread_on_device(target, arguments, workspace, nullptr).cells_reached;
   }
   check_workspace(op, workspace, workspace_bytes(arguments), input.keys.device);
+  check_order(op, input.order);
   const std::int64_t rows = input.keys.count;
   const std::int64_t most = candidates_of(arguments).total;
   auto* keys = static_cast<std::int64_t*>(workspace.data);
   std::int64_t* lists = keys + (rows * most);
 
+  std::vector<AxisReach> axes;
+  axes.reserve(input.dimensions);
+  for (int d = 0; d < input.dimensions; ++d) axes.emplace_back(arguments, d);
+
   std::vector<std::int64_t> starts(1 + ceil_div(rows, range_length));
   parallel_ranges(rows, [&](std::int64_t begin, std::int64_t end) {
-    std::int64_t* list = lists + (begin * most);
-    std::int64_t count = 0;
-    for (std::int64_t row = begin; row < end; ++row)
-      count += list_cells(arguments, row, list + count);
-    starts[1 + (begin / range_length)] = count;
+    starts[1 + (begin / range_length)] =
+        CellLister(input, axes).list(begin, end, lists + (begin * most));
   });
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
   parallel_ranges(rows, [&](std::int64_t begin, std::int64_t /*end*/) {

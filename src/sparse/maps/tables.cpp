@@ -9,6 +9,7 @@
 #include "sparse/maps/kernels.h"
 #include "sparse/maps/mask_key.h"
 #include "sparse/maps/radix_sort.h"
+#include "sparse/maps/table_jobs.h"
 #include "sparse/ranges.h"
 #include "sparse/target.h"
 
@@ -25,26 +26,16 @@ void sparse_reverse(const SparseTable& table, const Buffer& neighbours, Stream s
   constexpr std::string_view op = "sparse_reverse";
   const Device device = table.neighbours.device;
   const Target target(op, device, stream);
-  const std::int64_t columns = check_table(op, table, device);
+  check_table(op, table, device);
   const std::int64_t rows = check_table(op, {.taps = table.taps, .neighbours = neighbours}, device);
   if (target.is_device()) {
     PUMICE_DEVICE_KERNEL(target.backend, reverse_table)(table, neighbours, stream);
     return;
   }
-  const auto* from = static_cast<const std::int32_t*>(table.neighbours.data);
-  const auto* order = static_cast<const std::int32_t*>(table.order.data);
-  auto* to = static_cast<std::int32_t*>(neighbours.data);
-
   prepare_output(neighbours);
-  parallel_tasks(table.taps, [&](std::int64_t tap) {
-    std::int32_t* reverse = to + (tap * rows);
-    std::fill_n(reverse, rows, -1);
-    std::int32_t unused = 0;
-    for (std::int32_t column = 0; column < columns; ++column) {
-      // A branch on the neighbour would be mispredicted half the time.
-      const std::int64_t row = static_cast<std::uint32_t>(from[(tap * columns) + column]);
-      *(row < rows ? reverse + row : &unused) = order == nullptr ? column : order[column];
-    }
+  parallel_tasks(table.taps, [&](std::int64_t line) {
+    PUMICE_CPU_KERNEL(target.backend, reverse_line)(
+        table, line, static_cast<std::int32_t*>(neighbours.data) + (line * rows), rows);
   });
 }
 

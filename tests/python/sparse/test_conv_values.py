@@ -73,6 +73,26 @@ def test_enough_rows_for_many_tasks(kind):
     plane(kind, 3, 5, shape=(190, 230), density=0.45).check()
 
 
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_features_that_outgrow_the_cache(dtype):
+    layer = plane("submanifold", 66, 70, shape=(64, 72), density=0.45)
+    layer.check(dtype, TOLERANCES[dtype], ["pair_lists"])
+
+
+def test_bfloat16_features_may_start_at_an_odd_element():
+    layer = plane("submanifold", 18, 20)
+    tensors = layer.draw(torch.bfloat16)
+
+    def results(arrange):
+        y = layer.sparse(*map(arrange, tensors)).features
+        return y, *torch.autograd.grad(y, tensors, arrange(y.detach()))
+
+    def shifted(tensor):
+        return torch.nn.functional.pad(tensor.flatten(), (1, 0))[1:].view_as(tensor)
+
+    assert all(map(torch.equal, results(shifted), results(torch.clone)))
+
+
 @pytest.mark.parametrize("kind", ["submanifold", "transposed"])
 @pytest.mark.parametrize("groups", [1, 8])
 def test_enough_rows_for_many_blocks(device, kind, groups):
@@ -100,10 +120,13 @@ def test_no_rows(device, kind, algorithm, groups):
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("shape", [(190, 230), (13, 17)])
-def test_bits_do_not_depend_on_the_thread_count(kind, algorithm, shape):
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((190, 230), torch.float32), ((13, 17), torch.float32), ((70, 80), torch.bfloat16)],
+)
+def test_bits_do_not_depend_on_the_thread_count(kind, algorithm, shape, dtype):
     layer = plane(kind, 5, 6, shape=shape, density=0.45)
-    tensors = layer.draw()
+    tensors = layer.draw(dtype)
     previous = torch.get_num_threads()
     results = []
     try:

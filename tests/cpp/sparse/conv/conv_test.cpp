@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cmath>
 #include <random>
 #include <vector>
 
@@ -232,6 +233,7 @@ TEST(SparseLayer, EveryWidthAndDtype) {
                                     {1, 67, 5},
                                     {1, 7, 35},
                                     {3, 5, 2},
+                                    {2, 18, 34},
                                     {2, 48, 7},
                                     {21, 1, 1},
                                     {1, 128, 2},
@@ -345,6 +347,78 @@ TEST(SparseLayer, ThreadsShareManyRows) {
   run(sparse_conv_bias_gradient, {.grad_output = grad_output, .grad_bias = db.all()});
   for (const Numbers* result : {&y, &dw, &db}) {
     EXPECT_TRUE(result->bytes == result->encoded()) << result->values.size() << " values";
+  }
+}
+
+// Each row is twice itself less its successor, with one tap in each of two tables.
+TEST(SparseLayer, ReluComesAfterAllTheTables) {
+  constexpr int width = 17;
+  Rows own{0, 1, 2, 3};
+  Rows next{1, 2, -1, -1};
+  const std::array tables = {SparseTable{.taps = 1, .neighbours = buffer(own)},
+                             SparseTable{.taps = 1, .neighbours = buffer(next)}};
+  for (const DType dtype : {DType::float32, DType::bfloat16}) {
+    Numbers x(dtype, 4 * 2);
+    Numbers w(dtype, width * 2 * 2);
+    Numbers y(dtype, 4 * width);
+    x.values = {-1, 0, -3, 0, 2, 0, NAN, 0};
+    for (int i = 0; i < width; ++i) {
+      w.values[4 * i] = 2;
+      w.values[(4 * i) + 2] = -1;
+      y.values[i] = 1;
+      y.values[(2 * width) + i] = 4;
+    }
+    x.bytes = x.encoded();
+    w.bytes = w.encoded();
+    test::for_each_backend([&](Backend) {
+      for (const bool implicit : {false, true}) {
+        std::ranges::fill(y.bytes, 0x11);
+        run(sparse_conv, {.route = {.tables = tables, .implicit = implicit},
+                          .input = x.view({4, 2}),
+                          .weight = w.view({1, width, 2, 2}),
+                          .output = y.view({4, width}),
+                          .relu = true});
+        const auto last_row = y.bytes.begin() + (3 * width * size_of(dtype));
+        EXPECT_TRUE(std::equal(y.bytes.begin(), last_row, y.encoded().begin()));
+        scalar::with_format(dtype, [&]<class Format>(Format) {
+          const auto* stored = reinterpret_cast<const Format::Storage*>(&*last_row);
+          for (int i = 0; i < width; ++i) EXPECT_TRUE(std::isnan(Format::decode(stored[i])));
+        });
+      }
+    });
+  }
+}
+
+// The CPU compares the low 32 bits of keys, which here are equal all along a column of the grid.
+TEST(SparseLayer, LinksCellsThatAreFarApart) {
+  constexpr std::int32_t far = 1 << 30;
+  std::vector<Cell> cells;
+  for (const std::int32_t down : {0, 1, 4, 5, 8, far, far + 4, INT32_MAX - 1}) {
+    for (const std::int32_t across : {0, 2, 3, far - 2, far - 1}) {
+      if ((down + std::int64_t{across}) % 7 != 0) cells.push_back({down % 2, down, across});
+      cells.push_back({1 - (down % 2), down, across});
+    }
+  }
+  Grid grid = index_cells({INT32_MAX, far}, cells);
+  const SparseWindow widest{.kernel = {3, 5},
+                            .stride = {2, 1},
+                            .padding = {INT32_MAX, far},
+                            .dilation = {INT32_MAX, far - 1}};
+  for (const SparseWindow& window : {centred, strided, widest}) {
+    const std::int64_t taps = window.kernel[0] * window.kernel[1];
+    Rows expected(taps * grid.rows(), -1);
+    for (int column = 0; column < grid.rows(); ++column) {
+      for (int row = 0; row < grid.rows(); ++row) {
+        const std::int64_t tap = tap_between(cells[grid.order[column]], cells[row], window);
+        if (tap >= 0) expected[(tap * grid.rows()) + column] = row;
+      }
+    }
+    ASSERT_GE(std::ranges::max(expected), 0);
+    test::for_each_instruction_set([&](Backend) {
+      Rows table(expected.size());
+      sparse_link(grid.sites(), grid.sites(), window, false, buffer(table));
+      EXPECT_EQ(table, expected);
+    });
   }
 }
 

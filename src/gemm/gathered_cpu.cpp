@@ -1,0 +1,167 @@
+#include "gemm/gathered.h"
+
+#include "gemm/job.h"
+
+namespace pumice::PUMICE_TARGET {
+namespace {
+
+// A row of bfloat16 values need not start on a word.
+template <class Products>
+PUMICE_INLINE Products::Word word_at(const void* row, std::int64_t word) {
+  typename Products::Word value{};
+  memcpy(&value, static_cast<const char*>(row) + (word * sizeof value), sizeof value);
+  return value;
+}
+
+// Keeps the compiler from indexing with an offset for each row, which would use up the registers.
+PUMICE_INLINE const void* opaque(const void* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
+template <int height, int vectors, class Products, class RowAt>
+PUMICE_INLINE void add_rows_times_panel(RegisterTile<height, vectors, Products>& tile,
+                                        const RowAt& row_at, const float* panel,
+                                        std::int64_t depth) {
+  const void* rows[height];
+  PUMICE_UNROLL
+  for (int r = 0; r < height; ++r) rows[r] = opaque(row_at(r));
+  std::int64_t word = 0;
+  do {
+    tile.add_product([&](int r) { return word_at<Products>(rows[r], word); }, panel);
+    panel += std::int64_t{vectors} * lanes;
+  } while (++word < depth);
+}
+
+template <class Products>
+struct Tiles {
+  template <int height, int vectors>
+  struct OfRows {
+    static PUMICE_INLINE void run(std::int64_t first, const RowProducts* products) {
+      for (std::int64_t byte = 0; byte < products->coming_bytes; byte += 64) {
+        PUMICE_UNROLL
+        for (int r = 0; r < height; ++r) {
+          prefetch_bytes(static_cast<const char*>(products->coming.at(first + r)) + byte, 1);
+        }
+      }
+      RegisterTile<height, vectors, Products> tile;
+      add_rows_times_panel(
+          tile, [=](int r) { return products->left.at(first + r); }, products->right,
+          products->depth);
+      tile.add_to([sums = products->sums, stride = products->sums_stride,
+                   rows = products->sum_rows + first](int r) { return sums + (rows[r] * stride); });
+    }
+  };
+
+  template <int height, int vectors>
+  struct Outer {
+    static PUMICE_INLINE void run(std::int64_t first, const OuterProducts& products) {
+      RegisterTile<height, vectors, Products> tile;
+      std::int64_t term = 0;
+      do {
+        const void* left = opaque(products.lefts[term] + products.first_left + first);
+        tile.add_product([left](int r) { return word_at<Products>(left, r); },
+                         products.rights[term] + products.first_right);
+      } while (++term < products.terms);
+      tile.add_to([&](int r) { return products.sums + ((first + r) * vectors * lanes); });
+    }
+  };
+
+  static void add(const RowProducts& products) {
+    auto nothing = [] {};
+    run_tiles<OfRows>(products.rows, products.vectors, nothing, &products);
+  }
+
+  static void add(OuterProducts products, RowFetcher (&fetchers)[2]) {
+    auto fetch = [&] {
+      fetchers[0]();
+      fetchers[1]();
+    };
+    constexpr int tall = outer_tile_height(1);
+    for (; products.vectors == 1 && products.rows >= tall; products.rows -= tall) {
+      fetch();
+      Outer<tall, 1>::run(0, products);
+      products.first_left += tall;
+      products.sums += std::int64_t{tall} * lanes;
+    }
+    run_tiles<Outer>(products.rows, products.vectors, fetch, products);
+  }
+};
+
+template <int height, int vectors>
+[[gnu::noinline]] void add_chain(const ChainedProducts& products) {
+  RegisterTile<height, vectors> tile;
+  std::int64_t term = 0;
+  do {
+    add_rows_times_panel(
+        tile, [&](int r) { return products.lefts[(term * tile_height) + r] + products.first_left; },
+        products.rights[term] + products.first_right, products.depth);
+  } while (++term < products.terms);
+  tile.add_to(
+      [sums = products.sums, stride = products.sums_stride](int r) { return sums + (r * stride); });
+}
+
+}  // namespace
+
+// Intel's processors have the instruction too, but multiply floats faster.
+bool has_bfloat16_products() {
+#ifdef PUMICE_TARGET_AVX512
+  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+#ifdef PUMICE_TARGET_AVX512
+void interleave_rows(float* words, std::int64_t stride, ListedRows rows, std::int64_t count) {
+  // Word i of `lower` names value i of the first row and value i of the second.
+  const UInts lower = (lane_indices() * 0x10001U) + (32U << 16);
+  const UInts upper = lower + (16 * 0x10001U);
+  for (std::int64_t word = 0; 4 * word < rows.row_bytes; word += lanes) {
+    const std::int64_t values = smaller((rows.row_bytes / 2) - (2 * word), 32);
+    const auto mask = static_cast<__mmask32>((std::uint64_t{1} << values) - 1);
+    const auto row_at = [part = rows.from_word(word), mask](std::int64_t i) {
+      return _mm512_maskz_loadu_epi16(mask, part.at(i));
+    };
+    float* to = words + (2 * word);
+    for (std::int64_t i = 0; i < count; i += 2, to += stride) {
+      const __m512i first = row_at(i);
+      const __m512i second = i + 1 < count ? row_at(i + 1) : __m512i{};
+      const auto pick = [&](UInts places) {
+        return bit_cast<Floats>(
+            _mm512_permutex2var_epi16(first, bit_cast<__m512i>(places), second));
+      };
+      store(to, pick(lower));
+      if (values > lanes) store(to + lanes, pick(upper));
+    }
+  }
+}
+#else
+void interleave_rows(float* /*words*/, std::int64_t /*stride*/, ListedRows /*rows*/,
+                     std::int64_t /*count*/) {
+  __builtin_trap();
+}
+#endif
+
+void add_row_products(const RowProducts& products) {
+#ifdef PUMICE_TARGET_AVX512
+  if (products.in_words) return Tiles<Bfloat16Products>::add(products);
+#endif
+  Tiles<FloatProducts>::add(products);
+}
+
+void add_chained_products(const ChainedProducts& products) {
+  with_count<tile_height>(products.rows, [&]<int height> {
+    with_count<tile_vectors>(products.vectors,
+                             [&]<int width> { add_chain<height, width>(products); });
+  });
+}
+
+void add_outer_products(const OuterProducts& products, RowFetcher (&fetchers)[2]) {
+#ifdef PUMICE_TARGET_AVX512
+  if (products.in_words) return Tiles<Bfloat16Products>::add(products, fetchers);
+#endif
+  Tiles<FloatProducts>::add(products, fetchers);
+}
+
+}  // namespace pumice::PUMICE_TARGET
