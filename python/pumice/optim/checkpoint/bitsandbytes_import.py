@@ -13,7 +13,7 @@ from pumice.optim.base import Group
 from pumice.optim.checkpoint import bitsandbytes_layout as layout
 from pumice.optim.checkpoint import bitsandbytes_reader as reader
 from pumice.optim.checkpoint import own_settings
-from pumice.optim.checkpoint.common import check_tensor, saved_states
+from pumice.optim.checkpoint.common import check_tensor, merged_groups, saved_states
 from pumice.optim.state import HISTORY, StatefulOptimizer
 
 States = Iterator[tuple[int, Tensor, Any, dict[str, Any]]]
@@ -42,7 +42,8 @@ def translated(optimizer: StatefulOptimizer, saved: StateDict) -> tuple[list[Gro
     family = next(f for f in layout.FAMILIES if rules.row(f.name).options().rule == options.rule)
     reader.check_rule(op, family, optimizer.param_groups, saved)
     _check_trust(op, family, trust != _C.Trust.none, saved)
-    groups = [_group(optimizer, family, group) for group in groups]
+    # With the settings that it lacks, the checkpoint has the marks of the optimizer's own rule.
+    groups = merged_groups(optimizer, [_group(optimizer, family, group) for group in groups])
     return groups, _states(optimizer, family, saved, trust == _C.Trust.lars)
 
 

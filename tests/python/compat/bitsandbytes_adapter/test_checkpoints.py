@@ -110,6 +110,31 @@ def test_every_layout_resumes(device, name, loader):
         assert ("grad_norm_history" in state) == ("gnorm_vec" in flat(saved["state"][0]))
 
 
+@pytest.mark.parametrize(
+    "name", ["Adam", "AdamW", "AdEMAMix", "SGD", "RMSprop", "Adagrad", "Lion", "LAMB", "LARS"]
+)
+def test_the_native_class_takes_over_from_the_adapter(name):
+    options = {"lr": 0.1, "momentum": 0.5} if name in ("SGD", "LARS") else {"lr": 0.1}
+    weights, gradients = [torch.ones(shape) for shape in SHAPES], list(map(torch.randn, SHAPES))
+    adapter = getattr(optim, f"{name}8bit")(weights, **options)
+    step_with(adapter, *gradients)
+    before, copies = copy.deepcopy(weights), copy.deepcopy(weights)
+    native = getattr(pumice.optim, name)(copies, state_bits=32)
+    native.load_state_dict(adapter.state_dict())
+    assert {key: native.param_groups[0][key] for key in options} == options
+    for optimizer in (adapter, native):
+        step_with(optimizer, *gradients)
+    assert native.state[copies[0]]["step"] == 2
+    if name not in ("LAMB", "LARS"):  # These go on by the papers' rules.
+        assert_near(copies[0] - before[0], weights[0] - before[0], 1e-4)
+
+
+def test_a_native_class_keeps_an_option_that_the_adapter_ignored():
+    native = pumice.optim.SGD(zeros(), momentum=0.9, nesterov=True)
+    native.load_state_dict(optim.SGD(zeros(), 0.1, 0.5).state_dict())
+    assert native.param_groups[0]["nesterov"]
+
+
 def test_a_moment_that_the_adapter_no_longer_uses_still_opens():
     saved = fixture("pumice-1-amsgrad")
     old, weights = flat(saved["state"][0]), zeros()
