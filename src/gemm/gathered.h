@@ -94,10 +94,9 @@ struct OuterProducts {
   bool in_words;
 };
 
-// One pointer serves all the rows of an outer product, so its tile may be as tall as the vector
-// registers allow.
+// About how many rows of an outer product's sums a tile takes.
 PUMICE_INLINE constexpr int outer_tile_height(std::int64_t vectors) {
-  if (vectors == 1 && tile_vectors > 2) return 2 * narrow_tile_height;
+  if (vectors == 1 && lanes == 16) return 2 * narrow_tile_height;
   return vectors < tile_vectors ? narrow_tile_height : tile_height;
 }
 

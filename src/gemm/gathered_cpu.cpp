@@ -33,6 +33,85 @@ PUMICE_INLINE void add_rows_times_panel(RegisterTile<height, vectors, Products>&
   } while (++word < depth);
 }
 
+#ifdef PUMICE_TARGET_AVX512
+// A tile of one vector loads a word for each product, and waits for those loads. This one loads two
+// adjacent words at a time, and keeps the sums of the first and the second in alternate lanes.
+template <int height, class Products>
+struct TwinTile {
+  Floats lower[height] = {};
+  Floats upper[height] = {};
+
+  // Adds the first word at left(r) times `first`, and the next times `second`.
+  template <class Left>
+  PUMICE_INLINE void add_products(const Left& left, Floats first, Floats second) {
+    const Floats low = _mm512_unpacklo_ps(first, second);
+    const Floats high = _mm512_unpackhi_ps(first, second);
+    PUMICE_UNROLL
+    for (int r = 0; r < height; ++r) {
+      const auto twins = bit_cast<Floats>(_mm512_broadcastq_epi64(_mm_loadu_si64(left(r))));
+      lower[r] = Products::add(twins, low, lower[r]);
+      upper[r] = Products::add(twins, high, upper[r]);
+    }
+  }
+  [[nodiscard]] PUMICE_INLINE Floats first(int r) const {
+    return _mm512_shuffle_ps(lower[r], upper[r], 0x88);
+  }
+  [[nodiscard]] PUMICE_INLINE Floats second(int r) const {
+    return _mm512_shuffle_ps(lower[r], upper[r], 0xDD);
+  }
+};
+
+// `depth` is even.
+template <int height, class Products>
+PUMICE_INLINE void multiply_in_twins(RegisterTile<height, 1, Products>& tile,
+                                     const ListedRows& left, std::int64_t first, const float* panel,
+                                     std::int64_t depth) {
+  const char* rows[height];
+  PUMICE_UNROLL
+  for (int r = 0; r < height; ++r) rows[r] = static_cast<const char*>(opaque(left.at(first + r)));
+  TwinTile<height, Products> twins;
+  std::int64_t byte = 0;
+  do {
+    twins.add_products([&](int r) { return rows[r] + byte; }, load(panel), load(panel + lanes));
+    panel += 2 * std::int64_t{lanes};
+  } while ((byte += 8) < 4 * depth);
+  PUMICE_UNROLL
+  for (int r = 0; r < height; ++r) tile.sums[r][0] = twins.first(r) + twins.second(r);
+}
+
+// Takes the first rows of sums that are one vector wide.
+template <int height, class Products>
+PUMICE_INLINE void add_outer_in_twins(const OuterProducts& products) {
+  TwinTile<height / 2, Products> twins;
+  std::int64_t term = 0;
+  do {
+    const auto* left =
+        static_cast<const float*>(opaque(products.lefts[term] + products.first_left));
+    const Floats right = load(products.rights[term] + products.first_right);
+    twins.add_products([left](std::int64_t r) { return left + (2 * r); }, right, right);
+  } while (++term < products.terms);
+  RegisterTile<height, 1> tile;
+  PUMICE_UNROLL
+  for (int r = 0; r < height; ++r)
+    tile.sums[r][0] = r % 2 == 0 ? twins.first(r / 2) : twins.second(r / 2);
+  tile.add_to([&](std::int64_t r) { return products.sums + (r * lanes); });
+}
+#endif
+
+template <int height, int vectors, class Products>
+PUMICE_INLINE void multiply_rows(RegisterTile<height, vectors, Products>& tile,
+                                 const RowProducts& products, std::int64_t first) {
+#ifdef PUMICE_TARGET_AVX512
+  if constexpr (vectors == 1) {
+    if (products.depth % 2 == 0) {
+      return multiply_in_twins(tile, products.left, first, products.right, products.depth);
+    }
+  }
+#endif
+  add_rows_times_panel(
+      tile, [&](int r) { return products.left.at(first + r); }, products.right, products.depth);
+}
+
 template <class Products>
 struct Tiles {
   template <int height, int vectors>
@@ -45,9 +124,7 @@ struct Tiles {
         }
       }
       RegisterTile<height, vectors, Products> tile;
-      add_rows_times_panel(
-          tile, [=](int r) { return products->left.at(first + r); }, products->right,
-          products->depth);
+      multiply_rows(tile, *products, first);
       tile.add_to([sums = products->sums, stride = products->sums_stride,
                    rows = products->sum_rows + first](int r) { return sums + (rows[r] * stride); });
     }
@@ -77,13 +154,15 @@ struct Tiles {
       fetchers[0]();
       fetchers[1]();
     };
+#ifdef PUMICE_TARGET_AVX512
     constexpr int tall = outer_tile_height(1);
     for (; products.vectors == 1 && products.rows >= tall; products.rows -= tall) {
       fetch();
-      Outer<tall, 1>::run(0, products);
+      add_outer_in_twins<tall, Products>(products);
       products.first_left += tall;
       products.sums += std::int64_t{tall} * lanes;
     }
+#endif
     run_tiles<Outer>(products.rows, products.vectors, fetch, products);
   }
 };

@@ -29,9 +29,9 @@ class Tile {
  public:
   Tile(const ConvJob& job, std::int64_t first_column, float* scratch)
       : job_(job),
-        shape_(job.in_words ? job.shape.in_words() : job.shape),
+        shape_(job.packed_shape()),
         input_{job.input, job.shape.dtype, job.input_rows, job.shape.input_width()},
-        output_{job.output, job.output_dtype, job.table.columns, shape_.output_width()},
+        output_{job.output, job.output_dtype, job.table.columns, job.output_stride},
         begin_(first_column),
         end_(smaller(first_column + job.tile_rows, job.table.columns)),
         sums_(scratch),
@@ -151,7 +151,7 @@ class Tile {
       auto* output = static_cast<Format::Storage*>(job_.output);
       const float* sums = sums_of(begin);
       for (std::int64_t column = begin; column < end; ++column) {
-        auto* to = output + (row_of_column(table, column) * shape.output_width());
+        auto* to = output + (row_of_column(table, column) * output_.width);
         for (std::int64_t group = 0; group < shape.groups; ++group) {
           std::int64_t i = 0;
           for (; i + lanes <= shape.outputs; i += lanes) {

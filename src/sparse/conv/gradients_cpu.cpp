@@ -7,9 +7,9 @@
 namespace pumice::PUMICE_TARGET {
 namespace {
 
-// The terms that a tile sums before it adds to memory. A term is one pair, or two in words.
-constexpr std::int64_t block_terms = 64;
-static_assert(block_terms <= conv_staged_rows && 3 * block_terms <= conv_tile_rows);
+// The pairs that a tile sums before it adds to memory.
+constexpr std::int64_t block_pairs = 64;
+static_assert(block_pairs <= conv_staged_rows && 3 * block_pairs <= conv_tile_rows);
 
 // One side of a block's outer products.
 class Operand {
@@ -25,7 +25,7 @@ class Operand {
         // apart would crowd those into an eighth of the L1 cache.
         in_place_(features.dtype == DType::float32 && length == features.width &&
                   (job.shape.depthwise || length % 128 != 0)) {
-    for (std::int64_t i = 0; !in_place_ && i < block_terms; ++i)
+    for (std::int64_t i = 0; !in_place_ && i < block_pairs; ++i)
       terms_[i] = stage + (i * stage_width_);
   }
 
@@ -55,7 +55,7 @@ class Operand {
   std::int64_t stage_width_;
   bool in_words_;
   bool in_place_;
-  const float* terms_[block_terms];
+  const float* terms_[block_pairs];
 };
 
 }  // namespace
@@ -80,8 +80,6 @@ void add_weight_gradient(const WeightGradientJob& job, std::int64_t line, std::i
                  shape.input_width(), scratch + (conv_tile_rows * shape.padded_width()));
   Operand gradients(job, {job.grad_output, shape.dtype, job.table.columns, shape.output_width()},
                     shape.output_width() + overhang, scratch);
-  const std::int64_t pairs_a_term = job.in_words ? 2 : 1;
-  const std::int64_t block_pairs = pairs_a_term * block_terms;
   std::int64_t tiles = 0;
   for_each_panel(shape, 0, shape.groups, [&](const Panel& panel) {
     tiles += ceil_div(shape.inputs, outer_tile_height(panel.vectors));

@@ -39,10 +39,6 @@ struct ConvShape {
   }
   // The floats of one tap, in packed weights or partial gradients.
   [[nodiscard]] PUMICE_INLINE std::int64_t tap_size() const { return inputs * padded_width(); }
-  // With each two 16-bit inputs as one 32-bit word.
-  [[nodiscard]] PUMICE_INLINE ConvShape in_words() const {
-    return {dtype, groups, outputs, taps, inputs / 2, depthwise};
-  }
 };
 
 struct StridedWeight {
@@ -76,8 +72,15 @@ struct ConvJob {
   const float* carried;
   const void* bias;
   void* output;
+  std::int64_t output_stride;  // more than its width where a job has a slice of the outputs
   DType output_dtype;
   bool relu;
+
+  [[nodiscard]] PUMICE_INLINE ConvShape packed_shape() const {
+    ConvShape packed = shape;
+    packed.inputs /= in_words ? 2 : 1;
+    return packed;
+  }
 };
 
 struct WeightGradientJob {

@@ -1,5 +1,5 @@
-// Cuts a convolution and its gradients into tasks. No cut depends on the thread count, and each
-// sum has one owner, so the bits do not depend on it either.
+// Cuts a convolution and its gradients into tasks. Each sum has one owner, and its order does not
+// depend on the thread count, so neither do the bits.
 #include "sparse/conv/tasks.h"
 
 #include <algorithm>
@@ -15,6 +15,7 @@ namespace {
 
 constexpr std::int64_t line_bytes = 64;
 constexpr std::int64_t bias_rows = 1024;
+constexpr std::int64_t shortest_tile = 32;
 
 std::int64_t bytes_for(std::int64_t floats) {
   return (floats * size_of(DType::float32)) + line_bytes;
@@ -43,9 +44,8 @@ bool has_word_products(const ConvShape& shape) {
 // Runs tasks that need scratch memory, of which each thread has its own.
 class Workers {
  public:
-  Workers(const ConvShape& shape, std::int64_t most_tasks)
-      : count_(std::min<std::int64_t>(thread_count(), most_tasks)),
-        scratch_size_(conv_scratch_size(shape)) {}
+  Workers(std::int64_t scratch_size, std::int64_t most_tasks)
+      : count_(std::min<std::int64_t>(thread_count(), most_tasks)), scratch_size_(scratch_size) {}
 
   [[nodiscard]] std::int64_t floats() const { return count_ * scratch_size_; }
 
@@ -70,9 +70,8 @@ class Workers {
 
 // A small layer gets a few short tiles, and no more, since each of them reads all the weights.
 std::int64_t tile_rows_for(std::int64_t rows) {
-  constexpr std::int64_t shortest = 32;
   std::int64_t tile_rows = conv_tile_rows;
-  while (tile_rows > shortest && rows <= 3 * tile_rows) tile_rows /= 2;
+  while (tile_rows > shortest_tile && rows <= 3 * tile_rows) tile_rows /= 2;
   return tile_rows;
 }
 
@@ -88,7 +87,7 @@ struct ConvPlan {
       : shape(conv_shape),
         tile_rows(tile_rows_for(conv.output.sizes[0])),
         tiles(ceil_div(conv.output.sizes[0], tile_rows)),
-        workers(shape, tiles) {
+        workers(conv_scratch_size(shape), tiles) {
     if (conv.route.tables.size() > 1 && shape.dtype != DType::float32) {
       carried_floats = conv.output.count();
     }
@@ -97,6 +96,75 @@ struct ConvPlan {
     return bytes_for(workers.floats() + (shape.taps * shape.tap_size()) + carried_floats);
   }
 };
+
+// With few rows, the weight is most of what a layer reads, and passing its packed copy from core to
+// core would cost more than the products. So a task takes a slice of the outputs and packs its own
+// part. No sum's order depends on the cut into tiles, which may therefore follow the thread count.
+struct SlicedPlan {
+  static constexpr std::int64_t most_rows = 2 * conv_tile_rows;
+  ConvShape slice;
+  std::int64_t slices;
+  std::int64_t tile_rows;
+  std::int64_t tiles;
+  std::int64_t tasks_a_slice;
+  Workers workers;
+
+  static bool suits(const SparseConv& conv, const ConvShape& shape) {
+    const std::int64_t rows = conv.output.sizes[0];
+    return rows > 0 && rows <= most_rows && shape.groups == 1 && !shape.depthwise &&
+           conv.route.tables.size() == 1 && !conv.route.implicit;
+  }
+
+  SlicedPlan(std::int64_t rows, const ConvShape& shape)
+      : slice(slice_of(shape)),
+        slices(ceil_div(shape.outputs, slice.outputs)),
+        tile_rows(tile_rows_of(rows, std::max<std::int64_t>(thread_count() / slices, 1))),
+        tiles(ceil_div(rows, tile_rows)),
+        tasks_a_slice(std::clamp<std::int64_t>(thread_count() / slices, 1, tiles)),
+        workers(conv_scratch_size(slice) + (slice.taps * slice.tap_size()),
+                slices * tasks_a_slice) {}
+  [[nodiscard]] std::int64_t bytes() const { return bytes_for(workers.floats()); }
+
+ private:
+  static ConvShape slice_of(ConvShape shape) {
+    const std::int64_t share = round_up(ceil_div(shape.outputs, 2), conv_padding);
+    shape.outputs = std::min(shape.outputs, std::clamp(share, 2 * conv_padding, 4 * conv_padding));
+    return shape;
+  }
+  static std::int64_t tile_rows_of(std::int64_t rows, std::int64_t threads) {
+    return std::max(ceil_div(rows, std::max(threads, ceil_div(rows, conv_tile_rows))),
+                    shortest_tile);
+  }
+};
+
+// `job` is that of the whole layer.
+void run_slices(const ConvJob& job, const StridedWeight& weight, const Buffer& workspace) {
+  SlicedPlan plan(job.table.columns, job.shape);
+  plan.workers.take_scratch(aligned_floats(workspace));
+  const Backend backend = cpu_backend();
+  plan.workers.run(plan.slices * plan.tasks_a_slice, [&](std::int64_t task, float* scratch) {
+    const std::int64_t first = task / plan.tasks_a_slice * plan.slice.outputs;
+    const std::int64_t skipped_bytes = first * size_of(job.shape.dtype);
+    float* packed = scratch + conv_scratch_size(plan.slice);
+    ConvJob own = job;
+    own.shape.outputs = std::min(plan.slice.outputs, job.shape.outputs - first);
+    own.packed_weight = packed;
+    own.tile_rows = plan.tile_rows;
+    own.output = static_cast<char*>(job.output) + skipped_bytes;
+    if (job.bias != nullptr) own.bias = static_cast<const char*>(job.bias) + skipped_bytes;
+    StridedWeight part = weight;
+    part.data = static_cast<char*>(weight.data) + (skipped_bytes * weight.output_stride);
+
+    const ConvShape shape = own.packed_shape();
+    for (std::int64_t input = 0; input < shape.inputs; input += conv_weight_block) {
+      PUMICE_CPU_KERNEL(backend, pack_weight)(shape, part, job.in_words, packed, 0, input);
+    }
+    for (std::int64_t tile = task % plan.tasks_a_slice; tile < plan.tiles;
+         tile += plan.tasks_a_slice) {
+      PUMICE_CPU_KERNEL(backend, convolve_pair_lists)(own, tile * plan.tile_rows, scratch);
+    }
+  });
+}
 
 // All taps take the same few runs of columns at about the same time, while those rows are in the
 // cache. Each of these runs adds to its own copy of the gradient.
@@ -111,7 +179,7 @@ struct GradientPlan {
       : shape(conv_shape),
         runs(ceil_div(gradient.grad_output.sizes[0], conv_gradient_columns)),
         copies(std::min(runs, ceil_div(tasks_wanted, shape.taps))),
-        workers(shape, copies * shape.taps) {}
+        workers(conv_scratch_size(shape), copies * shape.taps) {}
   [[nodiscard]] std::int64_t bytes() const {
     return bytes_for(workers.floats() + (copies * shape.taps * shape.tap_size()));
   }
@@ -120,7 +188,8 @@ struct GradientPlan {
 }  // namespace
 
 std::int64_t task_bytes(const SparseConv& arguments, const ConvShape& shape) {
-  return ConvPlan(arguments, shape).bytes();
+  return SlicedPlan::suits(arguments, shape) ? SlicedPlan(arguments.output.sizes[0], shape).bytes()
+                                             : ConvPlan(arguments, shape).bytes();
 }
 
 std::int64_t task_bytes(const SparseWeightGradient& arguments, const ConvShape& shape) {
@@ -135,17 +204,28 @@ void run_tasks(const SparseConv& arguments, const ConvShape& shape,
                std::span<const ConvTable> tables, const StridedWeight& strided,
                const Buffer& workspace) {
   const auto& [route, input, weight, bias, output, allow_tf32, relu] = arguments;
+  ConvJob job{.shape = shape,
+              .table = tables.front(),
+              .input = input.data,
+              .input_rows = static_cast<std::uint32_t>(input.sizes[0]),
+              .in_words = has_word_products(shape) && shape.inputs % 2 == 0 && !route.implicit,
+              .bias = bias.data,
+              .output = output.data,
+              .output_stride = shape.output_width(),
+              .output_dtype = output.dtype,
+              .relu = relu};
+  if (SlicedPlan::suits(arguments, shape)) return run_slices(job, strided, workspace);
   ConvPlan plan(arguments, shape);
   if (plan.tiles == 0) return;
 
   const Backend backend = cpu_backend();
   float* packed = plan.workers.take_scratch(aligned_floats(workspace));
-  const bool in_words = has_word_products(shape) && shape.inputs % 2 == 0 && !route.implicit;
-  const ConvShape packed_shape = in_words ? shape.in_words() : shape;
-  for_each_weight_block(packed_shape, [&](std::int64_t group, std::int64_t first_input) {
-    PUMICE_CPU_KERNEL(backend, pack_weight)(packed_shape, strided, in_words, packed, group,
-                                            first_input);
+  for_each_weight_block(job.packed_shape(), [&](std::int64_t group, std::int64_t first_input) {
+    PUMICE_CPU_KERNEL(backend, pack_weight)(job.packed_shape(), strided, job.in_words, packed,
+                                            group, first_input);
   });
+  job.packed_weight = packed;
+  job.tile_rows = plan.tile_rows;
 
   float* carried = plan.carried_floats > 0 ? packed + (shape.taps * shape.tap_size())
                                            : static_cast<float*>(output.data);
@@ -154,21 +234,14 @@ void run_tasks(const SparseConv& arguments, const ConvShape& shape,
   advise_huge_pages(output.data, output.count() * size_of(output.dtype));
   for (const ConvTable& table : tables) {
     const bool is_last = &table == &tables.back();
-    const ConvJob job{.shape = shape,
-                      .table = table,
-                      .input = input.data,
-                      .input_rows = static_cast<std::uint32_t>(input.sizes[0]),
-                      .packed_weight = packed,
-                      .in_words = in_words,
-                      .tile_rows = plan.tile_rows,
-                      .carried = &table == tables.data() ? nullptr : carried,
-                      .bias = bias.data,
-                      .output = is_last ? output.data : carried,
-                      .output_dtype = is_last ? output.dtype : DType::float32,
-                      .relu = is_last && relu};
+    job.table = table;
+    job.output = is_last ? output.data : carried;
+    job.output_dtype = is_last ? output.dtype : DType::float32;
+    job.relu = is_last && relu;
     plan.workers.run(plan.tiles, [&](std::int64_t tile, float* scratch) {
       convolve(job, tile * plan.tile_rows, scratch);
     });
+    job.carried = carried;
   }
 }
 

@@ -121,11 +121,16 @@ def test_no_rows(device, kind, algorithm, groups):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    ("shape", "dtype"),
-    [((190, 230), torch.float32), ((13, 17), torch.float32), ((70, 80), torch.bfloat16)],
+    ("shape", "widths", "dtype"),
+    [
+        ((190, 230), (5, 6), torch.float32),
+        ((13, 17), (5, 6), torch.float32),
+        ((13, 17), (16, 48), torch.float32),
+        ((70, 80), (16, 6), torch.bfloat16),
+    ],
 )
-def test_bits_do_not_depend_on_the_thread_count(kind, algorithm, shape, dtype):
-    layer = plane(kind, 5, 6, shape=shape, density=0.45)
+def test_bits_do_not_depend_on_the_thread_count(kind, algorithm, shape, widths, dtype):
+    layer = plane(kind, *widths, shape=shape, density=0.45)
     tensors = layer.draw(dtype)
     previous = torch.get_num_threads()
     results = []

@@ -254,6 +254,9 @@ TEST(SparseLayer, SeveralTilesAndNone) {
     Grid grid = random_grid({20, 21}, rows);
     check_layer(grid, grid, centred, true, {1, 3, 2}, DType::float32);
   }
+  // Few enough rows for slices of the outputs, and too many for one tile.
+  Grid grid = random_grid({12, 12}, 270);
+  check_layer(grid, grid, centred, true, {1, 35, 2}, DType::bfloat16);
 }
 
 TEST(SparseLayer, MoreTapsThanABatch) {
