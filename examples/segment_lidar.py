@@ -5,6 +5,7 @@ prediction. With no file it generates a scene.
 """
 
 import argparse
+import importlib.util
 import math
 import sys
 import tempfile
@@ -20,7 +21,7 @@ from pumice import replacing
 with from_the_extra():
     import numpy as np
 
-    from lidar import files, report, scene
+    from lidar import export, files, report, scene
     from lidar.cloud import CLASSES, Area, hold_out
     from lidar.learning import predict, train
 
@@ -36,6 +37,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--batch-size", type=int, default=3, help="patches a step (default: %(default)s)")
     add("--lr", type=float, default=5e-3, help="at its peak (default: %(default)s)")
     add("--seed", type=int, default=0)
+    add("--onnx", action="store_true", help="also write the model as model.onnx")
     add("--out", type=Path, metavar="FOLDER", help="default: runs/lidar- and the cloud's name")
 
     options = parser.parse_args(argv)
@@ -49,6 +51,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--seed must be from 0 to 4294967295")
     if options.unit and not options.cloud:
         parser.error("--unit needs a file")
+    if options.onnx and not importlib.util.find_spec("onnxscript"):
+        parser.error("--onnx needs onnxscript: pip install 'pumice[examples]'")
     name = options.cloud.stem if options.cloud else "scene"
     options.out = options.out or Path("runs", f"lidar-{name}")
     if options.cloud and options.cloud.resolve() == (options.out / "prediction.npz").resolve():
@@ -89,6 +93,9 @@ def run(options: argparse.Namespace) -> None:
     with replacing(options.out / "prediction.png") as file:
         report.picture(testing, predicted, f"{title}, {where}").savefig(file, format="png", dpi=120)
     print(f"The picture is {options.out / 'prediction.png'}")
+    if options.onnx:
+        print(f"Exporting {options.out / 'model.onnx'}")
+        export.write_onnx(model, options.out / "model.onnx")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -20,6 +20,14 @@ def block(inputs: int, outputs: int) -> nn.Module:
     return sparse.Sequential(convolution, activation(outputs))
 
 
+def grid_for(cells: Tensor) -> list[int]:
+    """Each axis is a multiple of the total stride, or its last cells would be dropped."""
+    if torch.compiler.is_exporting():
+        return [2**20] * 3  # An exported graph has one grid for all scans. Its size costs nothing.
+    multiple = 2 ** (len(WIDTHS) - 1)
+    return [(int(far) // multiple + 1) * multiple for far in cells.T.contiguous().amax(1)]
+
+
 class Level(nn.Module):
     """Goes down to the levels of half the resolution, and comes back to the same voxels."""
 
@@ -59,11 +67,8 @@ class UNet(nn.Module):
         """Each point's scores for the classes."""
         cells = (xyz - xyz.T.contiguous().amin(1)) / self.voxel_size
         features = torch.cat([features, cells.frac() - 0.5], 1)
-        # A stride of 2 drops the last cell of an odd axis.
-        multiple = 2 ** (len(WIDTHS) - 1)
-        shape = [(int(far) // multiple + 1) * multiple for far in cells.T.contiguous().amax(1)]
         voxels, voxel_of_point = sparse.voxelize(
-            cells, features, 1.0, origin=(0, 0, 0), spatial_shape=shape, batch=batch
+            cells, features, 1.0, origin=(0, 0, 0), spatial_shape=grid_for(cells), batch=batch
         )
         context = sparse.devoxelize(self.body(voxels).features, voxel_of_point)
         scores: Tensor = self.head(torch.cat([context, features], 1))

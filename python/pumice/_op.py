@@ -31,7 +31,8 @@ takes after the results' gradients. If there are several results, an unused one'
 
 `forward` and `backward` are registered as `torch.ops.pumice.NAME_forward` and `NAME_backward`, so:
 
-- Their annotations are the schema: Tensor, int, float, bool, str or torch.dtype, also `| None`.
+- Their annotations are the schema: Tensor, int, float, bool, str, torch.dtype, list[int] or
+  list[float], also `| None`.
 - With `run=False` they only allocate, from tensors that have no data and may have symbolic sizes.
 - They get tensors with whatever strides those have, even the saved ones, which hooks may replace.
 - What they return is new, and no view: autograd forbids changing such a view in place. Allocate the
@@ -85,6 +86,8 @@ _SCHEMA_TYPES: dict[Any, str] = {
     bool: "bool",
     str: "str",
     torch.dtype: "ScalarType",
+    list[int]: "SymInt[]",
+    list[float]: "float[]",
 }
 _SCHEMA_TYPES |= {kind | None: f"{name}?" for kind, name in _SCHEMA_TYPES.items()}
 
@@ -151,6 +154,7 @@ def define(
     backward_formula: Callable[..., Tensors] | None = None,
     last_backward: Callable[..., Tensors] | None = None,
     gradient_of: Sequence[int] | None = None,
+    capturable: bool = True,
 ) -> Callable[..., Any]:
     """Returns a function with `forward`'s arguments, all positional, that gives the result or a
     tuple of the results.
@@ -164,14 +168,16 @@ def define(
 
     `gradient_of` is for tensors that share a gradient: for each leading tensor of `forward`, the
     place of its gradient among those that `backward` returns.
+
+    `capturable=False` keeps the operator out of the compiler's CUDA graphs.
     """
     tensor_count = sum(each.annotation in (Tensor, Tensor | None) for each in _parameters(forward))
     places = range(len(_returns(backward))) if gradient_of is None else gradient_of
     gradient_count = len(places)
-    registered_forward = _register(f"{name}_forward", forward)
+    registered_forward = register(f"{name}_forward", forward, capturable=capturable)
     registered_backward = None
     if "run" in inspect.signature(backward).parameters:
-        registered_backward = _register(f"{name}_backward", backward)
+        registered_backward = register(f"{name}_backward", backward, capturable=capturable)
     if backward_formula is None:
         backward_formula = _derivative(formula, forward, backward, results, gradient_count)
 
@@ -269,7 +275,9 @@ def _returns(function: Callable[..., Any]) -> tuple[Any, ...]:
     return get_args(inspect.signature(function, eval_str=True).return_annotation)
 
 
-def _register(name: str, function: Callable[..., Tensors]) -> Any:
+def register(name: str, function: Callable[..., Tensors], *, capturable: bool = True) -> Any:
+    """Only registers a function that is written as `forward` is. It gets no gradient or formula."""
+
     def operator(*arguments: Any, run: bool) -> Any:
         # An operator cannot return None, so an empty tensor of booleans stands in.
         like = next(each for each in arguments if each is not None)
@@ -281,7 +289,8 @@ def _register(name: str, function: Callable[..., Tensors]) -> Any:
 
     arguments = (f"{_SCHEMA_TYPES[each.annotation]} {each.name}" for each in _parameters(function))
     returns = ["Tensor"] * len(_returns(function))
-    _LIBRARY.define(f"{name}({', '.join(arguments)}) -> ({', '.join(returns)})")
+    tags = () if capturable else (torch.Tag.cudagraph_unsafe,)
+    _LIBRARY.define(f"{name}({', '.join(arguments)}) -> ({', '.join(returns)})", tags=tags)
     for key in "CPU", "CUDA":
         _LIBRARY.impl(name, partial(operator, run=True), key)
     torch.library.register_fake(f"pumice::{name}", partial(operator, run=False), lib=_LIBRARY)

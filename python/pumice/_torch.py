@@ -1,17 +1,23 @@
 """The private parts of torch that the operators use, each with its reason."""
 
+import warnings
 import weakref
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import _C
 from torch._compile import _disable_dynamo
+from torch._guards import TracingContext
+from torch._library.fake_impl import allocate_size
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
 from torch.utils import _pytree
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Dispatch modes, such as make_fx's and FlopCounterMode, see only registered operators.
 count_dispatch_modes = _C._len_torch_dispatch_stack
@@ -55,6 +61,36 @@ def _read_export_flag() -> bool:
 # torch 2.10's compiler folds every `is_exporting()` to True, but leaves that flag alone.
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 is_exporting = _read_export_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting
+
+
+def new_unknown_size() -> Any:
+    """For a fake kernel, a size that depends on the data. The public `new_dynamic_size` would break
+    the graph there, unless the user has asked for `fullgraph`."""
+    return allocate_size(torch.library.get_ctx()._shape_env)
+
+
+def expect_varying_rows(tensor: torch.Tensor) -> None:
+    """`torch._dynamo.maybe_mark_dynamic(tensor, 0)`, which would import the compiler."""
+    vars(tensor)["_dynamo_weak_dynamic_indices"] = {0}
+
+
+def _while_tracing(function: _Function) -> _Function:
+    """The compiler calls it and keeps the result. `assume_constant_result` would import that."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@_while_tracing
+def warn(message: str) -> None:
+    """The compiler would break its graph at `warnings.warn`."""
+    warnings.warn(message, stacklevel=2)
+
+
+@_while_tracing
+def is_whole_graph() -> bool:
+    """Whether the compiler was asked not to break its graph at sizes that depend on the data."""
+    mode: Any = TracingContext.get().fake_mode
+    return bool(mode.shape_env.allow_dynamic_output_shape_ops)
 
 
 def is_autocast_on_cuda(operator: str) -> bool:
@@ -128,6 +164,10 @@ map_instances: Any = _pytree.tree_map_only
 
 # DDP and FSDP2 find the tensors inside a class only if it is registered, which is private too.
 register_pytree_node: Any = _pytree.register_pytree_node
+
+# What such a class needs for torch.export: names for its tensors, and a way to find them again.
+AttributeKey: Any = _pytree.GetAttrKey
+map_leaves: Any = _pytree.tree_map
 
 # `torch.compiler.disable` would import the compiler as soon as it decorates a function.
 outside_compiler: Any = _disable_dynamo

@@ -1,6 +1,7 @@
 """Convolution over the occupied cells of a grid, such as a voxelised point cloud."""
 
 from pumice.sparse import functional
+from pumice.sparse._carrier import dynamic_shapes
 from pumice.sparse._checkpoints import convert_spconv_state_dict
 from pumice.sparse._modules import (
     Conv1d,
@@ -69,6 +70,7 @@ __all__ = [
     "SubmanifoldConv4d",
     "convert_spconv_state_dict",
     "devoxelize",
+    "dynamic_shapes",
     "functional",
     "voxelize",
 ]

@@ -1,19 +1,22 @@
-"""Lets DDP, FSDP and DeepSpeed find the features in a module's sparse inputs and outputs.
+"""Lets torch.export, DDP, FSDP and DeepSpeed find the tensors of sparse inputs and outputs.
 
-They hang their backward hooks on those tensors. Torch searches dataclasses in some places and
-pytrees in others, so a sparse tensor is both. DeepSpeed searches only tuples, lists and dicts. As
-one of those a sparse tensor would be taken apart by all other code too, so DeepSpeed is taught.
+Torch searches dataclasses in some places and pytrees in others, so a sparse tensor is both. The
+wrappers hang their backward hooks on the features. The pytree also has the indices, which an export
+would otherwise take for constants. DeepSpeed searches only tuples, lists and dicts. As one of those
+a sparse tensor would be taken apart by all other code too, so DeepSpeed is taught.
 """
 
 import functools
+import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from pumice._torch import register_pytree_node
+from pumice._torch import AttributeKey, is_exporting, map_leaves, register_pytree_node
 
 _DEEPSPEED_MODULES = ("deepspeed.runtime.zero.utils", "deepspeed.runtime.zero.parameter_offload")
 
@@ -29,6 +32,16 @@ class _Attributes:
 class _Fields:
     _features: Tensor
     _attributes: _Attributes
+
+
+class _Context(tuple[Any, ...]):
+    """A sparse tensor without its leaves. It compares and pickles as its batch size and spatial
+    shape, which are all that an exported program keeps."""
+
+    attributes: _Attributes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)
 
 
 class Carrier(_Fields):
@@ -48,8 +61,12 @@ class Carrier(_Fields):
         cls.__init__ = construct_or_replace  # type: ignore[method-assign, assignment]
         register_pytree_node(
             cls,
-            lambda tensor: ([tensor._features], tensor._attributes),
-            lambda leaves, attributes: _assembled(cls, next(iter(leaves)), attributes),
+            _flatten,
+            lambda leaves, context: _unflatten(cls, leaves, context),
+            flatten_with_keys_fn=_flatten_with_names,
+            serialized_type_name=f"{cls.__module__}.{cls.__qualname__}",
+            to_dumpable_context=lambda context: json.dumps([int(each) for each in context]),
+            from_dumpable_context=lambda text: tuple(json.loads(text)),
         )
 
     @property
@@ -59,6 +76,68 @@ class Carrier(_Fields):
     @_attributes.setter
     def _attributes(self, attributes: _Attributes) -> None:
         vars(self).update(attributes.values)
+
+    def _take_indices(self, indices: Tensor) -> None:
+        """Replaces the indices of a new copy. Like the next, it must not look at the tensor."""
+        raise NotImplementedError
+
+    def _start_from(self, indices: Tensor, spatial_shape: Sequence[int], batch_size: int) -> None:
+        """Completes an object that has only its features."""
+        raise NotImplementedError
+
+
+def dynamic_shapes(inputs: Any) -> Any:
+    """The `dynamic_shapes` of `torch.export.export` or `torch.onnx.export` that leaves the number
+    of rows of each sparse input open. Other inputs keep their shapes.
+
+    Args:
+        inputs: The example inputs, as a tuple or as a dict by name. They may be nested.
+
+    Example:
+        >>> torch.onnx.export(model, (x,), "model.onnx", dynamic_shapes=sparse.dynamic_shapes((x,)))
+    """
+    if isinstance(inputs, Carrier | Tensor):
+        raise TypeError(
+            f"dynamic_shapes: expected a tuple or a dict of inputs, got {type(inputs).__name__}; "
+            "write dynamic_shapes((x,))"
+        )
+    names: list[str] = []
+
+    def shapes_of(value: Any) -> Any:
+        if not isinstance(value, Carrier):
+            return None
+        names.append(f"rows_{len(names) + 1}" if names else "rows")
+        # The ONNX exporter warns of a name that is given twice. The layers make the two equal.
+        return [{0: torch.export.Dim(names[-1])}, {0: torch.export.Dim.DYNAMIC}]
+
+    return map_leaves(shapes_of, inputs, is_leaf=lambda value: isinstance(value, Carrier))
+
+
+def _flatten(tensor: Any) -> tuple[list[Tensor], tuple[Any, ...]]:
+    leaves, grid = [tensor._features, tensor.indices], (tensor.batch_size, *tensor.spatial_shape)
+    if is_exporting():
+        return leaves, grid
+    context = _Context(grid)
+    context.attributes = tensor._attributes
+    return leaves, context
+
+
+def _flatten_with_names(tensor: Carrier) -> tuple[list[tuple[Any, Tensor]], tuple[Any, ...]]:
+    (features, indices), context = _flatten(tensor)
+    return [(AttributeKey("features"), features), (AttributeKey("indices"), indices)], context
+
+
+def _unflatten(kind: type[Carrier], leaves: Iterable[Any], context: tuple[Any, ...]) -> Carrier:
+    features, indices = leaves
+    # In an export, the maps of the example would become constants of the graph.
+    if isinstance(context, _Context) and not is_exporting():
+        tensor = _assembled(kind, features, context.attributes)
+        tensor._take_indices(indices)
+    else:
+        tensor = object.__new__(kind)
+        tensor._features = features
+        tensor._start_from(indices, context[1:], context[0])
+    return tensor
 
 
 def _assembled(kind: type[Carrier], features: Tensor, attributes: _Attributes) -> Carrier:

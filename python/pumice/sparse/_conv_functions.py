@@ -5,12 +5,10 @@ from torch import Tensor
 from pumice.sparse import _maps
 from pumice.sparse._convolve import check_groups, convolve, convolve_groups
 from pumice.sparse._maps import Algorithm, NeighbourMap
-from pumice.sparse._sites import outside_graph
 from pumice.sparse._tensor import SparseTensor
 from pumice.sparse._window import PerAxis, Window, per_axis
 
 
-@outside_graph
 def submanifold_conv(
     input: SparseTensor,
     weight: Tensor,
@@ -31,7 +29,6 @@ def submanifold_conv(
     )
 
 
-@outside_graph
 def conv(
     input: SparseTensor,
     weight: Tensor,
@@ -53,7 +50,6 @@ def conv(
     return SparseTensor._on(map.output, features)
 
 
-@outside_graph
 def conv_transpose(
     input: SparseTensor,
     weight: Tensor,
@@ -77,7 +73,6 @@ def conv_transpose(
     return SparseTensor._on(map.output, _transposed(input, weight, bias, map, groups, algorithm))
 
 
-@outside_graph
 def inverse_conv(
     input: SparseTensor,
     like: SparseTensor,

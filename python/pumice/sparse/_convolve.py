@@ -1,7 +1,8 @@
 """Convolution over a neighbour map, with autograd and autocast.
 
 The input's gradient is the same convolution over the reverse route, with the weight transposed. So
-the two functions below are each other's derivatives, to any order.
+the two functions below are each other's derivatives, to any order. In their place a graph records
+`_recorded_convolve`, which runs the same kernels.
 """
 
 from dataclasses import dataclass
@@ -10,16 +11,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pumice.sparse import _ops  # noqa: F401  (registers the operators)
-from pumice.sparse._maps import Algorithm, NeighbourMap, Route, check_algorithm
-from pumice.sparse._sites import is_on_device, outside_graph
+from pumice._C import Reduction
+from pumice._op import Saved, autocast_dtype, define
+from pumice.sparse import _formulas, _ops, _rows  # noqa: F401  (`_ops` registers the operators)
+from pumice.sparse._maps import (
+    Algorithm,
+    NeighbourMap,
+    Route,
+    check_algorithm,
+    map_from,
+    table_from,
+)
+from pumice.sparse._recorded import shapes_differ
+from pumice.sparse._sites import Sites, is_on_device, outside_graph
 
 _OP = "sparse_conv"
 # So few taps have so few masks that most tiles of a sorted table hold just one.
 _FEW_TAPS = 9
 
 
-@outside_graph
 def convolve(
     features: Tensor,
     weight: Tensor,
@@ -48,19 +58,13 @@ def convolve_groups(
 ) -> Tensor:
     """`weight` is [groups, outputs a group, taps, inputs a group], with any strides."""
     _check(features, weight, bias, map, algorithm)
-    device = features.device.type
-    if torch.is_autocast_enabled(device):
-        dtype = torch.get_autocast_dtype(device)
-        features, weight = _autocast(features, dtype), _autocast(weight, dtype)
-        bias = None if bias is None else _autocast(bias, dtype)
-    on_device = is_on_device(features)
-    tf32 = on_device and (allow_tf32 or torch.backends.cuda.matmul.fp32_precision == "tf32")
-    if algorithm is None:
-        # A CPU's tile of a few rows is as fast on gathered pairs, which need no zeros and no sort.
-        algorithm = _device_default(weight, tf32) if on_device else "pair_lists"
-    goes_back = features.requires_grad and torch.is_grad_enabled()
-    plan = _Plan(map.route(algorithm), map.inverted().route(algorithm) if goes_back else None, tf32)
-    output: Tensor = _Convolve.apply(features, weight, bias, plan)
+    features, weight = _autocast(features), _autocast(weight)
+    bias = None if bias is None else _autocast(bias)
+    if not map.is_recorded():
+        return _eager_convolve(features, weight, bias, map, algorithm, allow_tf32)
+    output: Tensor = _recorded_convolve(
+        features, weight, bias, *map.operands(), algorithm, allow_tf32
+    )
     return output
 
 
@@ -72,9 +76,24 @@ def check_groups(op: str, groups: int, *channels: int) -> None:
         )
 
 
-def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.to(dtype) if eligible else tensor
+def _autocast(tensor: Tensor) -> Tensor:
+    dtype = autocast_dtype(tensor)
+    return tensor if dtype == tensor.dtype else tensor.to(dtype)
+
+
+@outside_graph
+def _eager_convolve(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    map: NeighbourMap,
+    algorithm: Algorithm | None,
+    allow_tf32: bool,
+) -> Tensor:
+    goes_back = features.requires_grad and torch.is_grad_enabled()
+    plan = _Plan.of(map, weight, algorithm, allow_tf32, goes_back)
+    output: Tensor = _Convolve.apply(features, weight, bias, plan)
+    return output
 
 
 def _device_default(weight: Tensor, tf32: bool) -> Algorithm:
@@ -95,20 +114,19 @@ def _check(
 ) -> None:
     check_algorithm(_OP, algorithm)
     groups, outputs, _, inputs = weight.shape
+    cells = map.input.indices
     for name, tensor, shape in [
-        ("features", features, [len(map.input), groups * inputs]),
+        ("features", features, [cells.shape[0], groups * inputs]),
         ("bias", bias, [groups * outputs]),
     ]:
-        if tensor is not None and list(tensor.shape) != shape:
+        if tensor is not None and shapes_differ(tensor.shape, shape):
             raise ValueError(
                 f"{_OP}: expected {name} to be of shape {shape}, got {list(tensor.shape)}"
             )
     # The dispatcher would send a meta weight to the fake kernel, which computes nothing.
     for name, tensor in ("features", features), ("weight", weight), ("bias", bias):
-        if tensor is not None and tensor.device != map.input.keys.device:
-            raise ValueError(
-                f"{_OP}: expected {name} to be on {map.input.keys.device}, got {tensor.device}"
-            )
+        if tensor is not None and tensor.device != cells.device:
+            raise ValueError(f"{_OP}: expected {name} to be on {cells.device}, got {tensor.device}")
 
 
 @dataclass(frozen=True)
@@ -118,6 +136,18 @@ class _Plan:
     route: Route
     reverse: Route | None
     tf32: bool
+
+    @staticmethod
+    def of(
+        map: NeighbourMap, weight: Tensor, algorithm: Any, allow_tf32: bool, goes_back: bool
+    ) -> "_Plan":
+        on_device = is_on_device(weight)
+        tf32 = on_device and (allow_tf32 or torch.backends.cuda.matmul.fp32_precision == "tf32")
+        if algorithm is None:
+            # A CPU's tile of a few rows is as fast on gathered pairs, which need no zeros or sort.
+            algorithm = _device_default(weight, tf32) if on_device else "pair_lists"
+        reverse = map.inverted().route(algorithm) if goes_back else None
+        return _Plan(map.route(algorithm), reverse, tf32)
 
     def reversed(self) -> "_Plan":
         assert self.reverse is not None
@@ -170,3 +200,78 @@ class _WeightGradient(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             for_output = _Convolve.apply(input, grad, None, ctx.plan)
         return for_input, for_output, None, None
+
+
+def _forward(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    input_cells: Tensor,
+    output_cells: Tensor,
+    geometry: list[int],
+    algorithm: str | None,
+    allow_tf32: bool,
+    *,
+    run: bool = True,
+) -> tuple[Tensor]:
+    if not run:
+        return (features.new_empty((output_cells.shape[0], weight.shape[0] * weight.shape[1])),)
+    map = map_from(input_cells, output_cells, geometry)
+    plan = _Plan.of(map, weight, algorithm, allow_tf32, goes_back=False)
+    output = torch.ops.pumice.sparse_conv(features, weight, bias, *plan.route, plan.tf32)
+    if isinstance(map.output, Sites) and map.output.duplicates:
+        output = output.index_select(0, map.output.first_rows())
+    return (output,)
+
+
+def _save(needs: tuple[bool, ...], outputs: Any, *arguments: Any) -> Saved:
+    return arguments[:5], (*arguments[5:], *needs[:3])
+
+
+def _backward(
+    grad: Tensor,
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    input_cells: Tensor,
+    output_cells: Tensor,
+    geometry: list[int],
+    algorithm: str | None,
+    allow_tf32: bool,
+    for_features: bool,
+    for_weight: bool,
+    for_bias: bool,
+    *,
+    run: bool = True,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    if not run:
+        return (
+            features.new_empty(features.shape) if for_features else None,
+            torch.empty_like(weight) if for_weight else None,
+            grad.new_empty(grad.shape[1]) if for_bias else None,
+        )
+    map, grad = map_from(input_cells, output_cells, geometry), _rows.plain(grad)
+    plan = _Plan.of(map, weight, algorithm, allow_tf32, for_features)
+    if isinstance(map.output, Sites) and map.output.duplicates:
+        cells = _rows.group(_OP, map.output.first_rows().int(), len(grad))
+        grad = _rows.reduce(_OP, grad, cells, Reduction.sum)
+    ops = torch.ops.pumice
+    grad_features = grad_weight = None
+    if for_weight:
+        grad_weight = ops.sparse_conv_weight_gradient(
+            features, grad, weight, *plan.route, plan.tf32
+        )
+    if plan.reverse is not None:
+        grad_features = ops.sparse_conv(
+            grad, weight.transpose(1, 3), None, *plan.reverse, plan.tf32
+        )
+    return grad_features, grad_weight, ops.sparse_conv_bias_gradient(grad) if for_bias else None
+
+
+def _formula(features: Tensor, weight: Tensor, bias: Tensor | None, *others: Any) -> Tensor:
+    return _formulas.convolve(features, weight, bias, table_from(*others[:3]))
+
+
+_recorded_convolve = define(
+    "sparse_convolve", _forward, _save, _backward, _formula, capturable=False
+)

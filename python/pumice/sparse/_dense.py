@@ -6,19 +6,31 @@ import torch
 from torch import Tensor
 
 from pumice import _C
+from pumice._op import Saved, define
 from pumice._tracing import refuse_tracing
+from pumice.sparse import _formulas
+from pumice.sparse._recorded import (
+    AnySites,
+    RecordedSites,
+    current,
+    is_recording,
+    promised,
+    sites_of,
+)
 from pumice.sparse._rows import plain
 from pumice.sparse._sites import Sites, outside_graph
 
 
-@outside_graph
-def to_dense(features: Tensor, sites: Sites, channels_first: bool) -> Tensor:
-    dense: Tensor = _Scatter.apply(features, sites, channels_first)
+def to_dense(features: Tensor, sites: AnySites, channels_first: bool) -> Tensor:
+    """The first row of a cell stands for it."""
+    sites = current(sites)
+    if isinstance(sites, Sites):
+        return _eager_to_dense(features, sites, channels_first)
+    dense: Tensor = _recorded_to_dense(features, sites.indices, sites.grid, channels_first)
     return dense
 
 
-@outside_graph
-def from_dense(dense: Tensor, channels_first: bool) -> tuple[Sites, Tensor]:
+def from_dense(dense: Tensor, channels_first: bool) -> tuple[AnySites, Tensor]:
     """The cells that have a channel other than zero, sorted, and their features."""
     if not isinstance(dense, Tensor) or not 3 <= dense.ndim <= 6:
         received = list(dense.shape) if isinstance(dense, Tensor) else type(dense).__name__
@@ -26,11 +38,30 @@ def from_dense(dense: Tensor, channels_first: bool) -> tuple[Sites, Tensor]:
             "from_dense: expected dense to be a tensor of a batch axis, a channel axis and one to "
             f"four more, got {received}"
         )
-    cells = _channels_last(dense.detach().resolve_neg(), channels_first)
-    if 0 in cells.shape[1:-1]:
+    view = _channels_last(dense, channels_first)
+    if any(size == 0 for size in view.shape[1:-1]):
         raise ValueError(
             f"from_dense: expected dense to have a cell on each axis, got {list(dense.shape)}"
         )
+    if not is_recording():
+        return _eager_from_dense(dense, channels_first)
+    cells = promised(_formulas.active_cells(view.detach()))
+    sites = RecordedSites.index(cells, view.shape[1:-1], view.shape[0], allow_duplicates=True)
+    return sites, view[cells.long().unbind(1)]
+
+
+@outside_graph
+def _eager_to_dense(features: Tensor, sites: Sites, channels_first: bool) -> Tensor:
+    if sites.duplicates:
+        sites, kept, _ = sites.distinct()
+        features = features.index_select(0, kept)
+    dense: Tensor = _Scatter.apply(features, sites, channels_first)
+    return dense
+
+
+@outside_graph
+def _eager_from_dense(dense: Tensor, channels_first: bool) -> tuple[Sites, Tensor]:
+    cells = _channels_last(dense.detach().resolve_neg(), channels_first)
     if not cells.movedim(-1, 1).is_contiguous():
         cells = cells.contiguous()
     active = cells.new_empty(cells.shape[:-1], dtype=torch.uint8)
@@ -40,6 +71,11 @@ def from_dense(dense: Tensor, channels_first: bool) -> tuple[Sites, Tensor]:
     return sites, _Gather.apply(dense, sites, channels_first)
 
 
+def _new_dense(features: Tensor, grid: list[int], channels_first: bool) -> Tensor:
+    place = 1 if channels_first else len(grid)
+    return features.new_empty([*grid[:place], features.shape[1], *grid[place:]])
+
+
 def _channels_last(dense: Tensor, channels_first: bool) -> Tensor:
     return dense.movedim(1, -1) if channels_first else dense
 
@@ -47,9 +83,7 @@ def _channels_last(dense: Tensor, channels_first: bool) -> Tensor:
 class _Scatter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, sites: Sites, channels_first: bool) -> Tensor:
-        shape = [sites.batch_size, *sites.spatial_shape]
-        shape.insert(1 if channels_first else len(shape), features.shape[1])
-        dense = features.new_empty(shape)
+        dense = _new_dense(features, sites.grid, channels_first)
         cells = _channels_last(dense, channels_first)
         refuse_tracing("pumice.sparse")
         _C.scatter_to_dense("to_dense", plain(features), sites.indices, cells)
@@ -74,3 +108,43 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return _Scatter.apply(grad, *ctx.options), None, None
+
+
+def _forward(
+    features: Tensor, cells: Tensor, grid: list[int], channels_first: bool, *, run: bool = True
+) -> tuple[Tensor]:
+    if not run:
+        return (_new_dense(features, grid, channels_first),)
+    return (_eager_to_dense(features.detach(), sites_of(cells, grid), channels_first),)
+
+
+def _save(needs: Any, outputs: Any, features: Tensor, cells: Tensor, *options: Any) -> Saved:
+    return (cells,), options
+
+
+def _backward(
+    grad: Tensor, cells: Tensor, grid: list[int], channels_first: bool, *, run: bool = True
+) -> tuple[Tensor]:
+    if not run:
+        return (grad.new_empty((cells.shape[0], grad.shape[1 if channels_first else -1])),)
+    return (_gathered(grad.detach(), cells, grid, channels_first),)
+
+
+def _gathered(grad: Tensor, cells: Tensor, grid: list[int], channels_first: bool) -> Tensor:
+    sites = sites_of(cells, grid)
+    rows: Tensor = _Gather.apply(grad, sites, channels_first)
+    if sites.duplicates:
+        is_first = sites.first_rows() == torch.arange(len(sites), device=rows.device)
+        rows = rows.where(is_first[:, None], 0)
+    return rows
+
+
+_recorded_to_dense = define(
+    "sparse_to_dense",
+    _forward,
+    _save,
+    _backward,
+    _formulas.to_dense,
+    backward_formula=lambda *arguments: (_gathered(*arguments),),
+    capturable=False,
+)

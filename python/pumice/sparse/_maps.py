@@ -9,6 +9,16 @@ from torch import Tensor
 
 from pumice import _C
 from pumice._tracing import refuse_tracing
+from pumice.sparse import _formulas
+from pumice.sparse._recorded import (
+    AnySites,
+    RecordedSites,
+    agreed,
+    current,
+    is_recording,
+    shapes_differ,
+    sites_of,
+)
 from pumice.sparse._sites import Sites, Spread, outside_graph
 from pumice.sparse._streams import StreamGuard
 from pumice.sparse._window import Window
@@ -26,6 +36,7 @@ __all__ = [
 ]
 
 Algorithm = Literal["pair_lists", "implicit_gemm", "split_implicit_gemm"]
+_SAME, _TO_COARSE, _TO_FINE = range(3)
 
 
 def check_algorithm(op: str, algorithm: Algorithm | None) -> None:
@@ -101,19 +112,33 @@ class _Links:
 
 
 class NeighbourMap(NamedTuple):
-    """At each tap, a row of either side has at most one partner."""
+    """At each tap, a row of either side has at most one partner.
 
-    input: Sites
-    output: Sites
+    A map that a graph records has no links. Its operators find those when they run.
+    """
+
+    input: AnySites
+    output: AnySites
     window: Window
-    links: _Links
+    links: _Links | None
     to_fine: bool
 
     def inverted(self) -> "NeighbourMap":
         return NeighbourMap(self.output, self.input, self.window, self.links, not self.to_fine)
 
     def route(self, algorithm: Algorithm) -> Route:
+        if self.links is None:
+            return map_from(*self.operands()).route(algorithm)
         return self.links.route(self.to_fine, algorithm)
+
+    def is_recorded(self) -> bool:
+        return self.links is None or is_recording()
+
+    def operands(self) -> tuple[Tensor, Tensor, list[int]]:
+        """How an operator takes it: the cells of either side, and the geometry."""
+        kind = _TO_FINE if self.to_fine else _SAME if self.input is self.output else _TO_COARSE
+        geometry = [kind, *self.input.grid, *self.output.grid, *self.window.flat()]
+        return self.input.indices, self.output.indices, geometry
 
     @outside_graph
     def sources(self) -> Tensor:
@@ -128,61 +153,114 @@ class NeighbourMap(NamedTuple):
         return self.inverted().sources()
 
 
-@outside_graph
-def submanifold_map(sites: Sites, window: Window) -> NeighbourMap:
+def submanifold_map(sites: AnySites, window: Window) -> NeighbourMap:
     """The outputs are the input's rows. Only the window's kernel and dilation count."""
-    window = window.centred("submanifold_conv")
-    key = ("submanifold", window)
-    if key not in sites.maps:
-        sites.maps[key] = _Links(sites, sites, window, symmetric=True)
-    return NeighbourMap(sites, sites, window, sites.maps[key], to_fine=False)
+    sites, window = current(sites), window.centred("submanifold_conv")
+    links = _submanifold_links(sites, window) if isinstance(sites, Sites) else None
+    return NeighbourMap(sites, sites, window, links, to_fine=False)
 
 
-@outside_graph
-def strided_map(sites: Sites, window: Window) -> NeighbourMap:
+def strided_map(sites: AnySites, window: Window) -> NeighbourMap:
     """The outputs are the cells whose window holds an input, sorted."""
-    key = ("strided", window)
-    if key not in sites.maps:
-        output = _spread(sites, window, window.coarse_shape(sites.spatial_shape), transposed=False)
-        sites.maps[key] = output, _Links(output, sites, window)
-    output, links = sites.maps[key]
-    return NeighbourMap(sites, output, window, links, to_fine=False)
+    return _spreading_map(sites, Spread(window, False, window.coarse_shape(sites.spatial_shape)))
 
 
-@outside_graph
 def transposed_map(
-    sites: Sites, window: Window, output_shape: Sequence[int] | None = None
+    sites: AnySites, window: Window, output_shape: Sequence[int] | None = None
 ) -> NeighbourMap:
     """The outputs are the cells in the window of an input, sorted."""
     shape = window.fine_shape(sites.spatial_shape) if output_shape is None else tuple(output_shape)
-    key = ("transposed", window, shape)
-    if key not in sites.maps:
-        output = _spread(sites, window, shape, transposed=True)
-        sites.maps[key] = output, _Links(sites, output, window)
-    output, links = sites.maps[key]
-    return NeighbourMap(sites, output, window, links, to_fine=True)
+    return _spreading_map(sites, Spread(window, True, shape))
+
+
+def inverse_map(coarse: AnySites, fine: AnySites, window: Window) -> NeighbourMap:
+    """A transposed map whose outputs are given. It reuses the map that led from them, if any."""
+    expected = [fine.batch_size, *window.coarse_shape(fine.spatial_shape)]
+    if shapes_differ(coarse.grid, expected):
+        raise ValueError(
+            f"inverse_conv: expected input to have the batch size and shape {expected}, "
+            f"which this window makes of {fine.grid}, got {coarse.grid}"
+        )
+    coarse, fine = current(coarse), current(fine)
+    if isinstance(coarse, Sites) and isinstance(fine, Sites):
+        return NeighbourMap(coarse, fine, window, _links_between(coarse, fine, window), True)
+    return NeighbourMap(RecordedSites.of(coarse), RecordedSites.of(fine), window, None, True)
+
+
+def way_back(map: NeighbourMap, sites: AnySites, message: str) -> NeighbourMap:
+    """The inverted map, for features on `sites`. Raises `message` unless those are its output."""
+    input = agreed(sites, map.output, message)
+    if input is None:
+        raise ValueError(message)
+    if isinstance(input, Sites):
+        return map.inverted()
+    return NeighbourMap(input, RecordedSites.of(map.input), map.window, None, not map.to_fine)
 
 
 @outside_graph
-def inverse_map(coarse: Sites, fine: Sites, window: Window) -> NeighbourMap:
-    """A transposed map whose outputs are given. It reuses the map that led from them, if any."""
-    known, links = fine.maps.get(("strided", window), (None, None))
-    if known is None or not known.same_as(coarse):
-        expected = (fine.batch_size, *window.coarse_shape(fine.spatial_shape))
-        if (coarse.batch_size, *coarse.spatial_shape) != expected:
-            raise ValueError(
-                f"inverse_conv: expected input to have the batch size and shape {list(expected)}, "
-                f"which this window makes of {[fine.batch_size, *fine.spatial_shape]}, "
-                f"got {[coarse.batch_size, *coarse.spatial_shape]}"
-            )
-        links = _Links(coarse, fine, window)
-    return NeighbourMap(coarse, fine, window, links, to_fine=True)
+def map_from(input: Tensor, output: Tensor, geometry: list[int]) -> NeighbourMap:
+    """For an operator that is running, from `NeighbourMap.operands`."""
+    kind, input_grid, output_grid, window = _parts(geometry)
+    source = sites_of(input, input_grid)
+    if kind == _SAME:
+        return NeighbourMap(source, source, window, _submanifold_links(source, window), False)
+    target = sites_of(output, output_grid)
+    coarse, fine = (source, target) if kind == _TO_FINE else (target, source)
+    links = _links_between(coarse, fine, window)
+    return NeighbourMap(source, target, window, links, kind == _TO_FINE)
 
 
-def _spread(sites: Sites, window: Window, shape: tuple[int, ...], transposed: bool) -> Sites:
-    if min(shape) < 1:
+def table_from(input: Tensor, output: Tensor, geometry: list[int]) -> Tensor:
+    """For a formula, from `NeighbourMap.operands`."""
+    kind, input_grid, output_grid, window = _parts(geometry)
+    return _formulas.table(input, output, input_grid, output_grid, window, kind == _TO_FINE)
+
+
+def _parts(geometry: list[int]) -> tuple[int, list[int], list[int], Window]:
+    """The kind, the input's and the output's grid, and the window."""
+    size = (len(geometry) + 3) // 6
+    grids, window = geometry[1 : 1 + 2 * size], Window.from_flat(geometry[1 + 2 * size :])
+    return geometry[0], grids[:size], grids[size:], window
+
+
+def _spreading_map(sites: AnySites, spread: Spread) -> NeighbourMap:
+    window, transposed, shape = spread
+    if any(size < 1 for size in shape):
         raise ValueError(
             f"sparse map: expected an output of at least one cell an axis, got {list(shape)} "
             f"from spatial_shape {list(sites.spatial_shape)} and {window}"
         )
-    return sites.reached_by(Spread(window, transposed, shape))
+    sites = current(sites)
+    if isinstance(sites, RecordedSites):
+        return NeighbourMap(sites, sites.reached_by(spread), window, None, transposed)
+    output, links = _spread_links(sites, spread)
+    return NeighbourMap(sites, output, window, links, transposed)
+
+
+@outside_graph
+def _submanifold_links(sites: Sites, window: Window) -> _Links:
+    key = ("submanifold", window)
+    if key not in sites.maps:
+        sites.maps[key] = _Links(sites, sites, window, symmetric=True)
+    links: _Links = sites.maps[key]
+    return links
+
+
+@outside_graph
+def _spread_links(sites: Sites, spread: Spread) -> tuple[Sites, _Links]:
+    output, key = sites.reached_by(spread), ("links", spread)
+    if key not in sites.maps:
+        coarse, fine = (sites, output) if spread.transposed else (output, sites)
+        sites.maps[key] = _Links(coarse, fine, spread.window)
+    return output, sites.maps[key]
+
+
+@outside_graph
+def _links_between(coarse: Sites, fine: Sites, window: Window) -> _Links:
+    """Those of the layer that led from one to the other, or else new ones."""
+    up, down = Spread(window, True, fine.spatial_shape), Spread(window, False, coarse.spatial_shape)
+    if coarse.maps.get(up) is fine:
+        return _spread_links(coarse, up)[1]
+    if down in fine.maps and fine.maps[down].same_as(coarse):
+        return _spread_links(fine, down)[1]
+    return _Links(coarse, fine, window)

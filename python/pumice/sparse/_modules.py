@@ -11,7 +11,6 @@ from pumice.sparse._convolve import check_groups
 from pumice.sparse._fusion import Step, run_steps
 from pumice.sparse._maps import Algorithm, check_algorithm
 from pumice.sparse._plain import declare_plain, role_of, with_subclasses
-from pumice.sparse._sites import outside_graph
 from pumice.sparse._tensor import SparseTensor
 from pumice.sparse._window import PerAxis, Window
 
@@ -145,7 +144,6 @@ class _SubmanifoldConv(_Convolution):
         )  # fmt: skip
         self._window().centred(type(self).__name__)
 
-    @outside_graph
     def forward(self, input: SparseTensor) -> SparseTensor:
         return functions.submanifold_conv(
             input, self.weight, self.bias,
@@ -154,7 +152,6 @@ class _SubmanifoldConv(_Convolution):
 
 
 class _Conv(_Convolution):
-    @outside_graph
     def forward(self, input: SparseTensor) -> SparseTensor:
         return functions.conv(
             input, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups,
@@ -189,7 +186,6 @@ class _ConvTranspose(_Convolution):
             type(self).__name__, output_padding, self._window()
         )
 
-    @outside_graph
     def forward(self, input: SparseTensor) -> SparseTensor:
         return functions.conv_transpose(
             input, self.weight, self.bias, self.stride, self.padding, self.output_padding,
@@ -200,7 +196,6 @@ class _ConvTranspose(_Convolution):
 class _InverseConv(_Convolution):
     _transposed = True
 
-    @outside_graph
     def forward(self, input: SparseTensor, like: SparseTensor) -> SparseTensor:
         return functions.inverse_conv(
             input, like, self.weight, self.bias, self.stride, self.padding, self.dilation,

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from pumice import _C
+from pumice._memory import empty
 
 _ROUTE = "Tensor[] tables, Tensor?[] orders, bool mirrored, bool implicit, bool allow_tf32=False"
 _LIBRARY = torch.library.Library("pumice", "FRAGMENT")
 
 
 def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, *route: Any, run: bool) -> Tensor:
-    output = input.new_empty((route[0][0].shape[1], weight.shape[0] * weight.shape[1]))
+    output = empty(input, (route[0][0].shape[1], weight.shape[0] * weight.shape[1]))
     if run:
         bias = None if bias is None else _plain(bias)
         _C.sparse_conv(_plain(input), weight.resolve_neg(), bias, output, *_completed(*route))

@@ -1,14 +1,15 @@
 """Pooling over the occupied cells of a window, or of a whole grid."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from pumice._C import Reduction
-from pumice.sparse import _rows
-from pumice.sparse._maps import NeighbourMap, strided_map
-from pumice.sparse._sites import Sites, outside_graph
+from pumice._op import Saved, define
+from pumice.sparse import _formulas, _rows
+from pumice.sparse._maps import NeighbourMap, map_from, strided_map, table_from
+from pumice.sparse._recorded import AnySites, differ, is_recording
 from pumice.sparse._tensor import SparseTensor
 from pumice.sparse._window import PerAxis, Window
 
@@ -49,16 +50,21 @@ def global_avg_pool(input: SparseTensor) -> Tensor:
     return pool_entries(op, input.features, sites, Reduction.mean)
 
 
-@outside_graph
 def pool_windows(op: str, features: Tensor, map: NeighbourMap, reduction: Reduction) -> Tensor:
+    if map.is_recorded():
+        pooled: Tensor = _recorded_pool(features, *map.operands(), reduction.name, op)
+        return pooled
     lists = _rows.RowLists(map.sources().T)
     return _rows.pool(op, features, lists, lambda: map.targets().T, reduction)
 
 
-@outside_graph
-def pool_entries(op: str, features: Tensor, sites: Sites, reduction: Reduction) -> Tensor:
-    lists = _rows.group(op, sites.indices[:, 0], sites.batch_size)
-    return _rows.pool(op, features, lists, lambda: sites.indices[:, :1], reduction)
+def pool_entries(op: str, features: Tensor, sites: AnySites, reduction: Reduction) -> Tensor:
+    entries = sites.indices[:, 0]
+    if is_recording():
+        pooled: Tensor = _rows.pool_groups(features, entries, sites.batch_size, reduction.name, op)
+        return pooled
+    lists = _rows.group(op, entries, sites.batch_size)
+    return _rows.pool(op, features, lists, lambda: entries[:, None], reduction)
 
 
 def pooling_window(
@@ -73,7 +79,6 @@ def pooling_window(
     return Window.of(op, dimensions, kernel_size, stride, padding, dilation)
 
 
-@outside_graph
 def _pool(
     op: str,
     reduction: Reduction,
@@ -89,15 +94,72 @@ def _pool(
     return SparseTensor._on(map.output, pool_windows(op, input.features, map, reduction))
 
 
-def _sites_of(op: str, input: SparseTensor) -> Sites:
+def _sites_of(op: str, input: SparseTensor) -> AnySites:
     if not isinstance(input, SparseTensor):
         raise ValueError(f"{op}: expected input to be a SparseTensor, got {type(input).__name__}")
     sites = input._sites()
-    if len(input.features) != len(sites):
+    if differ(input.features.shape[0], sites.rows):
         raise ValueError(
-            f"{op}: expected features to have {len(sites)} rows, got {len(input.features)}"
+            f"{op}: expected features to have {sites.rows} rows, got {len(input.features)}"
         )
     return sites
+
+
+def _forward(
+    features: Tensor,
+    input_cells: Tensor,
+    output_cells: Tensor,
+    geometry: list[int],
+    reduction: str,
+    op: str,
+    *,
+    run: bool = True,
+) -> tuple[Tensor, Tensor | None]:
+    record = _rows.new_record(features, output_cells.shape[0], reduction)
+    if not run:
+        return features.new_empty((output_cells.shape[0], features.shape[1])), record
+    lists = _rows.RowLists(map_from(input_cells, output_cells, geometry).sources().T)
+    return _rows.reduce(op, features, lists, Reduction[reduction], record), record
+
+
+def _save(needs: Any, outputs: Any, features: Tensor, *others: Any) -> Saved:
+    compared = (features, outputs[0]) if others[3] == "max_or_zero" else (None, None)
+    return (outputs[1], *compared, *others[:2]), others[2:]
+
+
+def _backward(
+    grad: Tensor,
+    record: Tensor | None,
+    features: Tensor | None,
+    output: Tensor | None,
+    input_cells: Tensor,
+    output_cells: Tensor,
+    geometry: list[int],
+    reduction: str,
+    op: str,
+    *,
+    run: bool = True,
+) -> tuple[Tensor]:
+    if not run:
+        return (grad.new_empty((input_cells.shape[0], grad.shape[1])),)
+    reverse = map_from(input_cells, output_cells, geometry).targets().T
+    saved = record, features, output
+    return (_rows.reduce_backward(op, grad, reverse, Reduction[reduction], *saved),)
+
+
+def _formula(features: Tensor, *others: Any) -> Tensor:
+    return _formulas.pool_windows(features, table_from(*others[:3]), others[3])
+
+
+_recorded_pool = define(
+    "sparse_pool",
+    _forward,
+    _save,
+    _backward,
+    _formula,
+    backward_formula=_rows.refuse_second_derivative,
+    capturable=False,
+)
 
 
 class _Pool(nn.Module):

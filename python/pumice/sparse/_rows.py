@@ -8,7 +8,10 @@ from torch import Tensor
 
 from pumice import _C
 from pumice._C import Reduction
+from pumice._op import Saved, define
 from pumice._tracing import refuse_tracing
+from pumice.sparse import _formulas
+from pumice.sparse._sites import outside_graph
 
 
 class RowLists(NamedTuple):
@@ -54,6 +57,25 @@ def reduce(
     return output
 
 
+def new_record(rows: Tensor, lists: int, reduction: str) -> Tensor | None:
+    """Where `reduce` notes what the gradient needs: a mean's counts, or the rows of a maximum."""
+    if reduction not in ("mean", "max"):
+        return None
+    return rows.new_empty((lists, rows.shape[1] if reduction == "max" else 1), dtype=torch.int32)
+
+
+def reduce_backward(
+    op: str, grad_output: Tensor, reverse: Tensor, reduction: Reduction, *saved: Tensor | None
+) -> Tensor:
+    """`saved` is the record, and for `max_or_zero` the input and the output."""
+    grad = grad_output.new_empty((len(reverse), grad_output.shape[1]))
+    record, input, output = (None if each is None else plain(each) for each in saved)
+    refuse_tracing("pumice.sparse")
+    _C.pool_rows_backward(op, reduction, plain(grad_output), reverse, record, input, output, grad)
+    return grad
+
+
+@outside_graph
 def pool(
     op: str, rows: Tensor, lists: RowLists, reverse: Callable[[], Tensor], reduction: Reduction
 ) -> Tensor:
@@ -80,10 +102,7 @@ class _Pool(torch.autograd.Function):
         reverse: Tensor | None,
         reduction: Reduction,
     ) -> Tensor:
-        record = None
-        if reverse is not None and reduction in (Reduction.mean, Reduction.max):
-            columns = rows.shape[1] if reduction == Reduction.max else 1
-            record = reverse.new_empty((lists.count_of_lists, columns))
+        record = None if reverse is None else new_record(rows, lists.count_of_lists, reduction.name)
         output = reduce(op, rows, lists, reduction, record)
         compared = (rows, output) if reduction == Reduction.max_or_zero else (None, None)
         ctx.save_for_backward(record, *compared)
@@ -93,13 +112,7 @@ class _Pool(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        reverse = ctx.reverse
-        record, input, output = ctx.saved_tensors
-        grad = grad_output.new_empty((len(reverse), grad_output.shape[1]))
-        refuse_tracing("pumice.sparse")
-        _C.pool_rows_backward(
-            ctx.op, ctx.reduction, plain(grad_output), reverse, record, input, output, grad
-        )
+        grad = reduce_backward(ctx.op, grad_output, ctx.reverse, ctx.reduction, *ctx.saved_tensors)
         if torch.is_grad_enabled():
             grad = _LastDerivative.apply(grad, grad_output, ctx.op)
         return grad, None, None, None, None
@@ -116,3 +129,53 @@ class _LastDerivative(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> None:
         raise RuntimeError(f"{ctx.op}: second derivatives are not supported")
+
+
+def refuse_second_derivative(*_: Any) -> tuple[Tensor]:
+    raise RuntimeError("sparse pooling: second derivatives are not supported")
+
+
+def _groups_forward(
+    rows: Tensor,
+    group_of_row: Tensor,
+    groups: int,
+    reduction: str,
+    op: str,
+    *,
+    run: bool = True,
+) -> tuple[Tensor, Tensor | None]:
+    record = new_record(rows, groups, reduction)
+    if not run:
+        return rows.new_empty((groups, rows.shape[1])), record
+    return reduce(op, rows, group(op, group_of_row, groups), Reduction[reduction], record), record
+
+
+def _groups_save(needs: Any, outputs: Any, *arguments: Any) -> Saved:
+    return (arguments[1], outputs[1]), arguments[3:]
+
+
+def _groups_backward(
+    grad: Tensor,
+    group_of_row: Tensor,
+    record: Tensor | None,
+    reduction: str,
+    op: str,
+    *,
+    run: bool = True,
+) -> tuple[Tensor]:
+    if not run:
+        return (grad.new_empty((group_of_row.shape[0], grad.shape[1])),)
+    reverse = group_of_row[:, None]
+    return (reduce_backward(op, grad, reverse, Reduction[reduction], record, None, None),)
+
+
+# For a graph: reduces the rows of each group, given an int32 vector that has -1 for a row in none.
+pool_groups = define(
+    "sparse_pool_groups",
+    _groups_forward,
+    _groups_save,
+    _groups_backward,
+    lambda *arguments: _formulas.pool_groups(*arguments[:4]),
+    backward_formula=refuse_second_derivative,
+    capturable=False,
+)

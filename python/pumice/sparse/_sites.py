@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -13,17 +13,21 @@ from torch._compile import _disable_dynamo
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pumice import _C
+from pumice._torch import expect_varying_rows
 from pumice._tracing import refuse_tracing
 from pumice.sparse._streams import StreamGuard
 from pumice.sparse._window import Window
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+# Lets a compiled graph, which has only the indices, find their sites. An entry may be outdated.
+_by_address: "WeakValueDictionary[int, Sites]" = WeakValueDictionary()
+
 
 def outside_graph(function: _Function) -> _Function:
-    """Makes a function one graph break. torch.compiler.disable would import the compiler now.
+    """Hides a function from the compiler, which torch.compiler.disable would import now.
 
-    Maps depend on the indices' values and live in Python objects, so no graph can hold them.
+    It marks the eager route. The compiler meets that when it has given up on one of the callers.
     """
     return cast(_Function, _disable_dynamo(function))
 
@@ -64,6 +68,12 @@ class Sites:
 
     def __post_init__(self) -> None:
         self.before_reading()
+        _by_address[self.indices.data_ptr()] = self
+        expect_varying_rows(self.indices)
+
+    @staticmethod
+    def last_seen_at(indices: Tensor) -> "Sites | None":
+        return _by_address.get(indices.data_ptr())
 
     @staticmethod
     @outside_graph
@@ -76,7 +86,7 @@ class Sites:
     ) -> "Sites":
         """Waits once for a device. The cells that `spread` reaches are counted in that wait."""
         refuse_tracing("pumice.sparse")
-        shape, batch_size = _grid(spatial_shape, batch_size)
+        shape, batch_size = checked_grid(spatial_shape, batch_size)
         if not isinstance(indices, Tensor):
             raise ValueError(
                 f"SparseTensor: expected indices to be a tensor, got {type(indices).__name__}"
@@ -111,6 +121,14 @@ class Sites:
     def __len__(self) -> int:
         return self.keys.shape[0]
 
+    @property
+    def rows(self) -> int:
+        return self.keys.shape[0]
+
+    @property
+    def grid(self) -> list[int]:
+        return [self.batch_size, *self.spatial_shape]
+
     def before_reading(self) -> None:
         """Readies the tensors for the current stream. The first call is on their maker's."""
         self._guard.before_reading()
@@ -127,11 +145,13 @@ class Sites:
             self.maps[spread] = Sites.from_keys(keys, spread.output_shape, self.batch_size)
         return cast(Sites, self.maps[spread])
 
+    @outside_graph
     def copy_of_indices(self) -> Tensor:
         """For the user, who may write to it. Even in inference mode it counts its versions."""
         self.before_reading()
         return self._counted_copy(self.indices)
 
+    @outside_graph
     def hand_on(self, indices: Tensor) -> Tensor:
         """The indices for a result on these cells, given the input's, which have just matched.
 
@@ -143,6 +163,7 @@ class Sites:
 
     def remember(self, indices: Tensor) -> None:
         """Notes that the user's `indices` now equal these."""
+        _by_address[indices.data_ptr()] = self
         if _goes_by_version(indices):
             self._versions[indices] = _version(indices)
 
@@ -154,7 +175,7 @@ class Sites:
         On a device the host cannot learn the answer without waiting. There it goes by the version,
         and the comparison is an assertion, queued ahead of whatever would use a stale map.
         """
-        if _grid(spatial_shape, batch_size) != (self.spatial_shape, self.batch_size):
+        if checked_grid(spatial_shape, batch_size) != (self.spatial_shape, self.batch_size):
             return False
         if not isinstance(indices, Tensor) or not _goes_by_version(indices):
             return self._equals(indices)
@@ -163,6 +184,20 @@ class Sites:
         _C.sparse_assert_same(indices, self.arguments())
         return True
 
+    def equals(self, indices: Tensor, grid: Sequence[int]) -> bool:
+        """Waits for a device."""
+        return self.grid == list(grid) and self._equals(indices)
+
+    def were_copied_to(self, cells: Tensor, grid: Sequence[int]) -> bool:
+        """As `equals`, for a tensor that nothing writes to. On a device it is an assertion."""
+        if self.grid != list(grid) or self.indices.shape != cells.shape:
+            return False
+        if not is_on_device(cells):
+            return self._equals(cells)
+        _C.sparse_assert_same(cells, self.arguments())
+        return True
+
+    @outside_graph
     def first_rows(self) -> Tensor:
         """For each row, the first one in its cell."""
         self.before_reading()
@@ -172,13 +207,30 @@ class Sites:
         order = self.order.long()
         return torch.empty_like(order).scatter_(0, order, order[places])
 
+    def distinct(self) -> tuple["Sites", Tensor, Tensor]:
+        """The sites of each cell's first row, those rows, and each row's place among them.
+
+        It waits for no device.
+        """
+        first_rows = self.first_rows()
+        places = torch.arange(len(self), device=self.keys.device)
+        counts = (first_rows == places).cumsum(0)
+        kept = torch.searchsorted(counts, places[: len(self) - self.duplicates] + 1)
+        keys, order = self.keys, self.order
+        if order is not None:
+            keys = torch.empty_like(keys).scatter_(0, order.long(), keys)
+        keys, order = keys[kept].sort()
+        order = None if self.order is None else order.int()
+        sites = Sites(self.indices[kept], self.spatial_shape, self.batch_size, keys, order)
+        return sites, kept, counts[first_rows] - 1
+
+    @outside_graph
     def same_as(self, other: "Sites") -> bool:
         """Waits for a device the first time that it meets other, equal sites."""
         if self is other or other in self._twins:
             return True
         other.before_reading()
-        grids = [(each.spatial_shape, each.batch_size) for each in (self, other)]
-        if grids[0] != grids[1] or not self._equals(other.indices):
+        if not self.equals(other.indices, other.grid):
             return False
         self._twins.add(other)
         return True
@@ -226,7 +278,7 @@ def _version(indices: Tensor) -> tuple[object, ...]:
     return indices._version, indices.data_ptr(), indices.dtype, indices.shape, indices.stride()
 
 
-def _grid(spatial_shape: Sequence[int], batch_size: int) -> tuple[tuple[int, ...], int]:
+def checked_grid(spatial_shape: Sequence[int], batch_size: int) -> tuple[tuple[int, ...], int]:
     try:
         shape, batch_size = tuple(map(operator.index, spatial_shape)), operator.index(batch_size)
         if all(abs(size) < 2**63 for size in (*shape, batch_size)):

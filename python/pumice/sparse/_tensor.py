@@ -6,40 +6,84 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from pumice.sparse import _dense
+from pumice._op import register
+from pumice._torch import is_exporting
+from pumice.sparse import _dense, _formulas, _rows
 from pumice.sparse._carrier import Carrier, teach_deepspeed
+from pumice.sparse._recorded import (
+    AnySites,
+    RecordedSites,
+    agreed,
+    cells_for_graph,
+    differ,
+    is_recording,
+    promised,
+    recorded_grid,
+    unknown_rows,
+)
 from pumice.sparse._sites import Sites, outside_graph
 
 Duplicates = Literal["error", "first", "sum", "mean"]
+_DUPLICATES = get_args(Duplicates)
+_UNLIKE_TERMS = (
+    "SparseTensor: expected both terms of a sum to have the same grid and the same indices in the "
+    "same order"
+)
 
 
 class _Coordinates:
-    """Keeps sites in step with an index tensor that the user may write to."""
+    """Keeps sites in step with an index tensor that the user may write to One may be absent."""
 
-    def __init__(self, sites: Sites, indices: Tensor | None = None) -> None:
-        self.spatial_shape = sites.spatial_shape
-        self.batch_size = sites.batch_size
-        self._sites = sites
-        self._indices = indices
+    def __init__(
+        self,
+        spatial_shape: tuple[int, ...],
+        batch_size: int,
+        sites: AnySites | None,
+        indices: Tensor | None,
+    ) -> None:
+        self.spatial_shape, self.batch_size = spatial_shape, batch_size
+        self._sites, self._indices = sites, indices
 
-    @outside_graph
+    @staticmethod
+    def of(sites: AnySites, indices: Tensor | None = None) -> "_Coordinates":
+        return _Coordinates(sites.spatial_shape, sites.batch_size, sites, indices)
+
+    def with_indices(self, indices: Tensor) -> "_Coordinates":
+        if indices is self._indices:
+            return self
+        return _Coordinates(self.spatial_shape, self.batch_size, self._sites, indices)
+
     def indices(self) -> Tensor:
         if self._indices is None:
-            self._indices = self._sites.copy_of_indices()
+            self._indices = self.sites().copy_of_indices()
         return self._indices
 
-    @outside_graph
-    def sites(self) -> Sites:
-        teach_deepspeed()
+    def sites(self) -> AnySites:
+        if not is_recording():
+            return self._eager_sites()
+        if self._indices is None:
+            assert self._sites is not None
+            return RecordedSites.of(self._sites)
         grid = (self.spatial_shape, self.batch_size)
-        if self._indices is not None and not self._sites.matches(self._indices, *grid):
-            self._sites = Sites.index(self._indices, *grid)
-        self._sites.before_reading()
-        return self._sites
+        return RecordedSites.index(self._indices, *grid, False, self._sites)
 
     def handed_on(self) -> "_Coordinates":
-        indices = None if self._indices is None else self._sites.hand_on(self._indices)
-        return self if indices is self._indices else _Coordinates(self._sites, indices)
+        if self._indices is None or is_recording() or self._sites is None:
+            return self
+        return self.with_indices(self._sites.hand_on(self._indices))
+
+    @outside_graph
+    def _eager_sites(self) -> Sites:
+        teach_deepspeed()
+        known = self._sites
+        sites = known.real(self._indices) if isinstance(known, RecordedSites) else known
+        grid = (self.spatial_shape, self.batch_size)
+        if self._indices is not None and (sites is None or not sites.matches(self._indices, *grid)):
+            sites = Sites.index(self._indices, *grid)
+        assert sites is not None
+        sites.before_reading()
+        self._sites = sites
+        return sites
 
 
 class SparseTensor(Carrier):
@@ -63,7 +107,11 @@ class SparseTensor(Carrier):
         *,
         duplicates: Duplicates = "error",
     ) -> None:
-        self._features, self._coordinates = _admit(
+        if duplicates not in _DUPLICATES:
+            raise ValueError(
+                f"SparseTensor: expected duplicates to be one of {_DUPLICATES}, got {duplicates!r}"
+            )
+        self._features, self._coordinates = (_admit_recorded if is_recording() else _admit)(
             features, indices, spatial_shape, batch_size, duplicates
         )
 
@@ -102,7 +150,7 @@ class SparseTensor(Carrier):
         if not isinstance(other, SparseTensor):
             return NotImplemented
         like = self if self._coordinates is other._coordinates else _on_same_sites(self, other)
-        if self._features.shape != other._features.shape:
+        if self._features.shape[1] != other._features.shape[1]:
             raise ValueError(
                 "SparseTensor: expected both terms of a sum to have the same channels, "
                 f"got {self._features.shape[1]} and {other._features.shape[1]}"
@@ -116,16 +164,22 @@ class SparseTensor(Carrier):
             f"batch_size={self.batch_size}, dtype={self._features.dtype})"
         )
 
-    def _sites(self) -> Sites:
+    def _sites(self) -> AnySites:
         return self._coordinates.sites()
 
     def _with_result(self, features: Tensor) -> "SparseTensor":
         """As `with_features`, for a layer that has just called `_sites`."""
         return SparseTensor._from(features, self._coordinates.handed_on())
 
+    def _take_indices(self, indices: Tensor) -> None:
+        self._coordinates = self._coordinates.with_indices(indices)
+
+    def _start_from(self, indices: Tensor, spatial_shape: Sequence[int], batch_size: int) -> None:
+        self._coordinates = _Coordinates(tuple(spatial_shape), batch_size, None, indices)
+
     @staticmethod
-    def _on(sites: Sites, features: Tensor) -> "SparseTensor":
-        return SparseTensor._from(features, _Coordinates(sites))
+    def _on(sites: AnySites, features: Tensor) -> "SparseTensor":
+        return SparseTensor._from(features, _Coordinates.of(sites))
 
     @staticmethod
     def _from(features: Tensor, coordinates: _Coordinates) -> "SparseTensor":
@@ -142,49 +196,73 @@ def _admit(
     batch_size: int,
     duplicates: Duplicates,
 ) -> tuple[Tensor, _Coordinates]:
-    if duplicates not in get_args(Duplicates):
-        raise ValueError(
-            f"SparseTensor: expected duplicates to be one of {get_args(Duplicates)}, "
-            f"got {duplicates!r}"
-        )
     teach_deepspeed()
     sites = Sites.index(indices, spatial_shape, batch_size, duplicates != "error")
     _check_features(features, len(sites), indices.device)
     if sites.duplicates:
-        features, sites, kept = merge_duplicates(features, sites, duplicates)
+        features, sites, kept = _merge_duplicates(features, sites, duplicates)
         with torch.inference_mode(False):
             indices = indices[kept]
         sites.remember(indices)
-    return features, _Coordinates(sites, indices)
+    return features, _Coordinates.of(sites, indices)
 
 
-def merge_duplicates(
+def _merge_duplicates(
     features: Tensor, sites: Sites, how: Duplicates
 ) -> tuple[Tensor, Sites, Tensor]:
     """The merged features, their sites, and the first row of each cell. It waits for no device."""
-    keys = sites.keys
-    places = torch.arange(len(sites), device=keys.device)
-    cell_of_place = (keys.diff(prepend=keys[:1]) != 0).cumsum(0)
-    bounds = torch.searchsorted(cell_of_place, places[: len(sites) - sites.duplicates + 1])
-    order = places if sites.order is None else sites.order.long()
-    kept, cells = order[bounds[:-1]].sort()
-    merged = Sites(
-        sites.indices[kept], sites.spatial_shape, sites.batch_size, keys[bounds[:-1]],
-        None if sites.order is None else cells.argsort().int(),
-    )  # fmt: skip
+    merged, kept, place_of_row = sites.distinct()
     if how == "first":
         return features.index_select(0, kept), merged, kept
     if not features.is_floating_point():
         raise ValueError(f"SparseTensor: expected floating features to merge, got {features.dtype}")
+    places, order = place_of_row.sort(stable=True)
+    lengths = torch.searchsorted(places, torch.arange(len(kept) + 1, device=kept.device)).diff()
     wide = features.index_select(0, order).to(torch.promote_types(features.dtype, torch.float32))
-    reduced = torch.segment_reduce(wide, how, lengths=bounds.diff(), unsafe=True)
-    return reduced.index_select(0, cells).to(features.dtype), merged, kept
+    reduced = torch.segment_reduce(wide, how, lengths=lengths, unsafe=True)
+    return reduced.to(features.dtype), merged, kept
+
+
+def _admit_recorded(
+    features: Tensor,
+    indices: Tensor,
+    spatial_shape: Sequence[int],
+    batch_size: int,
+    duplicates: Duplicates,
+) -> tuple[Tensor, _Coordinates]:
+    grid = recorded_grid(indices, spatial_shape, batch_size)
+    _check_features(features, indices.shape[0], indices.device)
+    if duplicates == "error":
+        return features, _Coordinates.of(
+            RecordedSites.index(indices, grid[1:], grid[0], False), indices
+        )
+    cells, kept, place_of_row = (_formulas.distinct if is_exporting() else _distinct)(indices, grid)
+    rows = promised(cells).shape[0]
+    if duplicates == "first":
+        features = features.index_select(0, kept)
+    else:
+        features = _rows.pool_groups(features, place_of_row, rows, duplicates, "SparseTensor")
+    sites = RecordedSites(cells, grid[1:], grid[0])
+    return features, _Coordinates.of(sites, cells.to(indices.dtype, copy=True))
+
+
+def _distinct_kernel(
+    indices: Tensor, grid: list[int], *, run: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    if not run:
+        cells = unknown_rows(indices, len(grid))
+        return cells, cells.new_empty(cells.shape[0]), cells.new_empty(indices.shape[0])
+    sites, kept, place_of_row = Sites.index(indices, grid[1:], grid[0], True).distinct()
+    return cells_for_graph(sites), kept.int(), place_of_row.int()
+
+
+_distinct = register("sparse_distinct", _distinct_kernel, capturable=False)
 
 
 def _check_features(features: Tensor, rows: int, device: torch.device) -> None:
     if not isinstance(features, Tensor):
         received = type(features).__name__
-    elif features.ndim != 2 or features.shape[0] != rows or features.device != device:
+    elif features.ndim != 2 or differ(features.shape[0], rows) or features.device != device:
         received = f"shape {list(features.shape)} on {features.device}"
     else:
         return
@@ -194,12 +272,11 @@ def _check_features(features: Tensor, rows: int, device: torch.device) -> None:
     )
 
 
-@outside_graph
 def _on_same_sites(first: SparseTensor, second: SparseTensor) -> SparseTensor:
     """`first`, with the coordinates that a result of both should have."""
-    if not first._sites().same_as(second._sites()):
-        raise ValueError(
-            "SparseTensor: expected both terms of a sum to have the same grid and the same indices "
-            f"in the same order, got {first} and {second}"
-        )
-    return first._with_result(first.features)
+    sites = agreed(first._sites(), second._sites(), _UNLIKE_TERMS)
+    if sites is None:
+        raise ValueError(f"{_UNLIKE_TERMS}, got {first} and {second}")
+    if isinstance(sites, Sites):
+        return first._with_result(first.features)
+    return SparseTensor._on(sites, _formulas.depending_on(first.features, sites.indices))

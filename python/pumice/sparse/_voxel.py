@@ -10,12 +10,24 @@ from torch import Tensor
 
 from pumice import _C
 from pumice._C import Reduction
+from pumice._op import Saved, define, register
+from pumice._torch import is_exporting
 from pumice._tracing import refuse_tracing
-from pumice.sparse import _rows
+from pumice.sparse import _formulas, _rows
+from pumice.sparse._recorded import (
+    RecordedSites,
+    cells_for_graph,
+    differ,
+    is_recording,
+    least_rows,
+    promised,
+    unknown_rows,
+)
 from pumice.sparse._sites import Sites, outside_graph
 from pumice.sparse._tensor import SparseTensor
 
 Reduce = Literal["mean", "sum", "max"]
+_REDUCTIONS = get_args(Reduce)
 
 # For copying dtypes that the kernels do not know, such as bool.
 _CARRIERS = {1: torch.uint8, 2: torch.bfloat16, 4: torch.int32, 8: torch.int64}
@@ -29,7 +41,6 @@ class Voxels(NamedTuple):
     voxel_of_point: Tensor
 
 
-@outside_graph
 def voxelize(
     points: Tensor,
     features: Tensor,
@@ -57,29 +68,77 @@ def voxelize(
         The voxels, sorted, and each point's row among them: int64, -1 if it is outside the grid.
     """
     _check_points(points, features)
-    if reduce not in get_args(Reduce):
-        raise ValueError(
-            f"voxelize: expected reduce to be one of {get_args(Reduce)}, got {reduce!r}"
-        )
+    if reduce not in _REDUCTIONS:
+        raise ValueError(f"voxelize: expected reduce to be one of {_REDUCTIONS}, got {reduce!r}")
     points = points.detach()
     size = _per_axis("voxel_size", voxel_size, points.shape[1])
     if not all(0 < each < math.inf for each in size):
         raise ValueError(f"voxelize: expected voxel_size to be positive and finite, got {size}")
+    if is_exporting() and (
+        origin is None or spatial_shape is None or (batch is not None and batch_size is None)
+    ):
+        raise ValueError(
+            "voxelize: expected origin and spatial_shape, and with batch a batch_size, since an "
+            "exported graph cannot take its grid from the points"
+        )
     corner, shape = _grid(points, size, origin, spatial_shape)
-    batch, batch_size = _batch(batch, batch_size, len(points))
-    voxels = find_voxels("voxelize", points, corner, size, [batch_size, *shape], batch=batch)
+    batch, batch_size = _batch(batch, batch_size, points.shape[0])
+    grid = [batch_size, *shape]
+    if not is_recording():
+        return _eager_voxelize(points, features, batch, corner, size, grid, reduce)
+    if is_exporting():
+        cells, voxel_of_point = _formulas.voxels(points, batch, corner, size, grid)
+    else:
+        cells, voxel_of_point = _recorded_voxels(points, batch, corner, size, grid, least_rows())
+    rows = promised(cells).shape[0]
+    merged = _rows.pool_groups(features, voxel_of_point, rows, reduce, "voxelize")
+    return SparseTensor._on(RecordedSites(cells, shape, batch_size), merged), voxel_of_point.long()
+
+
+@outside_graph
+def _eager_voxelize(
+    points: Tensor,
+    features: Tensor,
+    batch: Tensor | None,
+    origin: list[float],
+    size: list[float],
+    grid: list[int],
+    reduce: Reduce,
+) -> tuple[SparseTensor, Tensor]:
+    voxels = find_voxels("voxelize", points, origin, size, grid, batch=batch)
     merged = _rows.pool(
         "voxelize", features, voxels.points, lambda: voxels.voxel_of_point[:, None],
         Reduction[reduce],
     )  # fmt: skip
+    return SparseTensor._on(_sites_of(voxels, grid), merged), voxels.voxel_of_point.long()
+
+
+def _voxels_kernel(
+    points: Tensor,
+    batch: Tensor | None,
+    origin: list[float],
+    size: list[float],
+    grid: list[int],
+    least: int,
+    *,
+    run: bool,
+) -> tuple[Tensor, Tensor]:
+    if not run:
+        return unknown_rows(points, len(grid)), points.new_empty(points.shape[0], dtype=torch.int32)
+    voxels = find_voxels("voxelize", points, origin, size, grid, batch=batch)
+    return cells_for_graph(_sites_of(voxels, grid), least, len(points)), voxels.voxel_of_point
+
+
+_recorded_voxels = register("sparse_voxels", _voxels_kernel, capturable=False)
+
+
+def _sites_of(voxels: Voxels, grid: list[int]) -> Sites:
     keys = voxels.indices[:, 0].long()
-    for axis, cells in enumerate(shape, 1):
+    for axis, cells in enumerate(grid[1:], 1):
         keys = torch.add(voxels.indices[:, axis], keys, alpha=cells)
-    sites = Sites.from_keys(keys, tuple(shape), batch_size)
-    return SparseTensor._on(sites, merged), voxels.voxel_of_point.long()
+    return Sites.from_keys(keys, tuple(grid[1:]), grid[0])
 
 
-@outside_graph
 def devoxelize(values: Tensor, voxel_of_point: Tensor, fill: float = 0) -> Tensor:
     """Gives each point its voxel's row of `values`, which may be of any shape and dtype.
 
@@ -91,17 +150,28 @@ def devoxelize(values: Tensor, voxel_of_point: Tensor, fill: float = 0) -> Tenso
             f"SparseTensor's features, got {_described(values)}"
         )
     _check_integers("devoxelize", "voxel_of_point", voxel_of_point)
+    rows = values.reshape(values.shape[0], math.prod(values.shape[1:]))
+    if is_recording():
+        repeat = _recorded_repeat if rows.is_floating_point() else _formulas.repeat_rows
+        repeated: Tensor = repeat(rows, voxel_of_point, fill)
+    else:
+        _check_voxels(voxel_of_point, len(rows))
+        repeated = repeat_rows(rows, voxel_of_point, fill)
+    return repeated.view(voxel_of_point.shape[0], *values.shape[1:])
+
+
+@outside_graph
+def _check_voxels(voxel_of_point: Tensor, voxels: int) -> None:
     if len(voxel_of_point):
         least, greatest = torch.stack(voxel_of_point.aminmax()).tolist()
-        if least < -1 or greatest >= len(values):
+        if least < -1 or greatest >= voxels:
             raise ValueError(
-                f"devoxelize: expected voxel_of_point to be at least -1 and below {len(values)}, "
+                f"devoxelize: expected voxel_of_point to be at least -1 and below {voxels}, "
                 f"the number of voxels, got {least if least < -1 else greatest}"
             )
-    rows = values.reshape(len(values), math.prod(values.shape[1:]))
-    return repeat_rows(rows, voxel_of_point, fill).view(len(voxel_of_point), *values.shape[1:])
 
 
+@outside_graph
 def repeat_rows(rows: Tensor, chosen: Tensor, fill: float = 0) -> Tensor:
     """`rows[chosen]`, with `fill` for -1. Unlike torch's on CUDA, its gradient needs no atomics."""
     repeated: Tensor = _Devoxelize.apply(rows, chosen.to(torch.int32), fill)
@@ -125,6 +195,7 @@ def find_voxels(
         points.new_empty(shape, dtype=torch.int32)
         for shape in (count, count, (room, 2), (room, len(grid)))
     )
+    batch = None if batch is None else _rows.plain(batch)
     refuse_tracing("pumice.sparse")
     found = _C.voxelize(
         op, points.resolve_neg(), batch, origin, size, grid, earliest is not None,
@@ -155,6 +226,34 @@ class _Devoxelize(torch.autograd.Function):
         return grad, None, None
 
 
+def _repeat_forward(
+    rows: Tensor, chosen: Tensor, fill: float, *, run: bool = True
+) -> tuple[Tensor]:
+    if not run:
+        return (rows.new_empty((chosen.shape[0], rows.shape[1])),)
+    _check_voxels(chosen, len(rows))
+    return (repeat_rows(rows.detach(), chosen, fill),)
+
+
+def _repeat_save(needs: Any, outputs: Any, rows: Tensor, chosen: Tensor, fill: float) -> Saved:
+    return (chosen,), (rows.shape[0],)
+
+
+def _repeat_backward(grad: Tensor, chosen: Tensor, voxels: int) -> tuple[Tensor]:
+    return (_rows.pool_groups(grad, chosen.int(), voxels, "sum", "devoxelize_backward"),)
+
+
+_recorded_repeat = define(
+    "sparse_repeat_rows",
+    _repeat_forward,
+    _repeat_save,
+    _repeat_backward,
+    _formulas.repeat_rows,
+    backward_formula=_repeat_backward,
+    capturable=False,
+)
+
+
 def _described(value: object) -> str:
     if isinstance(value, Tensor):
         return f"{value.dtype} of shape {list(value.shape)}"
@@ -172,7 +271,11 @@ def _check_points(points: Tensor, features: Tensor) -> None:
             "voxelize: expected points to be float32 or float64 of shape [points, 1 to 4], "
             f"got {_described(points)}"
         )
-    if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != len(points):
+    if (
+        not isinstance(features, Tensor)
+        or features.ndim != 2
+        or differ(features.shape[0], points.shape[0])
+    ):
         raise ValueError(
             f"voxelize: expected features to be of shape [{len(points)}, channels], "
             f"got {_described(features)}"
@@ -197,7 +300,8 @@ def _check_integers(op: str, name: str, vector: Tensor) -> None:
 def _per_axis(name: str, value: Any, axes: int) -> list[float]:
     try:
         values = [
-            float(each) for each in ([value] * axes if isinstance(value, numbers.Real) else value)
+            float(each)
+            for each in ([value] * axes if isinstance(value, (int, float, numbers.Real)) else value)
         ]
     except (TypeError, ValueError):
         values = []
@@ -222,7 +326,7 @@ def _grid(
         shape = (last.double().floor() + 1).clamp(min=1).tolist()
     else:
         shape = _per_axis("spatial_shape", spatial_shape, len(size))
-    if not all(each.is_integer() and 1 <= each < 2**31 for each in shape):
+    if not all(1 <= each < 2**31 and each == int(each) for each in shape):
         raise ValueError(
             f"voxelize: expected a whole number of cells from 1 to 2^31 - 1 on each axis, "
             f"got {shape} with origin {corner} and voxel_size {size}"
@@ -230,6 +334,7 @@ def _grid(
     return corner, [int(each) for each in shape]
 
 
+@outside_graph
 def _bounds(points: Tensor) -> Tensor:
     """The least and the greatest coordinates, on the CPU."""
     if len(points) == 0:
@@ -249,14 +354,14 @@ def _bounds(points: Tensor) -> Tensor:
 def _batch(batch: Tensor | None, batch_size: int | None, points: int) -> tuple[Tensor | None, int]:
     if batch is not None:
         _check_integers("voxelize", "batch", batch)
-        if len(batch) != points:
+        if differ(batch.shape[0], points):
             raise ValueError(
                 f"voxelize: expected batch to be of {points} entries, got {len(batch)}"
             )
-        batch = _rows.plain(batch.long())
+        batch = batch.long()
     if batch_size is None:
         return batch, 1 if batch is None or points == 0 else max(int(batch.max()), 0) + 1
-    if not isinstance(batch_size, numbers.Integral) or batch_size < 1:
+    if not isinstance(batch_size, (int, numbers.Integral)) or batch_size < 1:
         raise ValueError(
             f"voxelize: expected batch_size to be a positive integer, got {batch_size!r}"
         )

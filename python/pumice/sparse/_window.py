@@ -35,6 +35,15 @@ class Window(NamedTuple):
             per_axis(op, "dilation", dilation, dimensions, least=1),
         )
 
+    @staticmethod
+    def from_flat(sizes: Sequence[int]) -> "Window":
+        axes = len(sizes) // 4
+        return Window(*(tuple(sizes[at : at + axes]) for at in range(0, len(sizes), axes)))
+
+    def flat(self) -> list[int]:
+        """As an operator takes it."""
+        return [*self.kernel, *self.stride, *self.padding, *self.dilation]
+
     @property
     def taps(self) -> int:
         return math.prod(self.kernel)

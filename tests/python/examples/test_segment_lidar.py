@@ -8,12 +8,13 @@ from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from matplotlib.image import imread
 
 import segment_lidar
-from lidar import cloud, files, learning, report, scene
+from lidar import cloud, files, learning, report, scene, unet
 from lidar.unet import UNet
 
 DATA = Path(os.environ.get("PUMICE_TEST_DATA", Path(__file__).parents[4] / "shared" / "data"))
@@ -78,6 +79,19 @@ def test_it_learns_the_generated_scene(capsys):
     model.load_state_dict(checkpoint["model"])
     again = learning.predict(model, cloud.Area(survey, held_out, 0.5))
     assert again.tolist() == saved["prediction"].tolist()
+
+
+def test_the_onnx_file_scores_another_scene(monkeypatch):
+    monkeypatch.setattr(unet, "WIDTHS", (8, 16))  # The time of an export grows with the levels.
+    assert segment_lidar.main(["--steps", "3", "--onnx", "--out", "."]) == 0
+    model = UNet(cloud.FEATURES, len(cloud.CLASSES), 0.5).eval()
+    model.load_state_dict(torch.load("model.pt", weights_only=True)["model"])
+    survey = scene.generate(1)
+    area = cloud.Area(survey, np.ones(len(survey.xyz), dtype=bool), 0.5)
+    inputs = {"xyz": area.xyz.numpy(), "features": area.features.numpy()}
+    (scores,) = onnxruntime.InferenceSession("model.onnx").run(["scores"], inputs)
+    expected = model(area.xyz, area.features)
+    torch.testing.assert_close(torch.from_numpy(scores), expected, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["survey.las", "survey.LAZ", "survey.npz"])

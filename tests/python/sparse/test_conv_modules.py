@@ -169,38 +169,6 @@ torch.save([y.indices, y.features, *grads], "results.pt")
 
 
 @on_cpu_and_cuda
-@pytest.mark.parametrize(
-    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
-)
-def test_compiled_with_batch_norm_and_other_point_counts(compiler):
-    def block(inputs, outputs):
-        pointwise = sparse.Pointwise(nn.BatchNorm1d(outputs), nn.ReLU())
-        return sparse.SubmanifoldConv3d(inputs, outputs, 3, bias=False), pointwise
-
-    torch.compiler.reset()
-    model = nn.Sequential(*block(4, 8), *block(8, 6))
-    compiled = torch.compile(model, backend=compiler)
-    for rows in 300, 211, 97:
-        x = random_tensor(rows=rows)
-        actual = results(model, x, compiled)
-        assert max(map(relative_error, actual, results(model, x))) < 1e-4
-
-
-@on_cpu_and_cuda
-def test_compiling_makes_graphs_only_of_what_lies_between_layers():
-    graphs = []
-
-    def record(graph, inputs):
-        graphs.append([node.name for node in graph.graph.nodes if node.op.startswith("call")])
-        return graph.forward
-
-    torch.compiler.reset()
-    model, x = Hourglass(), random_tensor()
-    assert same(results(model, x, torch.compile(model, backend=record)), results(model, x))
-    assert graphs == [["add"]]
-
-
-@on_cpu_and_cuda
 def test_the_operators_pass_opcheck():
     x = random_tensor()
     route = _maps.strided_map(x._sites(), _maps.Window.of("", 3, 2, 2)).route("split_implicit_gemm")

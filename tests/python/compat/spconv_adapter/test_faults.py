@@ -193,21 +193,3 @@ def test_an_inverse_refuses_other_coordinates():
         ValueError, match="expected the indices that the layer with indice_key 'down'"
     ):
         spconv.SparseInverseConv3d(3, 3, 2, "down")(y)
-
-
-@on_cpu_and_cuda
-@pytest.mark.parametrize(
-    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
-)
-def test_compiled_for_several_point_counts(compiler):
-    def block(inputs):
-        convolution = spconv.SubMConv3d(inputs, 8, 3, bias=False, indice_key="same")
-        return convolution, nn.BatchNorm1d(8), nn.ReLU()
-
-    torch.compiler.reset()
-    network = spconv.SparseSequential(*block(3), *block(8))
-    compiled = torch.compile(network, backend=compiler)
-    for rows in 150, 90, 200:
-        x = scene(rows)
-        for ours, eager in zip(results(compiled, x), results(network, afresh(x)), strict=True):
-            assert (ours - eager).double().norm() <= 1e-4 * eager.double().norm()

@@ -10,10 +10,12 @@ from pumice.compat._spconv.pytorch.core import IndiceData, SparseConvTensor
 from pumice.compat._spconv.pytorch.modules import SparseModule
 from pumice.sparse._internal import (
     VOXEL_COUNT,
+    AnySites,
     NeighbourMap,
-    Sites,
     Spread,
     Window,
+    differ,
+    shapes_differ,
     strided_map,
     submanifold_map,
 )
@@ -53,7 +55,7 @@ class WindowLayer(SparseModule):
     def _op(self) -> str:
         return type(self).__name__
 
-    def _check(self, input: SparseConvTensor) -> Sites:
+    def _check(self, input: SparseConvTensor) -> AnySites:
         if not isinstance(input, SparseConvTensor):
             raise ValueError(
                 f"{self._op}: expected input to be a SparseConvTensor, got {type(input).__name__}"
@@ -77,7 +79,7 @@ class WindowLayer(SparseModule):
         window = self._window()
         return Spread.of(window, False, window.coarse_shape(shape))
 
-    def _new_map(self, sites: Sites) -> NeighbourMap:
+    def _new_map(self, sites: AnySites) -> NeighbourMap:
         return (submanifold_map if self.subm else strided_map)(sites, self._window())
 
     def _plan(self, input: SparseConvTensor) -> tuple[NeighbourMap, SparseConvTensor]:
@@ -94,14 +96,14 @@ class WindowLayer(SparseModule):
             self._expect("kernel_size", self.kernel_size, known.ksize)
             self._expect("dilation", self.dilation, known.dilation)
             self._expect("spatial_shape", list(sites.spatial_shape), known.spatial_shape)
-            self._expect("the row count", len(sites), len(known._map.input))
+            self._expect("the row count", sites.rows, known._map.input.rows)
         map = self._new_map(sites)
         if (greatest := self.get_max_num_voxels()) is not None:
-            greatest.clamp_(min=len(map.output))
+            greatest.clamp_(min=map.output.rows)
         return map, input._after(map, self.indice_key, IndiceData(map, self.subm, self.algo))
 
-    def _expect(self, name: str, value: object, expected: object) -> None:
-        if value != expected:
+    def _expect(self, name: str, value: Any, expected: Any) -> None:
+        if (shapes_differ if isinstance(value, Sequence) else differ)(value, expected):
             raise ValueError(
                 f"{self._op}: expected {name} to be {expected}, as for the layer that made "
                 f"indice_key {self.indice_key!r}, got {value}"

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from pumice._torch import warn
 from pumice.compat._spconv import constants
 from pumice.compat._spconv.core import ConvAlgo
 from pumice.compat._spconv.pytorch import ops
@@ -16,6 +17,7 @@ from pumice.compat._spconv.pytorch._layer import WindowLayer
 from pumice.compat._spconv.pytorch.core import SparseConvTensor
 from pumice.sparse._internal import (
     Algorithm,
+    AnySites,
     NeighbourMap,
     PerAxis,
     Sites,
@@ -25,10 +27,10 @@ from pumice.sparse._internal import (
     convolve,
     declare_plain,
     in_current_layout,
-    outside_graph,
     per_axis,
     repeat_rows,
     transposed_map,
+    way_back,
     with_subclasses,
 )
 
@@ -118,7 +120,6 @@ class SparseConvolution(WindowLayer):
         channels = f"{self.in_channels}, {self.out_channels}"
         return f"{channels}, {super().extra_repr()}, bias={self.bias is not None}"
 
-    @outside_graph
     def forward(
         self, input: SparseConvTensor, add_input: SparseConvTensor | None = None
     ) -> SparseConvTensor:
@@ -128,10 +129,9 @@ class SparseConvolution(WindowLayer):
             output.indices = sites.hand_on(input.indices)
             if add_input is not None:
                 add_input = None
-                warnings.warn(
+                warn(
                     f"{self._op}: add_input has no effect where kernel_size is 1, as in spconv; "
                     "add it to the layer's output",
-                    stacklevel=1,
                 )
         else:
             map, output = self._plan_inverse(input) if self.inverse else self._plan(input)
@@ -145,7 +145,7 @@ class SparseConvolution(WindowLayer):
                 algorithm,
                 constants.SPCONV_ALLOW_TF32,
             )
-            if map.output.duplicates:
+            if not map.is_recorded() and isinstance(map.output, Sites) and map.output.duplicates:
                 # Pointcept mixes scenes without merging cells, and every row enters its loss.
                 features = repeat_rows(features, map.output.first_rows())
         output = output.replace_feature(features)
@@ -168,7 +168,7 @@ class SparseConvolution(WindowLayer):
             return super()._spread_of(shape)
         return Spread.of(self._window(), True, self._transposed_shape(shape))
 
-    def _new_map(self, sites: Sites) -> NeighbourMap:
+    def _new_map(self, sites: AnySites) -> NeighbourMap:
         if self.subm or not self.transposed:
             return super()._new_map(sites)
         return transposed_map(sites, self._window(), self._transposed_shape(sites.spatial_shape))
@@ -188,13 +188,13 @@ class SparseConvolution(WindowLayer):
         known._check_unedited(self._op)
         self._expect("kernel_size", self.kernel_size, known.ksize)
         self._expect("spatial_shape", list(sites.spatial_shape), known.out_spatial_shape)
-        self._expect("the row count", len(sites), len(known._map.output))
-        if not sites.same_as(known._map.output):
-            raise ValueError(
-                f"{self._op}: expected the indices that the layer with indice_key "
-                f"{self.indice_key!r} gave, in its order, got others"
-            )
-        map = known._map.inverted()
+        self._expect("the row count", sites.rows, known._map.output.rows)
+        map = way_back(
+            known._map,
+            sites,
+            f"{self._op}: expected the indices that the layer with indice_key "
+            f"{self.indice_key!r} gave, in its order, got others",
+        )
         return map, input._after(map, None, None)
 
 

@@ -1,7 +1,6 @@
 """spconv's tensor. Its users change its parts freely, so each layer checks them on entry."""
 
 import math
-import operator
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,13 +14,16 @@ from pumice.compat._spconv.core import ConvAlgo
 from pumice.compat._spconv.pytorch._pairs import pair_lists
 from pumice.compat._spconv.tools import CUDAKernelTimer
 from pumice.sparse._internal import (
+    AnySites,
     Carrier,
     NeighbourMap,
+    RecordedSites,
     Sites,
     Spread,
+    current,
+    differ,
     from_dense,
-    is_on_device,
-    merge_duplicates,
+    is_recording,
     outside_graph,
     per_axis,
     teach_deepspeed,
@@ -63,11 +65,11 @@ class IndiceData:
 
     @property
     def indices(self) -> Tensor:
-        return self._map.input.copy_of_indices()
+        return current(self._map.input).copy_of_indices()
 
     @property
     def out_indices(self) -> Tensor:
-        return self._map.output.copy_of_indices()
+        return current(self._map.output).copy_of_indices()
 
     @property
     def indice_pairs(self) -> Tensor:
@@ -116,7 +118,7 @@ class IndiceData:
 class _Checked:
     """The sites last found for a tensor. Its shallow copies share this, and so their maps."""
 
-    sites: Sites | None = None
+    sites: AnySites | None = None
 
 
 class SparseConvTensor(Carrier):
@@ -145,10 +147,9 @@ class SparseConvTensor(Carrier):
             )
         self._features = features
         self.indices = indices
-        self.spatial_shape = [int(size) for size in spatial_shape]
+        self.spatial_shape = [_size(size) for size in spatial_shape]
         # mmdetection3d passes `coors[-1, 0] + 1`, which each layer would have to wait for.
-        is_remote = isinstance(batch_size, Tensor) and is_on_device(batch_size)
-        self.batch_size = operator.index(batch_size) if is_remote else batch_size
+        self.batch_size = _size(batch_size) if isinstance(batch_size, Tensor) else batch_size
         self.grid: Tensor | None = _NO_GRID if grid is None else grid
         self.voxel_num = voxel_num
         self.indice_dict = {} if indice_dict is None else indice_dict
@@ -158,13 +159,12 @@ class SparseConvTensor(Carrier):
         self._checked = _Checked()
 
     @classmethod
-    @outside_graph
     def from_dense(cls, x: Tensor) -> "SparseConvTensor":
         """From [batch, *cells, channels]."""
         return cls._on(*from_dense(x, channels_first=False))
 
     @classmethod
-    def _on(cls, sites: Sites, features: Tensor) -> "SparseConvTensor":
+    def _on(cls, sites: AnySites, features: Tensor) -> "SparseConvTensor":
         tensor = cls(features, sites.copy_of_indices(), sites.spatial_shape, sites.batch_size)
         tensor._checked.sites = sites
         return tensor
@@ -203,7 +203,7 @@ class SparseConvTensor(Carrier):
         tensor = object.__new__(SparseConvTensor)
         tensor.__dict__.update(self.__dict__)
         tensor._features = feature
-        tensor.spatial_shape = [int(size) for size in self.spatial_shape]
+        tensor.spatial_shape = [_size(size) for size in self.spatial_shape]
         return tensor
 
     def select_by_index(self, valid_indices: Tensor) -> "SparseConvTensor":
@@ -214,12 +214,8 @@ class SparseConvTensor(Carrier):
     def find_indice_pair(self, key: Any) -> IndiceData | None:
         return None if key is None else self.indice_dict.get(key)
 
-    @outside_graph
     def dense(self, channels_first: bool = True) -> Tensor:
-        features, sites = self._features, self._sites()
-        if sites.duplicates:
-            features, sites, _ = merge_duplicates(features, sites, "first")
-        return to_dense(features, sites, channels_first)
+        return to_dense(self._features, self._sites(), channels_first)
 
     def minus(self) -> "SparseConvTensor":
         return self.replace_feature(-self._features)
@@ -237,36 +233,60 @@ class SparseConvTensor(Carrier):
     def __repr__(self) -> str:
         return f"SparseConvTensor[shape={self._features.shape}]"
 
+    def _take_indices(self, indices: Tensor) -> None:
+        self.indices = indices
+
+    def _start_from(self, indices: Tensor, spatial_shape: Sequence[int], batch_size: int) -> None:
+        SparseConvTensor.__init__(self, self._features, indices, spatial_shape, batch_size)
+
     def _sites(
-        self, key: Any = None, spread_of: Callable[[Sequence[int]], Spread | None] = lambda _: None
-    ) -> Sites:
+        self, key: Any = None, spread_of: Callable[[Sequence[int]], Spread | None] | None = None
+    ) -> AnySites:
         """Checks the tensor as it now is. Sites, and their maps, are reused only if still true.
 
         `spread_of` a spatial shape is what the calling layer will need of new sites.
         """
-        teach_deepspeed()
         entry = self.find_indice_pair(key)
+        keyed = None if entry is None else entry._map.output
+        sites: AnySites
+        if is_recording():
+            likely = keyed if self._checked.sites is None else self._checked.sites
+            sites = RecordedSites.index(
+                self.indices, self.spatial_shape, self.batch_size, True, likely
+            )
+        else:
+            sites = self._eager_sites(keyed, spread_of)
+        features = self._features
+        if (
+            not isinstance(features, Tensor)
+            or features.ndim != 2
+            or differ(features.shape[0], sites.rows)
+        ):
+            received = (
+                list(features.shape) if torch.is_tensor(features) else type(features).__name__
+            )
+            raise ValueError(
+                f"SparseConvTensor: expected features to be of shape [{sites.rows}, channels], "
+                f"a row for each row of indices, got {received}"
+            )
+        return sites
+
+    @outside_graph
+    def _eager_sites(self, keyed: AnySites | None, spread_of: Any) -> Sites:
+        teach_deepspeed()
         grid = (self.indices, self.spatial_shape, self.batch_size)
-        for sites in self._checked.sites, None if entry is None else entry._map.output:
+        for known in self._checked.sites, keyed:
+            sites = known.real(self.indices) if isinstance(known, RecordedSites) else known
             if sites is not None and sites.matches(*grid):
                 break
         else:
-            sites = Sites.index(*grid, allow_duplicates=True, spread=spread_of(self.spatial_shape))
+            spread = spread_of and spread_of(self.spatial_shape)
+            sites = Sites.index(*grid, allow_duplicates=True, spread=spread)
             _warn_of_duplicates(sites)
         if self._checked.sites is None:
             self._checked.sites = sites
         elif self._checked.sites is not sites:
             self._checked = _Checked(sites)
-
-        features = self._features
-        if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != len(sites):
-            received = (
-                list(features.shape) if torch.is_tensor(features) else type(features).__name__
-            )
-            raise ValueError(
-                f"SparseConvTensor: expected features to be of shape [{len(sites)}, channels], "
-                f"a row for each row of indices, got {received}"
-            )
         return sites
 
     def _after(self, map: NeighbourMap, key: Any, entry: IndiceData | None) -> "SparseConvTensor":
@@ -275,13 +295,20 @@ class SparseConvTensor(Carrier):
         output.indice_dict = dict(self.indice_dict)
         if key is not None and entry is not None:
             output.indice_dict[key] = entry
-        if map.output is self._checked.sites:
+        if map.output is map.input:
             output.indices = map.output.hand_on(self.indices)
         else:
             output.indices = map.output.copy_of_indices()
             output.spatial_shape = list(map.output.spatial_shape)
+        if map.output is not self._checked.sites:
             output._checked = _Checked(map.output)
         return output
+
+
+def _size(size: Any) -> int:
+    """`int` would fix a symbolic size at its example's value."""
+    size = size.item() if isinstance(size, Tensor) else size
+    return size if isinstance(size, torch.SymInt) else int(size)  # type: ignore[return-value]
 
 
 def _warn_of_duplicates(sites: Sites) -> None:

@@ -1,7 +1,10 @@
 """Sums of tensors whose cells differ."""
 
+from typing import cast
+
 import torch
 
+from pumice._tracing import refuse_tracing
 from pumice.compat._spconv.pytorch.core import SparseConvTensor
 from pumice.sparse import SparseTensor
 from pumice.sparse._internal import Sites, outside_graph
@@ -13,6 +16,7 @@ def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
 
     If the longest tensor has them all, its order and its keys stay, so that inverse layers work.
     """
+    refuse_tracing("sparse_add")
     grids = [(x.batch_size, list(x.spatial_shape), x.features.shape[1]) for x in tens]
     if not grids or any(each != grids[0] for each in grids):
         raise ValueError(
@@ -28,9 +32,9 @@ def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
         longest.batch_size,
         duplicates="sum",
     )
-    if len(total.features) == len(longest.features) and not longest._sites().duplicates:
+    sites, own = cast(Sites, total._sites()), cast(Sites, longest._sites())
+    if len(total.features) == len(longest.features) and not own.duplicates:
         return longest.replace_feature(total.features)
-    sites = total._sites()
     if sites.order is None:
         return SparseConvTensor._on(sites, total.features)
     ascending = Sites.from_keys(sites.keys, sites.spatial_shape, sites.batch_size)

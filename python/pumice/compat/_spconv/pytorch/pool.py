@@ -1,11 +1,12 @@
 """spconv's pools."""
 
-import warnings
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from pumice._C import Reduction
+from pumice._torch import warn
 from pumice.compat._spconv.core import ConvAlgo
 from pumice.compat._spconv.pytorch._layer import WindowLayer
 from pumice.compat._spconv.pytorch.core import SparseConvTensor
@@ -13,7 +14,6 @@ from pumice.compat._spconv.pytorch.modules import SparseModule
 from pumice.sparse._internal import (
     NeighbourMap,
     PerAxis,
-    outside_graph,
     pool_entries,
     pool_windows,
     pooling_window,
@@ -41,7 +41,6 @@ class _Pool(WindowLayer):
         window = pooling_window(self._op, ndim, kernel_size, stride, padding, dilation)
         super().__init__(window, indice_key, False, algo, record_voxel_count, name)
 
-    @outside_graph
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         map, output = self._plan(input)
         return output.replace_feature(self._pool(input.features, map))
@@ -84,20 +83,30 @@ class SparseAvgPool(_Pool):
     def _pool(self, features: Tensor, map: NeighbourMap) -> Tensor:
         means = super()._pool(features, map)
         if means.requires_grad:
-            warnings.warn(
+            warn(
                 "SparseAvgPool: as in spconv, the gradient is multiplied by each window's count "
                 f"of cells; pumice.sparse.AvgPool{self.ndim}d has the true gradient",
-                stacklevel=1,
             )
-            squares = (map.sources() >= 0).sum(0).square()[:, None]
-            means.register_hook(lambda grad: None if grad is None else grad * squares)
+            ones = features.new_ones((features.shape[0], 1), dtype=torch.float32)
+            counts = pool_windows(self._op, ones, map, Reduction.sum)
+            means = _ScaleGradient.apply(means, counts.square())
         return means
+
+
+class _ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, factors: Tensor) -> Tensor:
+        ctx.save_for_backward(factors)
+        return rows.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return (grad * ctx.saved_tensors[0]).to(grad.dtype), None
 
 
 class _GlobalPool(SparseModule):
     _reduction: ClassVar[Reduction]
 
-    @outside_graph
     def forward(self, input: SparseConvTensor) -> Tensor:
         return pool_entries(type(self).__name__, input.features, input._sites(), self._reduction)
 
@@ -115,10 +124,9 @@ class SparseGlobalAvgPool(_GlobalPool):
 
     def forward(self, input: SparseConvTensor) -> Tensor:
         if input.features.shape[-1] > 1:
-            warnings.warn(
+            warn(
                 "SparseGlobalAvgPool: as in spconv, only the first channel is kept; "
                 "pumice.sparse.GlobalAvgPool keeps them all",
-                stacklevel=1,
             )
         return super().forward(input.replace_feature(input.features[:, :1]))[:, 0]
 

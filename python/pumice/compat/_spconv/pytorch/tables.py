@@ -9,6 +9,7 @@ from torch import nn
 from pumice.compat._spconv.pytorch import functional
 from pumice.compat._spconv.pytorch.core import SparseConvTensor
 from pumice.compat._spconv.pytorch.modules import SparseModule
+from pumice.sparse._internal import shapes_differ
 
 
 class ConcatTable(SparseModule):
@@ -47,7 +48,8 @@ class AddTableMisaligned(SparseModule):
 
 def _check_alike(op: str, tensors: Sequence[SparseConvTensor], axes: int) -> None:
     sizes = [(x.batch_size, list(x.spatial_shape), list(x.features.shape[:axes])) for x in tensors]
-    if not sizes or any(each != sizes[0] for each in sizes):
+    flat = [[batch_size, *shape, *rows] for batch_size, shape, rows in sizes]
+    if not flat or any(shapes_differ(each, flat[0]) for each in flat):
         raise ValueError(
             f"{op}: expected tensors that agree in batch size, spatial shape and "
             f"{'rows' if axes == 1 else 'shape of features'}, got {sizes}"
