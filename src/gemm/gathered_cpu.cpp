@@ -104,7 +104,8 @@ PUMICE_INLINE void multiply_rows(RegisterTile<height, vectors, Products>& tile,
 #ifdef PUMICE_TARGET_AVX512
   if constexpr (vectors == 1) {
     if (products.depth % 2 == 0) {
-      return multiply_in_twins(tile, products.left, first, products.right, products.depth);
+      multiply_in_twins(tile, products.left, first, products.right, products.depth);
+      return;
     }
   }
 #endif
@@ -224,7 +225,10 @@ void interleave_rows(float* /*words*/, std::int64_t /*stride*/, ListedRows /*row
 
 void add_row_products(const RowProducts& products) {
 #ifdef PUMICE_TARGET_AVX512
-  if (products.in_words) return Tiles<Bfloat16Products>::add(products);
+  if (products.in_words) {
+    Tiles<Bfloat16Products>::add(products);
+    return;
+  }
 #endif
   Tiles<FloatProducts>::add(products);
 }
@@ -238,7 +242,10 @@ void add_chained_products(const ChainedProducts& products) {
 
 void add_outer_products(const OuterProducts& products, RowFetcher (&fetchers)[2]) {
 #ifdef PUMICE_TARGET_AVX512
-  if (products.in_words) return Tiles<Bfloat16Products>::add(products, fetchers);
+  if (products.in_words) {
+    Tiles<Bfloat16Products>::add(products, fetchers);
+    return;
+  }
 #endif
   Tiles<FloatProducts>::add(products, fetchers);
 }

@@ -214,7 +214,10 @@ void run_tasks(const SparseConv& arguments, const ConvShape& shape,
               .output_stride = shape.output_width(),
               .output_dtype = output.dtype,
               .relu = relu};
-  if (SlicedPlan::suits(arguments, shape)) return run_slices(job, strided, workspace);
+  if (SlicedPlan::suits(arguments, shape)) {
+    run_slices(job, strided, workspace);
+    return;
+  }
   ConvPlan plan(arguments, shape);
   if (plan.tiles == 0) return;
 

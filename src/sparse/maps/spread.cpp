@@ -91,7 +91,8 @@ class CellLister {
       do {
         along_end = axes_[last].list(static_cast<std::int32_t>(input_keys[place] - line_start), 0,
                                      along_end);
-      } while (++place < stop && input_keys[place] - line_start < input_.shape[last]);
+        ++place;
+      } while (place < stop && input_keys[place] - line_start < input_.shape[last]);
       for (const std::int64_t line : lines_from(cell)) {
         const std::int64_t base = line * axes_[last].size();
         for (const std::int64_t at : std::span(along_.data(), along_end)) {
