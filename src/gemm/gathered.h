@@ -40,11 +40,7 @@ struct RowFetcher {
 
   PUMICE_INLINE void operator()() {
     const std::int64_t count = smaller(share, left);
-    for (std::int64_t byte = 0; byte < rows.row_bytes; byte += 64) {
-#pragma GCC unroll 4
-      for (std::int64_t i = 0; i < count; ++i)
-        prefetch_bytes(static_cast<const char*>(rows.at(i)) + byte, 1);
-    }
+    for (std::int64_t i = 0; i < count; ++i) prefetch_bytes(rows.at(i), rows.row_bytes);
     rows.numbers += count;
     left -= count;
   }
