@@ -109,8 +109,9 @@ Prepared<optim::Step> prepare_step(const char* op, const Options& options, const
   if (one_each) clip_factor.count = 1;
 
   optim::Step step(op, options, controls, device);
-  for (const nb::handle entry : entries) {
-    optim::Parameter parameter = parameter_from(entry, op);
+  for (std::size_t index = 0; index < entries.size(); ++index) {
+    if (index + 2 < entries.size()) prefetch_tensors(entries[index + 2]);
+    optim::Parameter parameter = parameter_from(entries[index], op);
     parameter.clip_factor = clip_factor;
     step.add(parameter);
     if (one_each) clip_factor.data = static_cast<float*>(clip_factor.data) + 1;

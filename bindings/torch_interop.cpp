@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 
 #include <algorithm>
+#include <cstring>
 #include <optional>
 
 #include "core/portable.h"
@@ -134,9 +135,12 @@ void copy_layout(TensorView& view, const dlpack::Tensor& tensor, const char* op,
   }
 }
 
+bool is_tensor(nb::handle item) {
+  return PyObject_TypeCheck(item.ptr(), reinterpret_cast<PyTypeObject*>(torch().tensor_type.ptr()));
+}
+
 TensorView borrow(nb::handle tensor, const char* op, const char* argument) {
-  if (!PyObject_TypeCheck(tensor.ptr(),
-                          reinterpret_cast<PyTypeObject*>(torch().tensor_type.ptr()))) {
+  if (!is_tensor(tensor)) {
     throw ArgumentError(op, argument, "a tensor", attribute_text(tensor.type(), "__name__"));
   }
   dlpack::Tensor borrowed{};
@@ -179,6 +183,18 @@ void connect_to_torch() {
   find_symbol(torch().parallel_for, library, "torch_parallel_for");
   find_symbol(torch().get_num_threads, library, "torch_get_num_threads");
   set_thread_pool({.parallel_for = torch_parallel_for, .thread_count = torch_thread_count});
+}
+
+void prefetch_tensors(nb::handle item) {
+  if (PyTuple_CheckExact(item.ptr())) {
+    for (const nb::handle part : nb::borrow<nb::tuple>(item)) prefetch_tensors(part);
+  } else if (is_tensor(item)) {
+    // The object's first field points at torch's description, which the storage's tends to precede.
+    // Should that change, a prefetch of any address is harmless.
+    const char* description = nullptr;
+    std::memcpy(static_cast<void*>(&description), item.ptr() + 1, sizeof description);
+    for (int offset = -128; offset < 256; offset += 64) __builtin_prefetch(description + offset);
+  }
 }
 
 TensorView view_of(nb::handle tensor, const char* op, const char* argument) {

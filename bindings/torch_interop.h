@@ -15,6 +15,10 @@ namespace pumice::bindings {
 // Finds the table and routes Pumice's parallel work to torch's pool.
 void connect_to_torch();
 
+// Starts to fetch the descriptions of the tensors in nested tuples. With thousands of small
+// tensors, waiting for those takes longer than stepping them.
+void prefetch_tensors(nanobind::handle item);
+
 // `op` and `argument` name the tensor in errors. The caller keeps it alive.
 TensorView view_of(nanobind::handle tensor, const char* op, const char* argument);
 std::optional<TensorView> optional_view_of(nanobind::handle tensor, const char* op,

@@ -16,7 +16,7 @@ struct Dynamic {
   using Code = std::uint8_t;
   static constexpr int noise_period = short_noise_period;
 
-  // For divisors: a positive value must not become zero.
+  // For divisors, which unsigned codes always are: a positive value must not become zero.
   bool keeps_positive;
 
   static PUMICE_INLINE float scale_for(float largest) {
@@ -28,11 +28,15 @@ struct Dynamic {
     // Counted from zero, each decade's levels fill a binade. The last entry is for the level 1.
     const Int<F> steps = is_signed ? code - signed_zero : code;
     const UInt<F> rank = to_bits(abs(to_float(steps)) + (density - 0.5F));
-    const F within = from_bits((rank & mantissa_mask) | one_bits) - 1.0F;
-    constexpr float last = 1 / (0.1F + (0.9F / (256 * density)));
-    const F decade = lookup8({1e-6F, 1e-5F, 1e-4F, 1e-3F, 1e-2F, 1e-1F, 1, last},
-                             as_signed(rank >> 23) - (is_signed ? 127 : 128));
-    const F level = decade * fma(within, broadcast<F>(0.9F), broadcast<F>(0.1F)) * scale;
+    // From 1 to 10 over a decade, and exact.
+    const F within =
+        fma(from_bits((rank & mantissa_mask) | one_bits), broadcast<F>(9.0F), broadcast<F>(-8.0F));
+    const Int<F> exponent = as_signed(rank >> 23);
+    constexpr float last = 1 / (1 + (9 / (256 * density)));
+    const F decade =
+        is_signed ? lookup8({1e-6F, 1e-5F, 1e-4F, 1e-3F, 1e-2F, 1e-1F, last, 1e-7F}, exponent)
+                  : lookup8({1e-7F, 1e-6F, 1e-5F, 1e-4F, 1e-3F, 1e-2F, 1e-1F, last}, exponent);
+    const F level = decade * within * scale;
     const UInt<F> sign = is_signed ? as_unsigned(steps) & sign_bit : UInt<F>{};
     return from_bits(as_unsigned(select(steps == 0, steps, as_signed(to_bits(level)))) | sign);
   }
@@ -43,11 +47,12 @@ struct Dynamic {
   [[nodiscard]] PUMICE_INLINE Int<F> encode(F x, float inverse, UInt<F> noise) const {
     using I = Int<F>;
     const I bits = as_signed(to_bits(x));
-    // One for a positive value that must stay so, else at most zero.
-    const I least = min(bits, broadcast<I>(keeps_positive ? 1 : 0));
-    const I steps = max(truncate(position(abs(x) * inverse) + fraction_of<F>(noise)), least);
-    if constexpr (!is_signed) return min(steps, broadcast<I>(255));
-    return min(max(with_sign_of(steps, bits) + signed_zero, I{}), broadcast<I>(255));
+    const F rounding = fraction_of<F>(noise) - (density - 0.5F);
+    I code = truncate(fma(rank_of(abs(x) * inverse), broadcast<F>(density), rounding));
+    // The second term is one for a positive value, else at most zero.
+    if (!is_signed || keeps_positive) code = max(code, min(bits, broadcast<I>(1)));
+    if constexpr (is_signed) code = max(with_sign_of(code, bits) + signed_zero, I{});
+    return min(code, broadcast<I>(255));
   }
 
  private:
@@ -55,25 +60,28 @@ struct Dynamic {
   static constexpr float density = is_signed ? 1 : 2;
   static constexpr float smallest_scale = 0x1p-120F;
 
-  // The number of levels from zero. It is whole at each level and straight between levels, so that
+  // What `decode` calls the rank, divided by the density. It is straight between levels, so that
   // rounding it is unbiased.
   template <class F>
-  static PUMICE_INLINE F position(F magnitude) {
-    // The nearest border between decades, from 1e-6 to 0.1. The bits are logarithm enough for that.
-    constexpr float per_bit = 0.30103F / (1 << 23);
-    const F logarithm = fma(to_float(magnitude_bits(magnitude)), broadcast<F>(per_bit),
-                            broadcast<F>(6.5F - (127 * 0.30103F)));
-    const Int<F> border = truncate(min(max(logarithm, F{}), broadcast<F>(5.0F)));
-    const F rank = from_bits(as_unsigned(border + (is_signed ? 128 : 129)) << 23);
-    // In the lower decade's levels. Its last is at -0.5; the next, where they are five times as far
-    // apart, is at 2.5.
-    const F relative = magnitude * lookup8({1e6F, 1e5F, 1e4F, 1e3F, 1e2F, 1e1F, 0, 0}, border);
-    const F past = (relative - 1.0F) * (rank * (1 / 1.8F));
-    const F gap = fma(past, broadcast<F>(1.0F / 3), broadcast<F>(-1.0F / 3));
-    const F inner = min(min(past, gap), past * 0.2F) + (rank - (density - 0.5F));
+  static PUMICE_INLINE F rank_of(F magnitude) {
+    // The nearest border between decades, from 1e-6 to 1, in the low bits of 2^23 + 128 + border.
+    // The bits are logarithm enough. The factor, a little under log10(2), switches at about 5.
+    constexpr float first = 0x1p23F + 128;
+    const F logarithm = fma(to_float(as_signed(to_bits(magnitude))),
+                            broadcast<F>(0.2974F * 0x1p-23F), broadcast<F>(first - 32));
+    const UInt<F> border = to_bits(max(logarithm, broadcast<F>(first)));
+    const F at_border = from_bits(border << 23);
+    const F slope = lookup8({2e6F, 4e5F, 8e4F, 16e3F, 32e2F, 64e1F, 128, 0}, as_signed(border));
+    const F past = fma(magnitude, slope, -at_border);
+    // Above the border, levels are five times as far apart, and the gap across it three times.
+    const F gap = fma(past, broadcast<F>(1.0F / 3), broadcast<F>(-0.6F / density));
+    const F inner = fma(min(min(past, gap), past * 0.2F), broadcast<F>(1 / 1.8F), at_border);
     // The levels 0 and 1 are off that grid.
-    const F near_zero = magnitude * (is_signed ? 1 / 5.5e-7F : 1 / 3.25e-7F);
-    const F near_one = fma(inner, broadcast<F>(2.0F), broadcast<F>(-127 * density));
+    const F near_zero = fma(magnitude, broadcast<F>(is_signed ? 1 / 5.5e-7F : 1 / 6.5e-7F),
+                            broadcast<F>(1 - (0.5F / density)));
+    constexpr float steep = 64 / 0.45F;
+    const F near_one =
+        fma(magnitude, broadcast<F>(steep), broadcast<F>(128 + (0.5F / density) - steep));
     return max(min(inner, near_zero), near_one);
   }
 };
