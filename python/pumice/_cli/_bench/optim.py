@@ -36,21 +36,26 @@ def cases(settings: Settings) -> Iterator[Case]:
         "AdamW, fp32, ten times the weights": workload(tenfold),
         f"AdamW, {size} bf16 weights": workload(large, dtype=torch.bfloat16, deepspeed=offloads),
         f"AdamW with 32-bit state, {size} weights": workload(large, state_bits=32),
+        f"AdamW with 4-bit state, {size} weights": workload(large, state_bits=4),
         "AdamW, distilgpt2's parameters": workload(gpt2),
         f"AdamW, {count} small tensors": workload(tiny),
         f"clipping and AdamW, {size} weights": workload(large, clip=True),
         f"bitsandbytes adapter's AdamW8bit, {size} weights": workload(large, adapter=True),
     }.items():
         yield Case(name, work.bytes_moved(), work.contenders, in_place=settings.device == "cpu")
-    # Without bfloat16 instructions, torch's Muon takes seconds for even this layer.
-    width = 32 if settings.small else 256
-    layer: list[Shape] = [*4 * [(width, width)], (4 * width, width), (width, 4 * width)]
-    yield Case(
-        f"Muon, a transformer layer of width {width}",
-        14 * sum(map(math.prod, layer)),
-        partial(_muon_contenders, settings.device, layer),
-        flops=lambda: sum(5 * min(each) ** 2 * (4 * max(each) + 2 * min(each)) for each in layer),
-    )
+    # Without bfloat16 instructions, torch's Muon takes seconds for even the narrower layer.
+    for width in (32,) if settings.small else (256,) if settings.skip_slow else (256, 576):
+        layer: list[Shape] = [*4 * [(width, width)], (4 * width, width), (width, 4 * width)]
+        yield Case(
+            f"Muon, a transformer layer of width {width}",
+            14 * sum(map(math.prod, layer)),
+            partial(_muon_contenders, settings.device, layer),
+            flops=partial(_muon_flops, layer),
+        )
+
+
+def _muon_flops(shapes: Sequence[Shape]) -> int:
+    return sum(5 * min(each) ** 2 * (4 * max(each) + 2 * min(each)) for each in shapes)
 
 
 def _muon_contenders(device: str, shapes: Sequence[Shape]) -> list[Contender]:
@@ -111,8 +116,8 @@ class _Workload:
         """Weights and both moments are read and written; gradients are read, twice to clip."""
         total = 0
         for count in map(math.prod, self.shapes):
-            moment_bytes = self.state_bits // 8 if count >= 4096 else 4
-            total += count * ((3 + self.clip) * self.dtype.itemsize + 4 * moment_bytes)
+            moment_bits = self.state_bits if count >= 4096 else 32
+            total += count * ((3 + self.clip) * self.dtype.itemsize + 4 * moment_bits // 8)
         return total
 
     def contenders(self) -> list[Contender]:
@@ -140,7 +145,8 @@ class _Workload:
             own = prepare("pumice.compat._bitsandbytes.optim", "AdamW8bit")
             real = prepare("bitsandbytes.optim", "AdamW8bit")
             peer = Contender("bitsandbytes AdamW8bit", real, "bitsandbytes")
-            return [Contender("pumice", own), Contender(fused_name, fused), peer]
+            native = Contender("Pumice's own AdamW", prepare("pumice.optim", "AdamW"))
+            return [Contender("pumice", own), native, Contender(fused_name, fused), peer]
         contenders = [Contender("pumice", own), Contender(fused_name, fused)]
         if self.deepspeed:
             cpu_adam = prepare("deepspeed.ops.adam", "DeepSpeedCPUAdam")
@@ -202,7 +208,8 @@ class _Workload:
     def _tolerance(self) -> float:
         if self.dtype == torch.bfloat16:
             return 0.1  # an update is only a few times the spacing of these weights
-        return 0.05 if self.state_bits == 8 else 1e-4
+        # Four bits hold a moment to within a third or so, and that noise is in each step.
+        return {4: 0.3, 8: 0.05, 32: 1e-4}[self.state_bits]
 
     def _reference_path(self, start: Tensor, gradients: list[Tensor]) -> Tensor:
         """The sampled weights before and after each checked step, by torch's AdamW in float64."""
