@@ -2,18 +2,23 @@
 
 from typing import TYPE_CHECKING
 
-from pumice import _C
 from pumice._files import replacing, replacing_path
 
 __all__ = ["prepare", "replacing", "replacing_path"]
-__version__: str = _C.version()
 
 if TYPE_CHECKING:
     from pumice.nn import prepare
+
+    __version__: str
 else:
 
     def __getattr__(name: str) -> object:
-        # Importing torch takes seconds, which `pumice --help` should not.
+        # Both import torch. That takes seconds, and reads variables such as OMP_NUM_THREADS, which
+        # a script under `pumice run` may not have set yet.
+        if name == "__version__":
+            from pumice import _C
+
+            return _C.version()
         if name != "prepare":
             raise AttributeError(f"module 'pumice' has no attribute {name!r}")
         from pumice.nn import prepare

@@ -1,12 +1,12 @@
 """Parses the command line. Each subcommand imports what it needs, so `run` loads little."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import pumice
+from pumice._cli import _run
 from pumice._cli._train import arguments as train_arguments
 from pumice._cli._train.arguments import positive_integer as _positive
 from pumice._extras import MissingExtraError
@@ -16,16 +16,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     script_arguments: list[str] = []
     if arguments[:1] == ["run"]:
-        # argparse would drop a "--" that is meant for the script.
-        arguments, script_arguments = arguments[:2], arguments[2:]
+        arguments, script_arguments = _run.split(arguments)
     options = _parser().parse_args(arguments, argparse.Namespace(script_arguments=script_arguments))
     status: int = options.command(options)
     return status
 
 
+class _Version(argparse.Action):
+    """argparse's own would need the version, and so torch, for every command."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(f"pumice {pumice.__version__}")
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="pumice", description=pumice.__doc__)
-    parser.add_argument("--version", action="version", version=f"pumice {pumice.__version__}")
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     info = commands.add_parser("info", help="print the version, back ends, threads and CUDA status")
@@ -52,11 +59,16 @@ def _parser() -> argparse.ArgumentParser:
 
     run = commands.add_parser(
         "run",
-        usage="pumice run SCRIPT [ARGS ...]",
-        help="run a Python script with Pumice's adapters in place of the libraries they replace",
+        usage="pumice run [options] SCRIPT [ARGS ...]\n"
+        "       pumice run [options] -m MODULE [ARGS ...]\n"
+        "       pumice run [options] COMMAND [ARGS ...]",
+        help=f"run a program with Pumice in place of {_run.LIBRARIES}",
+        description=f"Runs a program, and the Python processes that it starts, with Pumice in "
+        f"place of {_run.LIBRARIES}.",
+        allow_abbrev=False,
     )
-    run.set_defaults(command=_run)
-    run.add_argument("script", metavar="SCRIPT", help="all later arguments go to the script")
+    run.set_defaults(command=_run_program)
+    _run.add_arguments(run)
 
     train = commands.add_parser(
         "train",
@@ -109,12 +121,11 @@ def _bench(options: argparse.Namespace) -> int:
     return 0 if correct else 1
 
 
-def _run(options: argparse.Namespace) -> int:
-    from pumice._cli._run import run_script
-
-    if not os.path.exists(options.script):
-        return _refuse("run", f"cannot open {options.script!r}: no such file")
-    return run_script(options.script, options.script_arguments)
+def _run_program(options: argparse.Namespace) -> int:
+    try:
+        return _run.run(options)
+    except _run.UsageError as error:
+        return _refuse("run", str(error))
 
 
 def _train(options: argparse.Namespace) -> int:

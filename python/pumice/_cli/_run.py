@@ -1,35 +1,98 @@
-"""`pumice run`: runs a script as `python SCRIPT` would, with every adapter installed."""
+"""`pumice run`: runs a script, a module or a command as it would run alone, with the adapters."""
 
+import argparse
 import builtins
-import multiprocessing
-import multiprocessing.spawn
+import functools
 import os
 import pkgutil
 import runpy
+import shutil
+import signal
 import sys
+import sysconfig
 from collections.abc import Callable, Sequence
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
-from typing import Any
+from typing import NoReturn
 
-from pumice import compat
+from pumice._cli._children import install_here_and_in_children
+from pumice.compat._internal import ADAPTERS, is_installed
+
+LIBRARIES = ", ".join(sorted(ADAPTERS))
 
 
-def run_script(script: str, arguments: Sequence[str]) -> int:
-    """Returns the exit status, unless the script raises SystemExit."""
-    _install_here_and_in_children()
-    sys.argv[:] = [script, *arguments]
+class UsageError(Exception):
+    pass
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    program = parser.add_mutually_exclusive_group(required=True).add_argument
+    program(
+        "program",
+        nargs="?",
+        metavar="SCRIPT",
+        help="a Python script, or a command such as accelerate; all later arguments go to it",
+    )
+    program("-m", dest="module", metavar="MODULE", help="run a module, as python -m does")
+    choice = parser.add_mutually_exclusive_group().add_argument
+    for flag, name, text in ("--only", "only", "only"), ("--except", "kept", "all but"):
+        choice(
+            flag,
+            dest=name,
+            action="extend",
+            type=_libraries,
+            default=[],
+            metavar="LIBRARY,...",
+            help=f"replace {text} these libraries",
+        )
+    parser.add_argument(
+        "--offer-to",
+        action="extend",
+        type=_packages,
+        default=[],
+        metavar="PACKAGE,...",
+        help="let these packages find the adapters when they probe for a library that is missing",
+    )
+
+
+def split(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Ours and the program's. argparse would take the program's options, and drop its "--"."""
+    end = 1
+    while end < len(arguments):
+        word = arguments[end]
+        end += 2 if word in ("-m", "--only", "--except", "--offer-to") else 1
+        if word.startswith("-m") or not word.startswith("-"):
+            break
+    return arguments[:end], arguments[end:]
+
+
+def run(options: argparse.Namespace) -> int:
+    """Returns the exit status, unless the program raises SystemExit or replaces this process."""
+    start: Callable[[], None]
+    if options.module is not None:
+        name, folder = "-m", os.getcwd()
+        start = functools.partial(_run_module, options.module)
+    elif _is_python_script(name := options.program):
+        folder = os.path.dirname(os.path.realpath(name))
+        start = functools.partial(_run_script, os.path.abspath(name))
+    elif _has_main_module(name):
+        folder = None
+        start = functools.partial(_run_archive, name)
+    else:
+        folder = None
+        start = functools.partial(_run_command, _find_command(name))
+    sys.argv[:] = [name, *options.script_arguments]
     # Python put the launcher's folder first, unless -P or -I told it not to.
-    adds_script_folder = not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
-    if adds_script_folder:
-        del sys.path[0]
+    if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
+        sys.path[:1] = [folder] if folder else []
+
+    libraries = sorted(set(options.only or ADAPTERS) - set(options.kept))
+    install_here_and_in_children(libraries, options.offer_to)
+    print(f"pumice run: {_replacements(libraries)}", file=sys.stderr, flush=True)
     try:
-        if pkgutil.get_importer(script) is not None:  # a folder or zip file with a __main__.py
-            runpy.run_path(script, run_name="__main__")
-        else:
-            if adds_script_folder:
-                sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
-            _run_as_main(os.path.abspath(script))
+        start()
+    except UsageError:
+        raise
     except Exception as error:
         frames = error.__traceback__
         while frames is not None and frames.tb_frame.f_globals is globals():
@@ -39,28 +102,90 @@ def run_script(script: str, arguments: Sequence[str]) -> int:
     return 0
 
 
-def _run_as_main(path: str) -> None:
+def _libraries(text: str) -> list[str]:
+    for name in (names := text.split(",")):
+        if name not in ADAPTERS:
+            raise argparse.ArgumentTypeError(f"no adapter for {name!r}; choose from {LIBRARIES}")
+    return names
+
+
+def _packages(text: str) -> list[str]:
+    for name in (names := text.split(",")):
+        if not all(part.isidentifier() for part in name.split(".")):
+            raise argparse.ArgumentTypeError(f"{name!r} is not a name that `import` takes")
+    return names
+
+
+def _replacements(libraries: Sequence[str]) -> str:
+    replaced, missing = [], []
+    for name in libraries:
+        if is_installed(name):
+            replaced += [f"{name}.{part}" for part in ADAPTERS[name].overlays] or [name]
+        else:
+            missing.append(name)
+    clauses = [f"replacing {', '.join(replaced)}"] if replaced else []
+    if missing:
+        clauses.append(f"standing in for {', '.join(missing)} (not installed)")
+    return "; ".join(clauses) or "replacing nothing"
+
+
+def _is_python_script(path: str) -> bool:
+    if not os.path.exists(path) or os.path.isdir(path) or _has_main_module(path):
+        return False
+    if path.endswith(".py") or not os.path.isfile(path):  # a pipe can be read only once
+        return True
+    try:
+        with open(path, "rb") as file:
+            line = file.readline(256)
+    except OSError as error:
+        raise UsageError(f"cannot open {path!r}: {error.strerror}") from None
+    return b"python" in line if line.startswith(b"#!") else b"\0" not in line
+
+
+def _has_main_module(path: str) -> bool:
+    """Whether it is a folder or zip file with a __main__.py."""
+    importer = pkgutil.get_importer(path) if os.path.isdir(path) or os.path.isfile(path) else None
+    return importer is not None and importer.find_spec("__main__") is not None
+
+
+def _find_command(name: str) -> str:
+    if os.path.isfile(name):
+        return os.path.abspath(name)
+    # This environment's commands come first, since their Python has Pumice.
+    path = shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name)
+    if path is None:
+        raise UsageError(f"cannot open {name!r}: no such script or command")
+    return path
+
+
+def _new_main() -> ModuleType:
     # runpy would restore __main__ on return, while the script's threads and exit handlers need it.
-    main = ModuleType("__main__")
-    loader = SourceFileLoader("__main__", path)
-    vars(main).update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins)
-    sys.modules["__main__"] = main
-    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
+    return main
 
 
-class _InstallsWhenUnpickled:
-    def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
-        return _install_here_and_in_children, ()
+def _run_script(path: str) -> None:
+    names, loader = vars(_new_main()), SourceFileLoader("__main__", path)
+    names.update(__file__=path, __cached__=None, __loader__=loader)
+    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), names)
 
 
-def _install_here_and_in_children() -> None:
-    """A spawned child imports the script afresh, just after unpickling its preparation data."""
-    compat.install()
-    plain_data = multiprocessing.spawn.get_preparation_data
+def _run_module(name: str) -> None:
+    _new_main()
+    # What `python -m` itself calls, so that messages and tracebacks are the same.
+    runpy._run_module_as_main(name)  # type: ignore[attr-defined]
 
-    def preparation_data(name: str) -> dict[str, Any]:
-        return {**plain_data(name), "pumice": _InstallsWhenUnpickled()}
 
-    multiprocessing.spawn.get_preparation_data = preparation_data
-    # The fork server gets no such data, so it must leave importing the script to its children.
-    multiprocessing.set_forkserver_preload([])
+def _run_archive(path: str) -> None:
+    runpy.run_path(path, run_name="__main__")
+
+
+def _run_command(path: str) -> NoReturn:
+    # Python ignores these, and the command would inherit that.
+    for number in signal.SIGPIPE, signal.SIGXFSZ:
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execv(path, [path, *sys.argv[1:]])
+    except OSError as error:
+        raise UsageError(f"cannot run {path!r}: {error.strerror}") from None

@@ -11,25 +11,31 @@ import importlib.metadata
 import importlib.util
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
+from pumice.compat import _repeat_imports
+from pumice.compat._askers import Audience
 from pumice.compat._registry import Adapter
 
 
-def activate(library: str, adapter: Adapter) -> None:
-    if any(isinstance(f, _AdapterFinder) and f.library == library for f in sys.meta_path):
-        return
+def activate(library: str, adapter: Adapter, clients: Iterable[str]) -> None:
+    for active in sys.meta_path:
+        if isinstance(active, _AdapterFinder) and active.library == library:
+            active.audience.clients.update(clients)
+            return
     finder = _AdapterFinder(library, adapter)
+    finder.audience.clients.update(adapter.clients, clients)
     displaced = [name for name in list(sys.modules) if finder.target_of(name)]
     for name in displaced:
         del sys.modules[name]
     sys.meta_path.insert(0, finder)
-    if finder.overlaying and library in sys.modules:
-        finder.overlay(sys.modules[library])
+    for name, hook in finder.hooks.items():
+        if module := sys.modules.get(name):
+            hook(module)
     if displaced:
         warnings.warn(
             f"{min(displaced)} was imported before pumice.compat.install, so names already "
@@ -38,17 +44,45 @@ def activate(library: str, adapter: Adapter) -> None:
         )
 
 
+def deactivate_all() -> None:
+    """For a process that has not imported any adapter yet."""
+    sys.meta_path[:] = [each for each in sys.meta_path if not isinstance(each, _AdapterFinder)]
+
+
+def is_installed(name: str) -> bool:
+    """Whether the real top-level module is there."""
+    spec = _find_without_adapters(name, None)
+    # A bare folder of that name has a spec too, without an origin.
+    return spec is not None and spec.origin is not None
+
+
 class _AdapterFinder(importlib.metadata.DistributionFinder):
     def __init__(self, library: str, adapter: Adapter) -> None:
         self.library = library
         self._adapter = adapter
-        self.overlaying = bool(adapter.overlays) and self._real_library_spec() is not None
+        self.overlaying = bool(adapter.overlays) and is_installed(library)
         if self.overlaying:
             self._roots = {f"{library}.{m}": f"{adapter.package}.{m}" for m in adapter.overlays}
         else:
             self._roots = {library: adapter.package}
         self._roots |= {name: f"{adapter.package}.{name}" for name in adapter.also}
         self._public_roots = {target: name for name, target in self._roots.items()}
+        self._top_level_names = (library, *adapter.also)
+        self._is_installed = functools.cache(is_installed)
+        self.audience = Audience(self._top_level_names)
+        # Real modules, and what is done to each once it is imported.
+        self.hooks: dict[str, Callable[[ModuleType], None]] = {}
+        if self.overlaying:
+            self.hooks[library] = self._overlay
+        else:
+            self.hooks |= {each.rpartition(".")[0]: self._pass_checks for each in adapter.checks}
+
+    def _shows_caller(self, name: str, *, refusal_raises: bool) -> bool:
+        """False if `name` is one that only the adapter offers, and the caller is not to see it."""
+        top_level = name.partition(".")[0]
+        if top_level not in self._top_level_names or self._is_installed(top_level):
+            return True
+        return self.audience.admits_caller(refusal_raises=refusal_raises)
 
     def target_of(self, name: str) -> str | None:
         """The adapter's module that stands for `name`, if `name` is one that it replaces."""
@@ -57,11 +91,15 @@ class _AdapterFinder(importlib.metadata.DistributionFinder):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if self.overlaying and fullname == self.library:
-            spec = self._real_library_spec()
+        if fullname in self.hooks:
+            spec = _find_without_adapters(fullname, path)
             if spec is not None and spec.loader is not None:
-                spec.loader = _HookedLoader(spec.loader, self.overlay)
+                spec.loader = _HookedLoader(spec.loader, self.hooks[fullname])
             return spec
+        # An import raises if nothing is found, but importlib.util.find_spec expects None.
+        importing = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"
+        if not self._shows_caller(fullname, refusal_raises=importing):
+            return None
         own_name = self.target_of(fullname)
         if own_name is not None:
             own_spec = importlib.util.find_spec(own_name)
@@ -77,8 +115,7 @@ class _AdapterFinder(importlib.metadata.DistributionFinder):
             if public_name is None or _find_without_adapters(fullname, path) is not None:
                 return None
             missing = public_name
-        # An import gets an explanation, but a probe by importlib.util.find_spec expects None.
-        if sys._getframe(2).f_code.co_name == "_find_and_load_unlocked":
+        if importing:
             raise ModuleNotFoundError(self._lacks(missing), name=missing)
         return None
 
@@ -86,21 +123,27 @@ class _AdapterFinder(importlib.metadata.DistributionFinder):
         self, context: importlib.metadata.DistributionFinder.Context | None = None
     ) -> Iterator[importlib.metadata.Distribution]:
         wanted = context.name if context else None
-        if not self.overlaying and (wanted is None or wanted.lower() == self.library):
+        if self.overlaying or (wanted is not None and wanted.lower() != self.library):
+            return
+        if self._shows_caller(self.library, refusal_raises=wanted is not None):
             yield _AdapterDistribution(self.library, self._adapter.version)
 
-    def overlay(self, library: ModuleType) -> None:
+    def _overlay(self, library: ModuleType) -> None:
         for name in self._adapter.overlays:
             setattr(library, name, importlib.import_module(f"{self.library}.{name}"))
         importlib.import_module(f"{self._adapter.package}._overlay").patch(library)
 
-    def _real_library_spec(self) -> ModuleSpec | None:
-        spec = _find_without_adapters(self.library, None)
-        # A bare folder of that name has a spec too, without an origin.
-        return spec if spec is not None and spec.origin is not None else None
+    def _pass_checks(self, client: ModuleType) -> None:
+        for check in self._adapter.checks:
+            module_name, _, function = check.rpartition(".")
+            if module_name == client.__name__ and function in vars(client):
+                setattr(client, function, lambda *_, **__: True)
 
     def _import(self, own_name: str) -> ModuleType:
         module = importlib.import_module(own_name)
+        for name in self._top_level_names:
+            if not self._is_installed(name):
+                _repeat_imports.screen(name, self.audience)
         # The import may have loaded other modules of the adapter, now reachable as attributes.
         for name, loaded in list(sys.modules.items()):
             if public_name := _translate(name, self._public_roots):
@@ -170,6 +213,7 @@ def _translate(name: str, roots: dict[str, str]) -> str | None:
 
 def _find_without_adapters(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
     for finder in sys.meta_path:
-        if not isinstance(finder, _AdapterFinder) and (spec := finder.find_spec(name, path)):
+        asked = hasattr(finder, "find_spec") and not isinstance(finder, _AdapterFinder)
+        if asked and (spec := finder.find_spec(name, path)):
             return spec
     return None

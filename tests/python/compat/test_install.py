@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from pumice import compat
-from pumice.compat import _registry
+from pumice.compat import _registry, _repeat_imports
 
 ADAPTER = {
     "granite_adapter/__init__.py": "from . import optim",
@@ -41,6 +41,8 @@ def _granite(tmp_path, monkeypatch):
     write(tmp_path, ADAPTER)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    # It would outlast the test. test_probes.py covers it, in processes of its own.
+    monkeypatch.setattr(_repeat_imports, "screen", lambda *_: None)
     adapter = _registry.Adapter("granite_adapter", "1.2", ("granite_fast",), ("optim",))
     monkeypatch.setattr(_registry, "ADAPTERS", {"granite": adapter})
     yield
