@@ -48,6 +48,12 @@ build/cuda/bin/nvcc: pyproject.toml $(HAS)/uv
 	ln -s libcudart.so.13 build/cuda/lib/libcudart.so
 	@touch $@
 
+# The tests import little of it, so compiling it all to bytecode would only cost time.
+build/transformers-4/.installed: pyproject.toml $(HAS)/uv
+	rm -rf $(@D)
+	$(filter-out --compile-bytecode,$(INSTALL)) --target $(@D) --no-deps --group transformers-4
+	@touch $@
+
 # Builds.
 
 CCACHE := $(shell command -v ccache)
@@ -99,7 +105,7 @@ test: test-cpp $(FOR_PYTEST)
 	$(PYTEST) -m "not slow" $(ARGS)
 
 # These keep their threads busy, so each process gets half of the cores.
-test-slow: build $(FOR_PYTEST)
+test-slow: build $(FOR_PYTEST) $(HAS)/group-clients build/transformers-4/.installed
 	OMP_NUM_THREADS=$$(( ($$(nproc) + 1) / 2 )) $(PYTEST) -m slow $(ARGS)
 
 SUITES ?= $(foreach suite,$(patsubst %.py.txt,%,$(notdir $(wildcard $(CONFORMANCE)/upstream/*.py.txt))),\

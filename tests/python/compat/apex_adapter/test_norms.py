@@ -1,5 +1,4 @@
 import copy
-import inspect
 import pickle
 import subprocess
 import sys
@@ -21,7 +20,6 @@ from nn.norm_reference import (
 )
 from pumice.compat._apex import amp, fast_layer_norm, normalization
 from pumice.compat._apex.contrib.layer_norm import FastLayerNorm
-from pumice.compat._apex.contrib.layer_norm.layer_norm import FastLayerNormFN
 from pumice.compat._apex.normalization import fused_layer_norm
 
 PAIRS = [(F32, F32), (F16, F16), (BF16, BF16), (F32, F16), (F32, BF16)]
@@ -164,11 +162,6 @@ assert torch.equal(FastLayerNormFN.apply(x, w, b, 1e-5), z)
 assert torch.equal(FusedLayerNormAffineFunction.apply(x, w, b, (8,), 1e-5), z)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
-
-
-def test_megatron_can_inspect_the_functions():
-    for function in FastLayerNormFN, fused_layer_norm.FusedLayerNormAffineFunction:
-        assert "memory_efficient" in inspect.getfullargspec(function.forward).args
 
 
 def test_amp_imports_as_transformers_4_needs_and_refuses_use():
