@@ -130,31 +130,12 @@ def normalize(features: Tensor, norm: Any, residual: Tensor | None, relu: bool) 
     return output
 
 
-def normalize_own(features: Tensor, norm: Any, relu: bool) -> Tensor:
-    """`normalize` for features that nothing else holds, which inference overwrites."""
-    infers = not (torch.is_grad_enabled() or norm.training or norm.running_mean is None)
-    if not (infers and _is_direct(features) and features.is_contiguous()):
-        return normalize(features, norm, None, relu)
-    given = features, None, norm.weight, norm.bias, norm.running_mean, norm.running_var
-    _run(
-        given,
-        features,
-        _new_coefficients(features),
-        None,
-        _C.BatchStatistics.running,
-        relu,
-        0,
-        norm.eps,
-    )
-    return features
-
-
 def recompute_for(result: Tensor, normalized: Tensor, relu: bool) -> None:
     """Frees `normalized`, which `normalize` made without a residual and only `result` has used.
 
     The backward pass of `result` computes the same bits again, from what `normalize` saved.
     """
-    if not _is_direct(normalized) or saved_tensor_hooks() is not None:
+    if not is_direct(normalized) or saved_tensor_hooks() is not None:
         return
     node: Any = normalized.grad_fn
     if node is None:
@@ -167,7 +148,7 @@ def recompute_for(result: Tensor, normalized: Tensor, relu: bool) -> None:
     hook_saved_tensor(result.grad_fn, normalized, lambda _: None, recompute)
 
 
-def _is_direct(features: Tensor) -> bool:
+def is_direct(features: Tensor) -> bool:
     """Whether a kernel may be called on it with no operator to show for that."""
     if is_dynamo_compiling() or count_dispatch_modes() or is_pre_dispatch():
         return False
@@ -196,10 +177,6 @@ def _run(given: Tensors, output: Tensor, coefficients: Tensor, next: Any, *optio
     _C.batch_norm_forward(*arguments)
 
 
-def _new_coefficients(input: Tensor) -> Tensor:
-    return input.new_empty((4, input.shape[1]), dtype=torch.float32)
-
-
 def _again(input: Tensor, coefficients: Tensor, relu: bool) -> Tensor:
     output = empty(input)
     given = input, None, None, None, None, None
@@ -222,7 +199,8 @@ def _forward(
     run: bool = True,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """The output, the next running mean and variance, and the coefficients."""
-    output, coefficients = empty(input), _new_coefficients(input)
+    output = empty(input)
+    coefficients = input.new_empty((4, input.shape[1]), dtype=torch.float32)
     following = mean.new_empty((2, input.shape[1])) if from_batch and mean is not None else None
     if run:
         if from_batch and input.shape[0] == 1:
@@ -289,7 +267,7 @@ def _backward_formula(
     mean, scale, bias, inverse = coefficients
     wide = input.float()
     if relu:
-        if output is None and _is_direct(input):
+        if output is None and is_direct(input):
             output = _again(input, coefficients, False)  # The very bits decide near zero.
         elif output is None:
             output = (wide - mean) * scale + bias

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from pumice._C import Reduction
 from pumice._op import Saved, autocast_dtype, define
-from pumice.sparse import _formulas, _ops, _rows  # noqa: F401  (`_ops` registers the operators)
+from pumice.sparse import _formulas, _ops, _rows
+from pumice.sparse._fold import take_fold
 from pumice.sparse._maps import (
     Algorithm,
     NeighbourMap,
@@ -58,8 +59,13 @@ def convolve_groups(
 ) -> Tensor:
     """`weight` is [groups, outputs a group, taps, inputs a group], with any strides."""
     _check(features, weight, bias, map, algorithm)
+    if (fold := take_fold(features, weight, bias, map)) is not None:
+        weight, bias = fold.into(weight, bias)
     features, weight = _autocast(features), _autocast(weight)
     bias = None if bias is None else _autocast(bias)
+    if fold is not None:
+        plan = _Plan.of(map, weight, algorithm, allow_tf32, goes_back=False)
+        return _ops.convolve(features, weight, bias, *plan.route, plan.tf32, relu=fold.relu)
     if not map.is_recorded():
         return _eager_convolve(features, weight, bias, map, algorithm, allow_tf32)
     output: Tensor = _recorded_convolve(

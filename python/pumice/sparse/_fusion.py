@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from pumice.sparse._batch_norm import can_fuse, normalize, normalize_own, recompute_for
+from pumice.sparse._batch_norm import can_fuse, normalize, recompute_for
 from pumice.sparse._carrier import Carrier
+from pumice.sparse._fold import Fold, may_fold
 from pumice.sparse._plain import Role
 
 
@@ -23,31 +24,39 @@ def run_steps(
     with_features: Any,
 ) -> Any:
     """Calls each step that is not fused. What passes between two plain modules is seen by no other
-    code, so it may be overwritten, or dropped and computed again."""
+    code, so it may be skipped, or dropped and computed again."""
     index = 0
-    previous = None
     while index < len(steps):
         step = steps[index]
-        index += 1
         is_sparse = isinstance(input, Carrier)
         features = input.features if is_sparse else input
-        fits = step.role == "batch_norm" and is_sparse == step.takes_features
-        if not (fits and can_fuse(features, step.module)):
-            input, previous = call(step, input), step.role
-            continue
-        relu = _is_at(steps, index, "relu") and steps[index].takes_features == is_sparse
-        index += 1 if relu else 0
-        if previous == "convolution":
-            features = normalize_own(features, step.module, relu)
-        else:
+        if step.role == "convolution":
+            input, index = _convolve(steps, index, input)
+        elif _is_at(steps, index, "batch_norm", is_sparse) and can_fuse(features, step.module):
+            relu = _is_at(steps, index + 1, "relu", is_sparse)
+            index += 2 if relu else 1
             features = normalize(features, step.module, None, relu)
-        input, previous = with_features(input, features) if is_sparse else features, None
-        if _is_at(steps, index, "convolution"):
-            input, previous = call(steps[index], input), "convolution"
-            index += 1
-            recompute_for(input.features, features, relu)
+            input = with_features(input, features) if is_sparse else features
+            if _is_at(steps, index, "convolution", False):
+                input, index = _convolve(steps, index, input)
+                recompute_for(input.features, features, relu)
+        else:
+            input, index = call(step, input), index + 1
     return input
 
 
-def _is_at(steps: Sequence[Step], index: int, role: Role) -> bool:
-    return index < len(steps) and steps[index].role == role
+def _convolve(steps: Sequence[Step], index: int, input: Any) -> tuple[Any, int]:
+    """The result, and the first step that it does not include."""
+    layer = steps[index].module
+    index += 1
+    if not (_is_at(steps, index, "batch_norm", True) and may_fold(steps[index].module)):
+        return layer(input), index
+    fold = Fold(steps[index].module, _is_at(steps, index + 1, "relu", True))
+    output = fold.offer_to(layer, input)
+    return output, index + 1 + fold.relu if fold.taken else index
+
+
+def _is_at(steps: Sequence[Step], index: int, role: Role, takes_features: bool) -> bool:
+    if index >= len(steps):
+        return False
+    return steps[index].role == role and steps[index].takes_features == takes_features

@@ -18,11 +18,19 @@ _ROUTE = "Tensor[] tables, Tensor?[] orders, bool mirrored, bool implicit, bool 
 _LIBRARY = torch.library.Library("pumice", "FRAGMENT")
 
 
-def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, *route: Any, run: bool) -> Tensor:
+def convolve(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *route: Any,
+    run: bool = True,
+    relu: bool = False,
+) -> Tensor:
+    """The operator has no `relu`, since no gradient knows of it."""
     output = empty(input, (route[0][0].shape[1], weight.shape[0] * weight.shape[1]))
     if run:
         bias = None if bias is None else _plain(bias)
-        _C.sparse_conv(_plain(input), weight.resolve_neg(), bias, output, *_completed(*route))
+        _C.sparse_conv(_plain(input), weight.resolve_neg(), bias, output, *_completed(*route), relu)
     return output
 
 
@@ -67,7 +75,7 @@ def _register(name: str, arguments: str, function: Callable[..., Tensor]) -> Non
     torch.library.register_fake(f"pumice::{name}", partial(function, run=False), lib=_LIBRARY)
 
 
-_register("sparse_conv", f"Tensor input, Tensor weight, Tensor? bias, {_ROUTE}", _convolve)
+_register("sparse_conv", f"Tensor input, Tensor weight, Tensor? bias, {_ROUTE}", convolve)
 _register(
     "sparse_conv_weight_gradient",
     f"Tensor input, Tensor grad_output, Tensor weight, {_ROUTE}",

@@ -1,6 +1,7 @@
 import copy
 import functools
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -38,11 +39,11 @@ def adapted():
 either = pytest.mark.parametrize("network", [native, adapted])
 
 
-def cloud(network, rows=90):
-    cells = torch.randperm(144)[:rows]
-    indices = torch.stack([cells * 0, cells // 12, cells % 12], 1).int()
+def cloud(network, rows=200):
+    cells = torch.randperm(400)[:rows]
+    indices = torch.stack([cells * 0, cells // 20, cells % 20], 1).int()
     kind = sparse.SparseTensor if network is native else spconv.SparseConvTensor
-    return kind(torch.randn(rows, 4), indices, [12, 12], 1)
+    return kind(torch.randn(rows, 4), indices, [20, 20], 1)
 
 
 def unfused(model):
@@ -63,11 +64,11 @@ def step(model, x):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Each forward kernel's statistics, whether it had a ReLU, and whether it was in place."""
+    """Each forward kernel's statistics, and whether it had a ReLU."""
     found, kernel = [], _C.batch_norm_forward
 
     def record(*arguments):
-        found.append((arguments[11].name, arguments[12], arguments[0] is arguments[6]))
+        found.append((arguments[11].name, arguments[12]))
         kernel(*arguments)
 
     monkeypatch.setattr(_C, "batch_norm_forward", record)
@@ -83,7 +84,7 @@ def test_a_step_is_that_of_the_plain_modules(network, calls):
     assert not calls
     torch.testing.assert_close(step(model, x), expected, rtol=1e-4, atol=1e-3)
     kinds = "running", "batch", "batch", "recorded", "recorded"
-    assert calls == [(kind, True, False) for kind in kinds]
+    assert calls == [(kind, True) for kind in kinds]
 
 
 @either
@@ -142,29 +143,101 @@ def test_a_weight_changed_before_the_backward_pass_is_still_noticed(network):
         y.sum().backward()
 
 
+def disturb(model):
+    """Through NumPy, of which no version counter hears."""
+    for tensor in model.state_dict().values():
+        if tensor.is_floating_point():
+            tensor.numpy()[...] += torch.rand(tensor.shape).numpy() / 8
+    return model.eval()
+
+
+def check_inference(model, x, tolerance=1e-6):
+    with torch.no_grad():
+        ours, theirs = model(x).features, unfused(model)(x).features
+    assert ours.dtype == theirs.dtype
+    assert relative_error(ours, theirs) < tolerance
+
+
 @either
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_inference_follows_every_change_of_the_state(network, mode, calls):
-    model, x = network().eval(), cloud(network)
+def test_the_fold_follows_every_change_of_the_state(network, mode, calls):
+    model, x = network(), cloud(network)
     for _ in range(2):
-        for tensor in model.state_dict().values():
-            if tensor.is_floating_point():
-                tensor.numpy()[...] += torch.rand(tensor.shape).numpy() / 8
-        reference = unfused(model)
+        state = copy.deepcopy(disturb(model).state_dict())
         with mode():
-            torch.testing.assert_close(model(x).features, reference(x).features)
-    assert calls == [("running", True, True)] * 6
+            check_inference(model, x)
+        torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert not calls
 
 
-def test_inference_overwrites_nothing_that_others_can_see():
-    x, seen = cloud(native), []
-    convolution = sparse.SubmanifoldConv2d(4, 4, 3)
-    convolution.register_forward_hook(lambda _, __, y: seen.append((y, y.features.clone())))
-    pointwise = sparse.Pointwise(nn.BatchNorm1d(4), nn.ReLU())
-    seen.append((x, x.features.clone()))
+@on_cpu_and_cuda
+@pytest.mark.parametrize("relu", [False, True])
+def test_the_fold_of_each_layout_of_weight(relu, calls):
+    for layer in [
+        sparse.ConvTranspose2d(4, 6, 2, 2, groups=2),
+        sparse.SubmanifoldConv2d(4, 4, 3, groups=4, bias=False),
+    ]:
+        norm = nn.BatchNorm1d(layer.out_channels, affine=relu)
+        norm.running_mean.normal_(std=0.2), norm.running_var.uniform_(0.5, 2)
+        model = sparse.Sequential(layer, sparse.Pointwise(norm, *[nn.ReLU()] * relu))
+        check_inference(model.eval(), cloud(native))
+    assert not calls
+
+
+@either
+def test_the_fold_under_autocast_and_with_nan(network, calls):
+    model, x = disturb(network()), cloud(network)
+    with torch.autocast("cpu"):
+        check_inference(model, x, 1e-2)
+    x.features[:3, 0] = torch.nan
     with torch.no_grad():
-        sparse.Sequential(pointwise, convolution, pointwise).eval()(x)
-    assert [torch.equal(y.features, before) for y, before in seen] == [True, True]
+        ours, theirs = model(x).features, unfused(model)(x).features
+    assert 0 < ours.isnan().sum() < ours.numel()
+    torch.testing.assert_close(ours, theirs, equal_nan=True)
+    assert not calls
+
+
+def test_the_fold_gives_repeated_cells_their_rows(calls):
+    x = cloud(adapted)
+    x.indices[1] = x.indices[0]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        check_inference(disturb(adapted()), x)
+    assert not calls
+
+
+def test_what_is_not_folded_is_still_normalized(calls):
+    def after(layer, **options):
+        return disturb(spconv.SparseSequential(layer, nn.BatchNorm1d(8, **options), nn.ReLU()))
+
+    x = cloud(adapted)
+    check_inference(after(spconv.SubMConv2d(4, 8, 1)), x)
+    check_inference(after(spconv.SubMConv2d(4, 8, 3)), cloud(adapted, 5))
+    check_inference(after(spconv.SubMConv2d(4, 8, 3), track_running_stats=False), x)
+    model = after(spconv.SubMConv2d(4, 8, 3))
+    # Scaled, these weights would be too small for float16.
+    model[1].running_var.fill_(1e16), model[1].weight.data.fill_(1), model[1].bias.data.zero_()
+    model[1].running_mean.zero_()
+    with torch.autocast("cpu", torch.float16):
+        check_inference(model, x.replace_feature(x.features * 1e4), 1e-3)
+    assert [kind for kind, _ in calls] == ["running", "running", "batch", "running"]
+
+
+def test_a_failed_layer_leaves_no_fold_behind():
+    model, x = disturb(native()), cloud(native)
+    with torch.no_grad():
+        expected = model[0][0](x).features
+        with pytest.raises(ValueError, match="expected features"):
+            model(x.with_features(x.features[:, :3]))
+        assert torch.equal(model[0][0](x).features, expected)
+
+
+def test_a_hook_on_a_convolution_sees_its_own_result():
+    model, x, seen = disturb(native()), cloud(native), []
+    model[0][0].register_forward_hook(lambda _, __, y: seen.append(y.features))
+    with torch.no_grad():
+        model(x), model[0][0](x)
+    assert torch.equal(*seen)
 
 
 @either
