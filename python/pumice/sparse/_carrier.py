@@ -15,8 +15,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from pumice._torch import AttributeKey, is_exporting, map_leaves, register_pytree_node
+from pumice._torch import AttributeKey, is_exporting, is_making_fx, map_leaves, register_pytree_node
 
 _DEEPSPEED_MODULES = ("deepspeed.runtime.zero.utils", "deepspeed.runtime.zero.parameter_offload")
 
@@ -116,6 +117,8 @@ def dynamic_shapes(inputs: Any) -> Any:
 def _flatten(tensor: Any) -> tuple[list[Tensor], tuple[Any, ...]]:
     leaves, grid = [tensor._features, tensor.indices], (tensor.batch_size, *tensor.spatial_shape)
     if is_exporting():
+        if not is_dynamo_compiling() and is_making_fx():
+            leaves[1] = leaves[1].clone()  # ONNX would rename an input that is also an output.
         return leaves, grid
     context = _Context(grid)
     context.attributes = tensor._attributes

@@ -312,7 +312,8 @@ def _link(coarse: _Occupied, fine: _Occupied, grid: Grid, window: Window) -> Ten
     batch, *columns = coarse.columns
     scaled = [each if s == 1 else each * s for each, s in zip(columns, window.stride, strict=True)]
     keys = _keys(fine.columns, wide)
-    corners = keys if coarse is fine and max(window.stride) == 1 else _keys([batch, *scaled], wide)
+    is_same = coarse.keys is fine.keys and max(window.stride) == 1
+    corners = keys if is_same else _keys([batch, *scaled], wide)
     # Adjacent cells of the last axis have successive keys, so one search serves a run of taps.
     run = window.kernel[-1] if window.dilation[-1] == 1 else 1
     shifts = [0]

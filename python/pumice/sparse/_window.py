@@ -70,11 +70,11 @@ class Window(NamedTuple):
 
 def per_axis(op: str, name: str, value: Any, dimensions: int, least: int) -> tuple[int, ...]:
     try:
-        is_sequence = isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+        is_sequence = isinstance(value, (tuple, list, Sequence)) or getattr(value, "ndim", 0) > 0
         values = tuple(map(operator.index, value if is_sequence else [value] * dimensions))
     except TypeError:
         values = ()
-    if len(values) != dimensions or not all(least <= each < 2**31 for each in values):
+    if len(values) != dimensions or (values and not least <= min(values) <= max(values) < 2**31):
         raise ValueError(
             f"{op}: expected {name} to be one integer or {dimensions}, "
             f"from {least} to 2**31 - 1, got {value!r}"

@@ -12,6 +12,8 @@ from sparse.devices import on_cpu_and_cuda, on_hardware
 from sparse.networks import SHAPE, Adapted, Native, Points, assert_close, leaves, scan
 
 pytestmark = pytest.mark.filterwarnings("ignore:SparseAvgPool", "ignore:.*lie in the cell")
+# The compiler of torch 2.10 cannot copy an object's attributes, as `replace_feature` must.
+ADAPTER_IS_WHOLE = torch.__version__ >= "2.11"
 KINDS = [sparse.SparseTensor, spconv.SparseConvTensor]
 
 
@@ -62,12 +64,13 @@ def test_one_graph_trains_on_any_point_count_with_the_maps_of_eager_mode(
     network, compiler, maps_built
 ):
     model = network()
-    run = compiled(model, backend=compiler)
+    whole = network is Native or ADAPTER_IS_WHOLE
+    run = compiled(model, backend=compiler, fullgraph=whole)
     for rows in 300, 211, 1500:
         x = scan(network.tensor, rows)
         maps_built.clear()
         expected, maps = results(model, model, afresh(x)), len(maps_built)
-        with torch.compiler.set_stance("default" if rows == 300 else "fail_on_recompile"):
+        with torch.compiler.set_stance("fail_on_recompile" if whole and rows != 300 else "default"):
             assert_close(results(run, model, open_rows(x)), expected, 1e-4)
         assert len(maps_built) == 2 * maps
 
@@ -105,7 +108,9 @@ def test_maps_pass_between_graphs_and_eager_layers_and_are_freed(maps_built):
     expected = results(model, model, afresh(x))
     for inside in slice(0, 3), slice(3, 6):
         mixed = nn.Sequential(
-            *model[: inside.start], compiled(model[inside]), *model[inside.stop :]
+            *model[: inside.start],
+            compiled(model[inside], fullgraph=ADAPTER_IS_WHOLE),
+            *model[inside.stop :],
         )
         maps_built.clear()
         assert_close(results(mixed, model, afresh(x)), expected, 1e-6)
@@ -127,7 +132,10 @@ def test_indices_changed_inside_or_before_a_graph_get_new_maps(kind):
         y.indices[:, 1:] //= 2
         return layer(y)
 
-    run, x = compiled(shrink), scan(kind, 150, (6, 6, 7))
+    run, x = (
+        compiled(shrink, fullgraph=kind is KINDS[0] or ADAPTER_IS_WHOLE),
+        scan(kind, 150, (6, 6, 7)),
+    )
     first, second = (kind(x.features, x.indices.clone(), SHAPE, 2) for _ in range(2))
     with torch.no_grad():
         for each in first, second:
@@ -153,7 +161,9 @@ def test_rows_that_share_a_cell_under_autocast_and_checkpointing():
 
     x = scan(spconv.SparseConvTensor, 200)
     inputs = x.features, torch.cat([x.indices[:150], x.indices[100:150]])
-    run = compiled(lambda *each: checkpoint(forward, *each, use_reentrant=False))
+    run = compiled(
+        lambda *each: checkpoint(forward, *each, use_reentrant=False), fullgraph=ADAPTER_IS_WHOLE
+    )
     assert_close(results(run, model, *inputs), results(forward, model, *inputs), 0)
 
 

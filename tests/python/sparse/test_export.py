@@ -93,6 +93,7 @@ def test_a_strict_export_can_be_saved():
     shapes = sparse.dynamic_shapes({"input": x})
     program = torch.export.export(model, (x,), dynamic_shapes=shapes, strict=True)
     file, x = io.BytesIO(), scan(SparseTensor, 99)
+    program.example_inputs = None
     torch.export.save(program, file)
     assert_close(torch.export.load(file).module()(x), model(x), 1e-5)
 

@@ -103,7 +103,7 @@ class WindowLayer(SparseModule):
         return map, input._after(map, self.indice_key, IndiceData(map, self.subm, self.algo))
 
     def _expect(self, name: str, value: Any, expected: Any) -> None:
-        if (shapes_differ if isinstance(value, Sequence) else differ)(value, expected):
+        if (shapes_differ if isinstance(value, list) else differ)(value, expected):
             raise ValueError(
                 f"{self._op}: expected {name} to be {expected}, as for the layer that made "
                 f"indice_key {self.indice_key!r}, got {value}"

@@ -307,6 +307,8 @@ class SparseConvTensor(Carrier):
 
 def _size(size: Any) -> int:
     """`int` would fix a symbolic size at its example's value."""
+    if type(size) is int:
+        return size
     size = size.item() if isinstance(size, Tensor) else size
     return size if isinstance(size, torch.SymInt) else int(size)  # type: ignore[return-value]
 
