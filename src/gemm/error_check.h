@@ -14,6 +14,13 @@ struct RunSummary {
   double loss_variance, sum_of_squares;
 };
 
+constexpr std::int64_t most_checked_columns = 256;
+
+// Takes the squared error that is expected in each row and each column of some sums. Their rows are
+// whole vectors, `stride` apart.
+bool errors_are_negligible(const double* of_row, std::int64_t rows, const double* of_column,
+                           std::int64_t columns, const float* sums, std::int64_t stride);
+
 // The squared error that is expected in each row and each column of a block.
 struct ExpectedErrors {
   double of_row[block_rows];
@@ -22,7 +29,9 @@ struct ExpectedErrors {
   void add_run(const RunSummary* left, std::int64_t rows, const RunSummary* right,
                std::int64_t columns);
   [[nodiscard]] bool are_negligible(const float* sums, std::int64_t rows,
-                                    std::int64_t columns) const;
+                                    std::int64_t columns) const {
+    return errors_are_negligible(of_row, rows, of_column, columns, sums, block_columns);
+  }
 };
 
 }  // namespace pumice::PUMICE_TARGET

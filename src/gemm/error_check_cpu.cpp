@@ -47,8 +47,8 @@ void ExpectedErrors::add_run(const RunSummary* left, std::int64_t rows, const Ru
   add_errors(of_column, right, columns, left, rows);
 }
 
-bool ExpectedErrors::are_negligible(const float* sums, std::int64_t rows,
-                                    std::int64_t columns) const {
+bool errors_are_negligible(const double* of_row, std::int64_t rows, const double* of_column,
+                           std::int64_t columns, const float* sums, std::int64_t stride) {
   double expected = 0;
   for (std::int64_t i = 0; i < rows; ++i) expected += of_row[i];
   if (expected == 0) return true;
@@ -56,11 +56,11 @@ bool ExpectedErrors::are_negligible(const float* sums, std::int64_t rows,
   const std::int64_t inexact_columns = count_inexact(of_column, columns);
 
   // A value's expected error is taken as its row's, times its column's share of the block's.
-  alignas(64) float column_factors[block_columns]{};
-  alignas(64) float column_margins[block_columns]{};
+  alignas(64) float column_factors[most_checked_columns]{};
+  alignas(64) float column_margins[most_checked_columns]{};
   for (std::int64_t j = 0; j < columns; ++j) column_factors[j] = per_unit(of_column[j] / expected);
   double rounding = 0;
-  for (std::int64_t i = 0; i < rows; ++i, sums += block_columns) {
+  for (std::int64_t i = 0; i < rows; ++i, sums += stride) {
     const float factor = per_unit(of_row[i]);
     Floats row_margins{};
     Floats row_rounding{};

@@ -1,12 +1,12 @@
 // Products whose operands' rows lie anywhere, on the calling thread. Each adds to float32 sums that
 // are from one to tile_vectors vectors wide.
 //
-// Operands are 32-bit words: floats, or with `in_words` two bfloat16 values each, which is allowed
-// only if has_bfloat16_products().
+// Operands are 32-bit words: floats, or what words_for_bfloat16 gives.
 #pragma once
 
 #include <cstdint>
 
+#include "gemm/job.h"
 #include "gemm/tile.h"
 
 namespace pumice::PUMICE_TARGET {
@@ -56,7 +56,7 @@ struct RowProducts {
   std::int64_t rows;
   std::int64_t depth;
   std::int64_t vectors;
-  bool in_words;
+  gemm::Words words;
   // With each row, this much of one of these is prefetched.
   ListedRows coming;
   std::int64_t coming_bytes;
@@ -87,7 +87,7 @@ struct OuterProducts {
   float* sums;  // [rows, vectors * lanes]
   std::int64_t rows;
   std::int64_t vectors;
-  bool in_words;
+  bool in_words;  // bfloat16 pairs, or else floats
 };
 
 // About how many rows of an outer product's sums a tile takes.

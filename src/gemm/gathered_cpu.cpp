@@ -1,6 +1,6 @@
 #include "gemm/gathered.h"
 
-#include "gemm/job.h"
+#include "gemm/integer_panels.h"
 
 namespace pumice::PUMICE_TARGET {
 namespace {
@@ -98,6 +98,46 @@ PUMICE_INLINE void add_outer_in_twins(const OuterProducts& products) {
 }
 #endif
 
+#ifdef PUMICE_HAS_INTEGER_PANELS
+// The sums are int32 until `multiply_rows` scales them.
+template <bool has_vnni>
+struct IntegerProducts {
+  using Word = std::int32_t;
+
+  static PUMICE_INLINE Floats spread(Word word) { return bit_cast<Floats>(broadcast<Ints>(word)); }
+  static PUMICE_INLINE Floats add(Floats a, Floats b, Floats sum) {
+    if constexpr (has_vnni) {
+      VnniProducts::add_pairs(sum, a, b);
+    } else {
+      // A compiler would start more products than the registers can hold.
+      Floats product;
+      asm("vpmaddwd %3, %2, %1\n vpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(a), "v"(b));
+    }
+    return sum;
+  }
+};
+
+template <int height, int vectors, bool has_vnni>
+PUMICE_INLINE void multiply_rows(RegisterTile<height, vectors, IntegerProducts<has_vnni>>& tile,
+                                 const RowProducts& products, std::int64_t first) {
+  using Run = IntegerPanels<VnniProducts>;
+  constexpr std::int64_t header = Run::first_pair_row;
+  static_assert(Run::step_row == 0);
+  add_rows_times_panel(
+      tile, [&](int r) { return products.left.from_word(header).at(first + r); },
+      products.right + (header * vectors * lanes), products.depth - header);
+  PUMICE_UNROLL
+  for (int r = 0; r < height; ++r) {
+    const float step = word_at<FloatProducts>(products.left.at(first + r), 0);
+    PUMICE_UNROLL
+    for (std::int64_t v = 0; v < vectors; ++v) {
+      Floats& sum = tile.sums[r][v];
+      sum = to_float(bit_cast<Ints>(sum)) * step * load(products.right + (v * lanes));
+    }
+  }
+}
+#endif
+
 template <int height, int vectors, class Products>
 PUMICE_INLINE void multiply_rows(RegisterTile<height, vectors, Products>& tile,
                                  const RowProducts& products, std::int64_t first) {
@@ -183,12 +223,18 @@ template <int height, int vectors>
 
 }  // namespace
 
-// Intel's processors have the instruction too, but multiply floats faster.
-bool has_bfloat16_products() {
-#ifdef PUMICE_TARGET_AVX512
-  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+// Intel's processors have the bfloat16 instruction too, but multiply floats faster. AVX-512 without
+// VNNI multiplies integers no faster than floats.
+gemm::Words words_for_bfloat16([[maybe_unused]] bool has_vnni) {
+#if defined(PUMICE_TARGET_AVX512)
+  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) {
+    return gemm::Words::bfloat16_pairs;
+  }
+  return has_vnni ? gemm::Words::vnni_pairs : gemm::Words::floats;
+#elif defined(PUMICE_TARGET_AVX2)
+  return has_vnni ? gemm::Words::vnni_pairs : gemm::Words::integer_pairs;
 #else
-  return false;
+  return gemm::Words::floats;
 #endif
 }
 
@@ -224,13 +270,25 @@ void interleave_rows(float* /*words*/, std::int64_t /*stride*/, ListedRows /*row
 #endif
 
 void add_row_products(const RowProducts& products) {
+  switch (products.words) {  // NOLINT(readability-trivial-switch): on some targets
 #ifdef PUMICE_TARGET_AVX512
-  if (products.in_words) {
-    Tiles<Bfloat16Products>::add(products);
-    return;
-  }
+    case gemm::Words::bfloat16_pairs:
+      Tiles<Bfloat16Products>::add(products);
+      break;
 #endif
-  Tiles<FloatProducts>::add(products);
+#ifdef PUMICE_TARGET_AVX2
+    case gemm::Words::integer_pairs:
+      Tiles<IntegerProducts<false>>::add(products);
+      break;
+#endif
+#ifdef PUMICE_HAS_INTEGER_PANELS
+    case gemm::Words::vnni_pairs:
+      Tiles<IntegerProducts<true>>::add(products);
+      break;
+#endif
+    default:
+      Tiles<FloatProducts>::add(products);
+  }
 }
 
 void add_chained_products(const ChainedProducts& products) {

@@ -46,9 +46,9 @@ struct VnniProducts {
     }
   }
 
- private:
   // In assembly, so that the rest of this target runs on processors without the instruction.
-  static PUMICE_INLINE void add_pairs(Words& sum, Words a, Words b) {
+  template <class Vector>
+  static PUMICE_INLINE void add_pairs(Vector& sum, Vector a, Vector b) {
 #ifdef PUMICE_TARGET_AVX512
     asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else
@@ -130,7 +130,17 @@ struct IntegerPanels {
                                  std::int64_t line, std::int64_t depth, Fetcher& fetcher,
                                  RunSummary* summaries) {
     const float* dither = Dither::for_run(stage.first_depth());
-    const Scaling scaling = scaling_of(stage, line, depth);
+    pack_run(
+        to, width, [&](std::int64_t k) { return stage.at(k, line); },
+        [dither](std::int64_t k) { return dither[k]; }, depth, fetcher, summaries);
+  }
+
+  // `at(k)` is a vector of lines at that depth, and `dither(k)` is added to it.
+  template <class At, class Offsets, class Between>
+  static PUMICE_INLINE void pack_run(float* to, std::int64_t width, const At& at,
+                                     const Offsets& dither, std::int64_t depth, Between& fetcher,
+                                     RunSummary* summaries) {
+    const Scaling scaling = scaling_of(at, depth);
     UInts corrections{};
     Floats largest_loss{};
     for (std::int64_t k = 0; k < depth; k += 4) {
@@ -141,8 +151,8 @@ struct IntegerPanels {
       Floats lost[4];
       PUMICE_UNROLL
       for (int i = 0; i < 4; ++i) {
-        const Floats scaled = stage.at(k + i, line) * scaling.factor;
-        const Floats shifted = (scaled + dither[k + i]) + shifter;
+        const Floats scaled = at(k + i) * scaling.factor;
+        const Floats shifted = (scaled + dither(k + i)) + shifter;
         bits[i] = to_bits(shifted);
         lost[i] = scaled - (shifted - shifter);
       }
@@ -223,19 +233,18 @@ struct IntegerPanels {
 
   // Values stay below 2^14, so that Winograd's sums fit in 16 bits. The sum of their squares stays
   // below 2^31, and so, by the Cauchy-Schwarz inequality, does the product of any two runs.
-  static PUMICE_INLINE Scaling scaling_of(const Stage& stage, std::int64_t line,
-                                          std::int64_t depth) {
+  template <class At>
+  static PUMICE_INLINE Scaling scaling_of(const At& at, std::int64_t depth) {
     Ints largest = broadcast<Ints>(as_signed(to_bits(0x1p-100F)));
     for (std::int64_t k = 0; k < depth; k += 2) {
-      largest = max(largest,
-                    max(magnitude_bits(stage.at(k, line)), magnitude_bits(stage.at(k + 1, line))));
+      largest = max(largest, max(magnitude_bits(at(k)), magnitude_bits(at(k + 1))));
     }
     const Floats widest = 0x1p13F / from_bits(as_unsigned(largest & infinity_bits));
     Floats squares[4]{};
     for (std::int64_t k = 0; k < depth; k += 4) {
       PUMICE_UNROLL
       for (int i = 0; i < 4; ++i) {
-        const Floats scaled = stage.at(k + i, line) * widest;
+        const Floats scaled = at(k + i) * widest;
         squares[i] = fma(scaled, scaled, squares[i]);
       }
     }

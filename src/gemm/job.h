@@ -8,6 +8,15 @@
 
 namespace pumice::gemm {
 
+// What each 32-bit word of an operand of gemm/gathered.h holds.
+enum class Words : std::uint8_t {
+  floats,
+  bfloat16_pairs,
+  // Each line is a run of gemm/integer_panels.h. These two differ only in their instructions.
+  integer_pairs,
+  vnni_pairs
+};
+
 // Either operand, as lines along the reduction: the left one's rows or the right one's columns.
 struct Lines {
   const void* data;
@@ -39,7 +48,7 @@ namespace pumice {
 PUMICE_DECLARE_KERNEL(std::int64_t product_bytes(const gemm::Job& job))
 PUMICE_DECLARE_KERNEL(void run_product(const gemm::Job& job, void* workspace))
 
-// Whether gemm/gathered.h may be given pairs of bfloat16 values.
-PUMICE_DECLARE_KERNEL(bool has_bfloat16_products())
+// The fastest words that bfloat16 values can be given to gemm/gathered.h in.
+PUMICE_DECLARE_KERNEL(gemm::Words words_for_bfloat16(bool has_vnni))
 
 }  // namespace pumice

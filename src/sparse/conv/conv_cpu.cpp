@@ -1,5 +1,6 @@
 // The output of a tile of rows, by either algorithm. Input rows are read where they lie, but for
 // 16-bit ones that must be widened, a few at a time. Sums are float32 and are rounded once.
+#include "sparse/conv/integer_errors.h"
 #include "sparse/conv/operands.h"
 #include "sparse/maps/pairs.h"
 
@@ -25,12 +26,29 @@ struct Counting {
 
 using TilePairs = Pairs<(batch_taps * conv_tile_rows) + pairs_ahead>;
 
+// What a tile multiplies.
+struct Operands {
+  ConvShape shape;  // of the packed weight
+  const float* weight;
+  Features input;
+  gemm::Words words;
+};
+
 class Tile {
  public:
   Tile(const ConvJob& job, std::int64_t first_column, float* scratch)
+      : Tile(job, first_column, scratch,
+             {.shape = job.packed_shape(),
+              .weight = job.packed_weight,
+              .input = {job.input, job.shape.dtype, job.input_rows, job.shape.input_width()},
+              .words = job.in_words ? gemm::Words::bfloat16_pairs : gemm::Words::floats}) {}
+
+  Tile(const ConvJob& job, std::int64_t first_column, float* scratch, const Operands& operands)
       : job_(job),
-        shape_(job.packed_shape()),
-        input_{job.input, job.shape.dtype, job.input_rows, job.shape.input_width()},
+        shape_(operands.shape),
+        weight_(operands.weight),
+        input_(operands.input),
+        words_(operands.words),
         output_{job.output, job.output_dtype, job.table.columns, job.output_stride},
         begin_(first_column),
         end_(smaller(first_column + job.tile_rows, job.table.columns)),
@@ -41,6 +59,32 @@ class Tile {
         bytes_a_panel_(round_up(ceil_div(input_.row_bytes(), panel_count(shape_)), 64)) {}
 
   void run_pair_lists() const {
+    sum_pair_lists(nullptr);
+    finish(begin_, end_);
+  }
+
+  // Returns whether the sums were accurate enough to store.
+  [[nodiscard]] bool try_integers(const IntegerOperands& integers) const {
+    IntegerErrors errors(integers);
+    sum_pair_lists(&errors);
+    if (!errors.are_negligible(sums_, end_ - begin_)) return false;
+    finish(begin_, end_);
+    return true;
+  }
+
+  void run_implicitly() const {
+    memset(zeros(), 0, stage_width_ * sizeof(float));
+    for (std::int64_t column = begin_; column < end_;) {
+      const std::int64_t height = next_height(end_ - column);
+      start(column, column + height);
+      for (std::int64_t line = 0; line < job_.table.taps;) line = add_taps(column, height, line);
+      finish(column, column + height);
+      column += height;
+    }
+  }
+
+ private:
+  void sum_pair_lists(IntegerErrors* errors) const {
     start(begin_, end_);
     // With one panel of weights, no row is read twice.
     const std::int64_t most_pairs =
@@ -61,35 +105,26 @@ class Tile {
           const std::int64_t left = ends[i] - next;
           const std::int64_t count = left < most_pairs + tile_height ? left : most_pairs;
           add_pairs(pairs.rows + next, pairs.columns + next, count, weights_of(first + i));
+          if (errors != nullptr)
+            errors->add(tap_of(first + i), pairs.rows + next, pairs.columns + next, count);
           next += count;
         }
       }
     }
-    finish(begin_, end_);
   }
 
-  void run_implicitly() const {
-    memset(zeros(), 0, stage_width_ * sizeof(float));
-    for (std::int64_t column = begin_; column < end_;) {
-      const std::int64_t height = next_height(end_ - column);
-      start(column, column + height);
-      for (std::int64_t line = 0; line < job_.table.taps;) line = add_taps(column, height, line);
-      finish(column, column + height);
-      column += height;
-    }
-  }
-
- private:
   [[nodiscard]] float* sums_of(std::int64_t column) const {
     return sums_ + ((column - begin_) * shape_.padded_width());
   }
   [[nodiscard]] float* zeros() const { return stage_ + (conv_staged_rows * stage_width_); }
+  [[nodiscard]] std::int64_t tap_of(std::int64_t line) const {
+    return job_.table.first_tap + (line * job_.table.tap_step);
+  }
   [[nodiscard]] const float* weights_of(std::int64_t line) const {
-    const std::int64_t tap = job_.table.first_tap + (line * job_.table.tap_step);
-    return job_.packed_weight + (tap * shape_.tap_size());
+    return weight_ + (tap_of(line) * shape_.tap_size());
   }
   [[nodiscard]] bool reads_in_place() const {
-    return shape_.dtype == DType::float32 || job_.in_words;
+    return shape_.dtype == DType::float32 || words_ != gemm::Words::floats;
   }
   [[nodiscard]] const float* input_of(std::int32_t row, std::int64_t place) const {
     if (reads_in_place()) return static_cast<const float*>(input_.data) + (row * input_.width);
@@ -194,7 +229,7 @@ class Tile {
                         .rows = count,
                         .depth = shape_.inputs,
                         .vectors = panel.vectors,
-                        .in_words = job_.in_words,
+                        .words = words_,
                         .coming = coming,
                         .coming_bytes = asked});
       coming = coming.from_word(asked / 4);
@@ -245,8 +280,10 @@ class Tile {
   }
 
   const ConvJob& job_;
-  ConvShape shape_;  // of the packed weight
+  ConvShape shape_;
+  const float* weight_;
   Features input_;
+  gemm::Words words_;
   Features output_;
   std::int64_t begin_;
   std::int64_t end_;
@@ -261,6 +298,18 @@ class Tile {
 
 void convolve_pair_lists(const ConvJob& job, std::int64_t first_column, float* scratch) {
   Tile(job, first_column, scratch).run_pair_lists();
+}
+
+void convolve_in_integers(const ConvJob& job, const IntegerOperands& integers,
+                          std::int64_t first_column, float* scratch) {
+  const Operands operands{
+      .shape = integers.shape,
+      .weight = integers.weight,
+      .input = {integers.rows, DType::float32, job.input_rows, integers.row_words},
+      .words = integers.words};
+  if (!Tile(job, first_column, scratch, operands).try_integers(integers)) {
+    convolve_pair_lists(job, first_column, scratch);
+  }
 }
 
 void convolve_implicitly(const ConvJob& job, std::int64_t first_column, float* scratch) {

@@ -49,7 +49,7 @@ PUMICE_INLINE std::int64_t panel_count(const ConvShape& shape) {
 
 // A caller's contiguous matrix.
 struct Features {
-  // Up to this size it is in the L2 cache already, or soon will be.
+  // Up to this size it is soon in the cache, and prefetching its rows would only cost.
   static constexpr std::int64_t cached_bytes = std::int64_t{1} << 15;
 
   const void* data;

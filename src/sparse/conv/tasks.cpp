@@ -8,6 +8,7 @@
 #include "core/buffers.h"
 #include "core/huge_pages.h"
 #include "gemm/job.h"
+#include "sparse/conv/integers.h"
 #include "sparse/ranges.h"
 
 namespace pumice {
@@ -36,9 +37,24 @@ void for_each_weight_block(const ConvShape& shape, const Body& body) {
   });
 }
 
+gemm::Words words_for(const ConvShape& shape) {
+  if (shape.dtype != DType::bfloat16 || shape.depthwise) return gemm::Words::floats;
+  const Backend backend = cpu_backend();
+  return PUMICE_CPU_KERNEL(backend, words_for_bfloat16)(has_vnni(backend));
+}
+
 bool has_word_products(const ConvShape& shape) {
-  return shape.dtype == DType::bfloat16 && !shape.depthwise &&
-         PUMICE_CPU_KERNEL(cpu_backend(), has_bfloat16_products)();
+  return words_for(shape) == gemm::Words::bfloat16_pairs;
+}
+
+// Packing the input and checking the output pay where each row meets many weights.
+bool suits_integers(const SparseConv& conv, const ConvShape& shape) {
+  const gemm::Words words = words_for(shape);
+  return (words == gemm::Words::integer_pairs || words == gemm::Words::vnni_pairs) &&
+         conv.route.tables.size() == 1 && !conv.route.implicit && shape.groups == 1 &&
+         shape.taps >= 9 && shape.inputs % 4 == 0 && std::min(shape.inputs, shape.outputs) >= 32 &&
+         std::max(shape.inputs, shape.outputs) <= IntegerOperands::most_channels &&
+         conv.input.sizes[0] <= 4 * conv.output.sizes[0];
 }
 
 // Runs tasks that need scratch memory, of which each thread has its own.
@@ -82,6 +98,7 @@ struct ConvPlan {
   Workers workers;
   // Sums pass from table to table in float32: in the output itself, if that is its dtype.
   std::int64_t carried_floats = 0;
+  std::int64_t integer_floats = 0;
 
   ConvPlan(const SparseConv& conv, const ConvShape& conv_shape)
       : shape(conv_shape),
@@ -91,11 +108,31 @@ struct ConvPlan {
     if (conv.route.tables.size() > 1 && shape.dtype != DType::float32) {
       carried_floats = conv.output.count();
     }
+    if (suits_integers(conv, shape)) {
+      integer_floats = IntegerOperands::floats_for(shape, conv.input.sizes[0]);
+    }
   }
   [[nodiscard]] std::int64_t bytes() const {
-    return bytes_for(workers.floats() + (shape.taps * shape.tap_size()) + carried_floats);
+    return bytes_for(workers.floats() + (shape.taps * shape.tap_size()) + carried_floats +
+                     integer_floats);
   }
 };
+
+void run_in_integers(const ConvJob& job, const ConvPlan& plan, float* memory) {
+  const Backend backend = cpu_backend();
+  const IntegerOperands integers(job.shape, words_for(job.shape), memory);
+  const std::int64_t ranges = ceil_div(job.input_rows, conv_tile_rows);
+  parallel_tasks(job.shape.taps + ranges, [&](std::int64_t task) {
+    if (task < ranges) {
+      PUMICE_CPU_KERNEL(backend, pack_integer_rows)(job, integers, task * conv_tile_rows);
+    } else {
+      PUMICE_CPU_KERNEL(backend, pack_integer_tap)(job, integers, task - ranges);
+    }
+  });
+  plan.workers.run(plan.tiles, [&](std::int64_t tile, float* scratch) {
+    PUMICE_CPU_KERNEL(backend, convolve_in_integers)(job, integers, tile * plan.tile_rows, scratch);
+  });
+}
 
 // With few rows, the weight is most of what a layer reads, and passing its packed copy from core to
 // core would cost more than the products. So a task takes a slice of the outputs and packs its own
@@ -230,11 +267,15 @@ void run_tasks(const SparseConv& arguments, const ConvShape& shape,
   job.packed_weight = packed;
   job.tile_rows = plan.tile_rows;
 
-  float* carried = plan.carried_floats > 0 ? packed + (shape.taps * shape.tap_size())
-                                           : static_cast<float*>(output.data);
+  advise_huge_pages(output.data, output.count() * size_of(output.dtype));
+  float* spare = packed + (shape.taps * shape.tap_size());
+  if (plan.integer_floats > 0) {
+    run_in_integers(job, plan, spare);
+    return;
+  }
+  float* carried = plan.carried_floats > 0 ? spare : static_cast<float*>(output.data);
   const auto convolve = route.implicit ? PUMICE_CPU_KERNEL(backend, convolve_implicitly)
                                        : PUMICE_CPU_KERNEL(backend, convolve_pair_lists);
-  advise_huge_pages(output.data, output.count() * size_of(output.dtype));
   for (const ConvTable& table : tables) {
     const bool is_last = &table == &tables.back();
     job.table = table;

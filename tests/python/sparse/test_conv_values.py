@@ -5,10 +5,12 @@ import pytest
 import torch
 
 from accuracy import relative_error
+from pumice import _C
 from sparse.conv_reference import ALGORITHMS, KINDS, Layer
 
 # Rounding the result once errs by at most half a unit in the last place.
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2**-8, torch.float16: 2**-11}
+INSTRUCTION_SETS = [name for name in _C.cpu_backends() if name != "simt"]
 
 
 def plane(kind, inputs, outputs, groups=1, shape=(15, 22), **options):
@@ -74,9 +76,93 @@ def test_enough_rows_for_many_tasks(kind):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
-def test_features_that_outgrow_the_cache(dtype):
-    layer = plane("submanifold", 66, 70, shape=(64, 72), density=0.45)
+@pytest.mark.parametrize("backend", INSTRUCTION_SETS[:2], indirect=True)
+@pytest.mark.parametrize(("inputs", "outputs"), [(66, 70), (256, 36)])
+def test_wide_layers_of_many_rows(backend, dtype, inputs, outputs):
+    layer = plane("submanifold", inputs, outputs, shape=(25, 30), density=0.45)
     layer.check(dtype, TOLERANCES[dtype], ["pair_lists"])
+
+
+def ordinary(features, weight):
+    pass
+
+
+def an_outlier_that_weights_ignore(features, weight):
+    features[:, 3] *= 3000
+    weight[:, 3] = 0
+
+
+def an_outlier_in_a_few_rows(features, weight):
+    features[::150, 3] = 1e6
+    weight[:, 3] = 0
+
+
+def a_large_weight_on_a_dead_channel(features, weight):
+    features[:, 3] = 0
+    weight[5, 3] = 3000
+
+
+def equal_rows_and_taps(features, weight):
+    features.copy_(features[:1].clone())
+    features[:, 3] = 40
+    weight.copy_(weight[..., :1, :1].clone())
+    weight[:, 3] = 0
+
+
+def rows_of_every_size(features, weight):
+    features *= 2.0 ** torch.randint(-110, 110, (len(features), 1))
+
+
+# Some processors multiply such layers in integers, which keep only the large values of a row exact.
+@pytest.mark.parametrize(
+    "change",
+    [
+        ordinary,
+        an_outlier_that_weights_ignore,
+        an_outlier_in_a_few_rows,
+        a_large_weight_on_a_dead_channel,
+        equal_rows_and_taps,
+        rows_of_every_size,
+    ],
+)
+@pytest.mark.parametrize("backend", INSTRUCTION_SETS, indirect=True)
+def test_wide_bfloat16_layers_err_hardly_more_than_rounding(backend, change):
+    layer = plane("submanifold", 36, 41, shape=(17, 19), density=0.9, bias=False)
+    tensors = [each.detach() for each in layer.draw(torch.bfloat16)]
+    change(*tensors)
+    exact = layer.reference(*(each.double() for each in tensors))[0]
+    error = layer.sparse(*tensors).features.double() - exact
+    assert error.norm() <= 1.07 * (exact.bfloat16().double() - exact).norm()
+    for axis in 0, 1:
+        assert (error.norm(dim=axis) <= 2**-8 * exact.norm(dim=axis)).all()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("backend", INSTRUCTION_SETS, indirect=True)
+def test_wide_bfloat16_layers_pass_on_what_is_not_finite(backend, value):
+    layer = plane("submanifold", 32, 32, shape=(17, 19), density=0.9)
+    features, weight, bias = (each.detach() for each in layer.draw(torch.bfloat16))
+    features[5, 4] = value
+    actual = layer.sparse(features, weight, bias).features
+    expected = layer.sparse(features.float(), weight.float(), bias.float()).features
+    assert not expected.isfinite().all()
+    torch.testing.assert_close(actual.float(), expected, rtol=2**-8, atol=0.02, equal_nan=True)
+
+
+@pytest.mark.parametrize("backend", INSTRUCTION_SETS, indirect=True)
+def test_wide_bfloat16_bits_do_not_depend_on_the_thread_count(backend):
+    layer = plane("submanifold", 32, 32, shape=(17, 19), density=0.9)
+    tensors = [each.detach() for each in layer.draw(torch.bfloat16)]
+    an_outlier_in_a_few_rows(*tensors[:2])
+    previous = torch.get_num_threads()
+    results = []
+    try:
+        for threads in 1, 5:
+            torch.set_num_threads(threads)
+            results.append(layer.sparse(*tensors).features)
+    finally:
+        torch.set_num_threads(previous)
+    assert torch.equal(*results)
 
 
 def test_bfloat16_features_may_start_at_an_odd_element():

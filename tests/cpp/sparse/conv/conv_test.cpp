@@ -141,9 +141,12 @@ struct Channels {
   std::int64_t groups, outputs, inputs;
 };
 
+enum class Only : std::uint8_t { nothing, tf32_on_cuda, pair_lists_on_cpu };
+
 // With `submanifold` both grids are the same one.
 void check_layer(Grid& coarse, Grid& fine, const SparseWindow& window, bool submanifold,
-                 Channels channels, DType dtype, bool tf32 = false) {
+                 Channels channels, DType dtype, Only only = Only::nothing) {
+  const bool tf32 = only == Only::tf32_on_cuda;
   const auto [groups, outputs, inputs] = channels;
   const std::int64_t taps = window.kernel[0] * window.kernel[1];
   const std::int64_t wide = groups * outputs;
@@ -182,7 +185,7 @@ void check_layer(Grid& coarse, Grid& fine, const SparseWindow& window, bool subm
   const TensorView input = x.view({fine.rows(), deep});
   const TensorView grad_output = dy.view({coarse.rows(), wide});
   test::for_each_backend([&](Backend backend) {
-    if (tf32 && !runs_cuda_kernels(backend)) return;
+    if (only != Only::nothing && tf32 != runs_cuda_kernels(backend)) return;
     Rows sources(taps * coarse.rows());
     Rows targets(taps * fine.rows());
     sparse_link(coarse.sites(), fine.sites(), window, submanifold, buffer(sources));
@@ -190,6 +193,7 @@ void check_layer(Grid& coarse, Grid& fine, const SparseWindow& window, bool subm
         .taps = taps, .neighbours = buffer(sources), .order = buffer(coarse.order)};
     sparse_reverse(table, buffer(targets));
     for (const int parts : {0, 1, 2}) {
+      if (only == Only::pair_lists_on_cpu && parts > 0) break;
       const Tables there(table, parts);
       const Tables back(
           submanifold ? table : SparseTable{.taps = taps, .neighbours = buffer(targets)}, parts);
@@ -246,7 +250,7 @@ TEST(SparseLayer, EveryWidthAndDtype) {
 
 TEST(SparseLayer, Tf32) {
   Grid grid = random_grid({5, 7}, 29);
-  check_layer(grid, grid, centred, true, {1, 37, 20}, DType::float32, true);
+  check_layer(grid, grid, centred, true, {1, 37, 20}, DType::float32, Only::tf32_on_cuda);
 }
 
 TEST(SparseLayer, SeveralTilesAndNone) {
@@ -257,6 +261,11 @@ TEST(SparseLayer, SeveralTilesAndNone) {
   // Few enough rows for slices of the outputs, and too many for one tile.
   Grid grid = random_grid({12, 12}, 270);
   check_layer(grid, grid, centred, true, {1, 35, 2}, DType::bfloat16);
+}
+
+TEST(SparseLayer, LargeEnoughForIntegers) {
+  Grid grid = random_grid({30, 31}, 515);
+  check_layer(grid, grid, centred, true, {1, 33, 36}, DType::bfloat16, Only::pair_lists_on_cpu);
 }
 
 TEST(SparseLayer, MoreTapsThanABatch) {
