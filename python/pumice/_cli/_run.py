@@ -3,6 +3,7 @@
 import argparse
 import builtins
 import functools
+import itertools
 import os
 import pkgutil
 import runpy
@@ -16,7 +17,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from pumice._cli._children import install_here_and_in_children
-from pumice.compat._internal import ADAPTERS, is_installed
+from pumice.compat._internal import ADAPTERS, has_namesake, is_installed
 
 LIBRARIES = ", ".join(sorted(ADAPTERS))
 
@@ -69,6 +70,7 @@ def split(arguments: list[str]) -> tuple[list[str], list[str]]:
 def run(options: argparse.Namespace) -> int:
     """Returns the exit status, unless the program raises SystemExit or replaces this process."""
     start: Callable[[], None]
+    archive = None
     if options.module is not None:
         name, folder = "-m", os.getcwd()
         start = functools.partial(_run_module, options.module)
@@ -76,8 +78,8 @@ def run(options: argparse.Namespace) -> int:
         folder = os.path.dirname(os.path.realpath(name))
         start = functools.partial(_run_script, os.path.abspath(name))
     elif _has_main_module(name):
-        folder = None
-        start = functools.partial(_run_archive, name)
+        folder = archive = os.path.abspath(name)
+        start = functools.partial(_run_module, "__main__")
     else:
         folder = None
         start = functools.partial(_run_command, _find_command(name))
@@ -85,6 +87,8 @@ def run(options: argparse.Namespace) -> int:
     # Python put the launcher's folder first, unless -P or -I told it not to.
     if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
         sys.path[:1] = [folder] if folder else []
+    elif archive:
+        sys.path.insert(0, archive)
 
     libraries = sorted(set(options.only or ADAPTERS) - set(options.kept))
     install_here_and_in_children(libraries, options.offer_to)
@@ -118,7 +122,7 @@ def _packages(text: str) -> list[str]:
 
 def _replacements(libraries: Sequence[str]) -> str:
     replaced, missing = [], []
-    for name in libraries:
+    for name in itertools.filterfalse(has_namesake, libraries):
         if is_installed(name):
             replaced += [f"{name}.{part}" for part in ADAPTERS[name].overlays] or [name]
         else:
@@ -174,11 +178,7 @@ def _run_script(path: str) -> None:
 def _run_module(name: str) -> None:
     _new_main()
     # What `python -m` itself calls, so that messages and tracebacks are the same.
-    runpy._run_module_as_main(name)  # type: ignore[attr-defined]
-
-
-def _run_archive(path: str) -> None:
-    runpy.run_path(path, run_name="__main__")
+    runpy._run_module_as_main(name, alter_argv=name != "__main__")  # type: ignore[attr-defined]
 
 
 def _run_command(path: str) -> NoReturn:

@@ -6,45 +6,46 @@ cannot go on without the library must. The import system is told only a name, so
 read from the call stack, here and nowhere else.
 """
 
-import ast
 import functools
 import inspect
 import itertools
-import linecache
 import os
 import sys
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import FrameType
 
+from pumice.compat import _registry, _source
+from pumice.compat._source import ALL_ERRORS, IMPORT_ERRORS
+
 # These look for a module on behalf of their caller.
 _GO_BETWEENS = sys.stdlib_module_names | {"importlib_metadata", "pumice"}
-_IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError", "PackageNotFoundError"}
-_ALL_ERRORS = {"Exception", "BaseException"}
 # A child of multiprocessing runs the script under the second name.
 _MAINS = ("__main__", "__mp_main__")
 _PROJECT_FILES = ("pyproject.toml", "setup.py")
+_START_FOLDER = Path(os.path.realpath(os.curdir))
 
 
 class Audience:
     """The program's own code, the named clients, and libraries that would fail otherwise."""
 
-    def __init__(self, top_level_names: Iterable[str]) -> None:
+    def __init__(self, top_level_names: Iterable[str], provides: Callable[[str], bool]) -> None:
         self.clients: set[str] = set()
         self._names = frozenset(top_level_names)
-        self._start_folder = Path(os.path.realpath(os.curdir))
+        self._provides = provides
+        self._serves = functools.cache(self._has_all_that_it_uses)
 
     def admits_caller(self, *, refusal_raises: bool) -> bool:
         """`refusal_raises` is false for a search that may find nothing, such as `find_spec`."""
-        callers = list(itertools.takewhile(lambda frame: not self._is_own(frame), _callers()))
+        callers = list(itertools.takewhile(lambda frame: not _is_own(frame), _callers()))
         if not callers:
-            return True
+            own = next(_callers(), None)
+            return own is None or self._admits_program(own, refusal_raises)
         # Frames before the asker's are helpers, which import whatever name they are given.
-        asker = next((f for f in callers if _mentions(f.f_code.co_filename, self._names)), None)
-        for frame in callers[0], asker or callers[0]:
-            if any(f"{_module_name(frame)}.".startswith(f"{each}.") for each in self.clients):
-                return True
+        named = (f for f in callers if _source.mentions(f.f_code.co_filename, self._names))
+        asker = next(named, None)
+        if self._is_client(callers[0]) or self._is_client(asker or callers[0]):
+            return True
         if not refusal_raises:
             return False
         if asker is None:  # the name came from the program, such as a class in its configuration
@@ -57,6 +58,28 @@ class Audience:
         self.clients.add(module.partition(".")[0] if _is_module_body(asker) else module)
         return True
 
+    def _is_client(self, frame: FrameType) -> bool:
+        return any(f"{_module_name(frame)}.".startswith(f"{each}.") for each in self.clients)
+
+    def _admits_program(self, frame: FrameType, refusal_raises: bool) -> bool:
+        """Unless it only probes, and would then reach for what the adapter lacks."""
+        file = frame.f_code.co_filename
+        raises = refusal_raises or frame.f_lineno in _source.asserted_lines(file)
+        needs_it = raises and not self._has_fallback([frame], frame)
+        return needs_it or self._is_client(frame) or self._serves(file)
+
+    def _has_all_that_it_uses(self, file: str) -> bool:
+        for readings in _source.optional_uses(file, self._names):
+            if not any(map(self._provides, readings)):
+                library = readings[0].partition(".")[0]
+                print(
+                    f"pumice: {file} uses {readings[0]}, which Pumice lacks, so its probes find "
+                    f"no {library}. To get the adapter anyway, put `import {library}` at its top.",
+                    file=sys.stderr,
+                )
+                return False
+        return True
+
     def _has_fallback(self, callers: list[FrameType], asker: FrameType) -> bool:
         # Beyond the imports that led here, `except Exception` guards a whole job, not this import.
         reach = callers.index(asker)
@@ -64,18 +87,23 @@ class Audience:
             reach += 1
         for depth, frame in enumerate(callers):
             near = depth <= reach or frame.f_globals is asker.f_globals
-            errors = _IMPORT_ERRORS | _ALL_ERRORS if near else _IMPORT_ERRORS
-            for guard in _guards(frame.f_code.co_filename):
-                if frame.f_lineno in guard.lines and guard.survives(errors, self._names):
+            errors = IMPORT_ERRORS | ALL_ERRORS if near else IMPORT_ERRORS
+            for guard in _source.guards_around(frame.f_code.co_filename, frame.f_lineno):
+                if guard.survives(errors, self._names):
                     return True
         return False
 
-    def _is_own(self, frame: FrameType) -> bool:
-        file, spec = frame.f_globals.get("__file__"), frame.f_globals.get("__spec__")
-        if file is None or spec is None:  # a script, a notebook's cell or a string
-            return True
-        mains = (getattr(sys.modules.get(name), "__file__", None) for name in _MAINS)
-        return _belongs_to_program(file, spec.name, self._start_folder, *filter(None, mains))
+
+def belongs_to_program(file: str, module: str) -> bool:
+    """Whether a module is of the project that was started, and not of one that it uses."""
+    mains = [getattr(sys.modules.get(name), "__file__", None) for name in _MAINS]
+    return _is_near(file, module, *filter(None, mains + sys.argv[:1]))
+
+
+def _is_own(frame: FrameType) -> bool:
+    file, spec = frame.f_globals.get("__file__"), frame.f_globals.get("__spec__")
+    # A script, a notebook's cell or a string lacks one of them.
+    return file is None or spec is None or belongs_to_program(file, spec.name)
 
 
 def _callers() -> Iterator[FrameType]:
@@ -96,75 +124,17 @@ def _is_module_body(frame: FrameType) -> bool:
 
 
 @functools.cache
-def _mentions(file: str, names: frozenset[str]) -> bool:
-    source = "".join(linecache.getlines(file)).lower()
-    return any(name.lower() in source for name in names)
-
-
-@functools.cache
-def _belongs_to_program(file: str, module: str, start_folder: Path, *scripts: str) -> bool:
-    """Whether a module is of the project that was started, and not of one that it uses."""
+def _is_near(file: str, module: str, *scripts: str) -> bool:
+    if module.partition(".")[0] in _registry.CLONED_LIBRARIES:
+        return False
     path = Path(os.path.abspath(file))
     depth = min(module.count(".") + (path.stem == "__init__"), len(path.parents) - 1)
     root = path.parents[depth].resolve()
     if root.name in ("site-packages", "dist-packages") or any(root.glob("*.dist-info")):
         return False
-    homes = [start_folder, *(Path(script).resolve().parent for script in scripts)]
+    homes = [_START_FOLDER, *(Path(script).resolve().parent for script in scripts)]
     for folder in (root, *root.parents):
         if folder in homes or any(os.path.exists(folder / name) for name in _PROJECT_FILES):
             root = folder
             break
     return any(home.is_relative_to(root) for home in homes)
-
-
-class _Guard:
-    """An `except` clause or a `with suppress(...)`, and the lines that it protects."""
-
-    def __init__(
-        self, body: list[ast.stmt], caught: list[ast.expr], handler: list[ast.stmt]
-    ) -> None:
-        self.lines = range(body[0].lineno, (body[-1].end_lineno or body[-1].lineno) + 1)
-        self._caught = {_last_name(node) for each in caught for node in ast.walk(each)}
-        self._gives_up = any(map(_ends_the_program, handler))
-        self._imports = {name.partition(".")[0] for each in handler for name in _imported(each)}
-
-    def survives(self, errors: set[str], missing: frozenset[str]) -> bool:
-        """Whether it catches one of `errors`, and goes on without the `missing` packages."""
-        return bool(self._caught & errors) and not self._gives_up and not self._imports & missing
-
-
-@functools.cache
-def _guards(file: str) -> list[_Guard]:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Python has already given those of this source
-            tree = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):
-        return []
-    guards = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Try):
-            for clause in node.handlers:
-                caught = clause.type or ast.Name("BaseException")
-                guards.append(_Guard(node.body, [caught], clause.body))
-        elif isinstance(node, ast.With):
-            for call in (item.context_expr for item in node.items):
-                if isinstance(call, ast.Call) and _last_name(call.func) == "suppress":
-                    guards.append(_Guard(node.body, call.args, []))
-    return guards
-
-
-def _last_name(node: ast.AST) -> str | None:
-    return getattr(node, "id", None) or getattr(node, "attr", None)
-
-
-def _ends_the_program(statement: ast.stmt) -> bool:
-    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
-        return _last_name(statement.value.func) == "exit"
-    return isinstance(statement, ast.Raise)
-
-
-def _imported(statement: ast.stmt) -> list[str]:
-    if isinstance(statement, ast.ImportFrom) and statement.level == 0:
-        return [statement.module or ""]
-    return [alias.name for alias in statement.names] if isinstance(statement, ast.Import) else []

@@ -9,6 +9,7 @@ import importlib
 import importlib.abc
 import importlib.metadata
 import importlib.util
+import pkgutil
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,7 +19,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from pumice.compat import _repeat_imports
-from pumice.compat._askers import Audience
+from pumice.compat._askers import Audience, belongs_to_program
 from pumice.compat._registry import Adapter
 
 
@@ -56,6 +57,14 @@ def is_installed(name: str) -> bool:
     return spec is not None and spec.origin is not None
 
 
+def has_namesake(library: str) -> bool:
+    """Whether the program has a file of its own, such as popart.py. Each library is a package."""
+    spec = _find_without_adapters(library, None)
+    if spec is None or spec.origin is None or spec.submodule_search_locations is not None:
+        return False
+    return belongs_to_program(spec.origin, library)
+
+
 class _AdapterFinder(importlib.metadata.DistributionFinder):
     def __init__(self, library: str, adapter: Adapter) -> None:
         self.library = library
@@ -69,7 +78,7 @@ class _AdapterFinder(importlib.metadata.DistributionFinder):
         self._public_roots = {target: name for name, target in self._roots.items()}
         self._top_level_names = (library, *adapter.also)
         self._is_installed = functools.cache(is_installed)
-        self.audience = Audience(self._top_level_names)
+        self.audience = Audience(self._top_level_names, self._provides)
         # Real modules, and what is done to each once it is imported.
         self.hooks: dict[str, Callable[[ModuleType], None]] = {}
         if self.overlaying:
@@ -84,6 +93,13 @@ class _AdapterFinder(importlib.metadata.DistributionFinder):
             return True
         return self.audience.admits_caller(refusal_raises=refusal_raises)
 
+    def _provides(self, name: str) -> bool:
+        try:
+            pkgutil.resolve_name(self.target_of(name) or name)
+        except (ImportError, AttributeError):
+            return False
+        return True
+
     def target_of(self, name: str) -> str | None:
         """The adapter's module that stands for `name`, if `name` is one that it replaces."""
         return _translate(name, self._roots)
@@ -91,6 +107,8 @@ class _AdapterFinder(importlib.metadata.DistributionFinder):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        if fullname == self.library and has_namesake(fullname):
+            return None
         if fullname in self.hooks:
             spec = _find_without_adapters(fullname, path)
             if spec is not None and spec.loader is not None:
@@ -155,7 +173,10 @@ class _AdapterFinder(importlib.metadata.DistributionFinder):
         raise AttributeError(self._lacks(f"{module_name}.{attribute}"))
 
     def _lacks(self, name: str) -> str:
-        return f"Pumice's adapter for {self.library} does not provide {name!r}"
+        return (
+            f"Pumice's adapter for {self.library} does not provide {name!r}; "
+            f"`pumice run --except {self.library}` runs a program without it"
+        )
 
 
 class _AliasLoader(importlib.abc.Loader):

@@ -55,3 +55,5 @@ ADAPTERS: dict[str, Adapter] = {
     "msamp": Adapter("pumice.compat._msamp", "0.4.0"),
     "popart": Adapter("pumice.compat._popart", "3.4.0"),
 }
+# People clone these to run the scripts that they hold. That does not make them the program's own.
+CLONED_LIBRARIES = ("accelerate", "diffusers", "megatron", "peft", "timm", "transformers", "trl")

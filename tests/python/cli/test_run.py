@@ -64,7 +64,7 @@ def pumice_run(folder, *arguments, **environment):
     return status, output, errors
 
 
-@pytest.mark.parametrize("program", [["job/train.py"], ["-m", "job.train"]], ids=["script", "-m"])
+@pytest.mark.parametrize("program", ["job/__main__.py", "-m job", "job"])
 @pytest.mark.parametrize(
     ("source", "status"),
     [(INTROSPECTION, 7), ("def f():\n    raise KeyError(1)\nf()\n", 1), ("x = (\n", 1)],
@@ -72,8 +72,8 @@ def pumice_run(folder, *arguments, **environment):
 )
 def test_a_program_runs_as_under_python(tmp_path, program, source, status):
     (tmp_path / "job").mkdir()
-    (tmp_path / "job/train.py").write_text(source)
-    arguments = [*program, "--", "--help", "--only", "-m", "two words"]
+    (tmp_path / "job/__main__.py").write_text(source)
+    arguments = [*program.split(), "--", "--help", "--only", "-m", "two words"]
     expected = python(tmp_path, *arguments)
     assert expected[0] == status
     assert pumice_run(tmp_path, *arguments) == expected
@@ -133,13 +133,24 @@ def test_children_have_the_chosen_adapters_too(tmp_path, options, adapters):
 
 
 def test_one_line_says_what_was_replaced(tmp_path):
-    for name in ("train.py", "msamp.py"):
+    (tmp_path / "msamp").mkdir()
+    for name in ("train.py", "msamp/__init__.py"):
         (tmp_path / name).touch()
     options = ["--only", "popart,bitsandbytes,msamp,apex"]
     assert python(tmp_path, "-m", "pumice", "run", *options, "train.py")[2] == (
         "pumice run: replacing bitsandbytes.optim, msamp; "
         "standing in for apex, popart (not installed)\n"
     )
+
+
+def test_the_programs_own_file_of_a_librarys_name_is_not_replaced(tmp_path):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "job/popart.py").write_text("print('own')")
+    (tmp_path / "job/train.py").write_text("import popart")
+    command = ["-m", "pumice", "run", "--only", "popart", "../job/train.py"]
+    expected = (0, "own\n", "pumice run: replacing nothing\n")
+    assert python(tmp_path / "elsewhere", *command) == expected
 
 
 def test_a_missing_program_is_named(capsys):

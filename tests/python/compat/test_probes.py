@@ -145,9 +145,39 @@ def test_the_programs_own_probes_find_it(project):
     assert found(project, expected) == expected
 
 
+@pytest.mark.parametrize("first", ["", IMPORTS_IT], ids=["not yet imported", "imported"])
+def test_the_programs_probes_are_not_led_to_a_name_that_it_lacks(project, first):
+    def later(statement):
+        return f"\ndef later():\n{textwrap.indent(statement, '    ')}"
+
+    misled = {
+        "attribute": guarded("import granite as g") + later("g.optim.Muon"),
+        "module": guarded("from granite import optim") + later("optim.Muon()"),
+        "in_the_guard": guarded("import granite; granite.amp.register()"),
+        "late_import": PROBES["import"] + later("from granite.parallel import Wrapper"),
+        "searches": PROBES["find_spec"] + later("import granite_fast\ngranite_fast.slow"),
+    }
+    served = {
+        "provided": PROBES["import"] + later("granite.optim.Adam(granite.optim.Adam.__name__)"),
+        "import_guarded": PROBES["import"] + later(guarded("from granite import parallel")),
+        "use_guarded": PROBES["import"] + later(guarded("granite.amp", "AttributeError")),
+        "assigns": PROBES["import"] + later("granite.note = 1"),
+        "two_readings": guarded("import granite, granite.optim as granite") + later("granite.Adam"),
+        "insists": PROBES["find_spec"] + "\nimport granite" + later("granite.amp"),
+        "asserts": "assert (found := bool(find_spec('granite')))" + later("import granite.amp"),
+        "needs": NEEDS["lazy"] + later("granite.amp"),
+    }
+    write(project, {f"{name}.py": text for name, text in (misled | served).items()})
+    done = start(project, f"{first}print(json.dumps(found(*{[*misled, *served]})))")
+    assert json.loads(done.stdout) == {name: name in served for name in misled | served}
+    assert done.stderr.count("which Pumice lacks") == len(misled)
+    assert "attribute.py uses granite.optim.Muon" in done.stderr
+
+
 def test_where_the_program_ends(project):
     places = {
         "in_src": (project / "src", True),
+        "megatron": (project, False),
         "above": (project.parent, True),
         "cloned": (project / "third_party/cloned", False),
         "elsewhere": (project.parent / "elsewhere", False),

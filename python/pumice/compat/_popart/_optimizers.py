@@ -262,7 +262,20 @@ class ConstSGD(SGD):
         super().__init__(params, clip_norm_settings)
 
 
-class Adam(Base):
+class _WithModes(Base):
+    def _set_modes(self, modes: type[enum.Enum], mode: enum.Enum, decay: WeightDecayMode) -> None:
+        op = type(self).__name__
+        require(isinstance(mode, modes), f"{op}: expected an {modes.__name__}, got {mode!r}")
+        require(
+            isinstance(decay, WeightDecayMode), f"{op}: expected a WeightDecayMode, got {decay!r}"
+        )
+        self._mode, self._decay_mode = mode, decay
+
+    def _kind(self) -> str:
+        return f"{self._mode.name} with {self._decay_mode.name}"
+
+
+class Adam(_WithModes):
     """State is always unscaled, so `scaled_optimizer_state` changes only what is clipped."""
 
     _DEFAULTS: ClassVar = {
@@ -285,18 +298,10 @@ class Adam(Base):
         clip_norm_settings: Sequence[ClipNormSettings] = (),
         scaled_optimizer_state: bool = False,
     ) -> None:
-        require(isinstance(mode, AdamMode), f"Adam: expected an AdamMode, got {mode!r}")
-        require(
-            isinstance(weight_decay_mode, WeightDecayMode),
-            f"Adam: expected a WeightDecayMode, got {weight_decay_mode!r}",
-        )
         _require_floats("Adam", accum_type, accl1_type, accl2_type)
-        self._mode, self._decay_mode = mode, weight_decay_mode
+        self._set_modes(AdamMode, mode, weight_decay_mode)
         self._scaled = scaled_optimizer_state
         super().__init__(values, clip_norm_settings)
-
-    def _kind(self) -> str:
-        return f"{self._mode.name} with {self._decay_mode.name}"
 
     def _native_class(self) -> type[Optimizer]:
         if self._mode is AdamMode.AdaMax:
@@ -318,7 +323,7 @@ class Adam(Base):
         return settings
 
 
-class Adaptive(Base):
+class Adaptive(_WithModes):
     _DEFAULTS: ClassVar = {
         "learningRate": 0.01,
         "weightDecay": 0.0,
@@ -338,19 +343,11 @@ class Adaptive(Base):
         accl3_type: Any = _UNDEFINED,
         rmsprop_tf_variant: bool = False,
     ) -> None:
-        require(isinstance(mode, AdaptiveMode), f"Adaptive: expected an AdaptiveMode, got {mode!r}")
-        require(
-            isinstance(weight_decay_mode, WeightDecayMode),
-            f"Adaptive: expected a WeightDecayMode, got {weight_decay_mode!r}",
-        )
+        self._set_modes(AdaptiveMode, mode, weight_decay_mode)
         require(mode is not AdaptiveMode.AdaDelta, f"{_LACKS} AdaptiveMode.AdaDelta")
         require(not rmsprop_tf_variant, f"{_LACKS} rmsprop_tf_variant=True")
         _require_floats("Adaptive", accum_type, accl1_type, accl2_type, accl3_type)
-        self._mode, self._decay_mode = mode, weight_decay_mode
         super().__init__(values, ())
-
-    def _kind(self) -> str:
-        return f"{self._mode.name} with {self._decay_mode.name}"
 
     def _native_class(self) -> type[Optimizer]:
         return _rules.AdaGrad if self._mode is AdaptiveMode.AdaGrad else _rules.RMSProp

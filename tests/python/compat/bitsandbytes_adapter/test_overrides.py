@@ -80,8 +80,20 @@ def test_a_modules_override_replaces_its_tensors_at_the_first_step(manager):
     with pytest.warns(UserWarning, match="replaces the earlier one of .*weight_decay"):
         step_with(optimizer, torch.ones(1, 1))
     manager.register_module_override(layer, "weight", {"lr": 0})
-    step_with(optimizer, torch.ones(1, 1))
+    with pytest.warns(UserWarning, match="'Linear.weight' has no effect after the first step"):
+        step_with(optimizer, torch.ones(1, 1))
     assert layer.weight == 1 - 2 - 3
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_module_override_that_changes_nothing_is_not_late(manager):
+    layer = nn.Embedding(1, 1)
+    optimizer = optim.SGD(layer.parameters(), lr=1, momentum=0.5)
+    step_with(optimizer, torch.ones(1, 1))
+    for module in layer, nn.Embedding(1, 1):
+        manager.register_module_override(module, "weight", {"optim_bits": 32})
+    step_with(optimizer, torch.ones(1, 1))
+    assert optimizer.state[layer.weight]["step"] == 2
 
 
 def test_settings_reach_only_their_own_parameters(manager):

@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, cast
 
 import torch
@@ -39,6 +39,8 @@ class GlobalOptimManager:
         self._originals: dict[Position, tuple[weakref.ref[Tensor], Size]] = {}
         self._modules: weakref.WeakKeyDictionary[Module, dict[str, Config]]
         self._modules = weakref.WeakKeyDictionary()
+        # Counts the calls of register_module_override, so that a step can tell a late one at once.
+        self._registrations = 0
 
     @property
     def module_weight_config_triple(self) -> list[tuple[Module, str, Config]]:
@@ -80,6 +82,7 @@ class GlobalOptimManager:
         if not hasattr(module, param_name):
             raise ValueError(f"{op}: {type(module).__name__} has no parameter {param_name!r}")
         self._modules.setdefault(module, {})[param_name] = _checked(op, config)
+        self._registrations += 1
 
     def _config_of(self, parameter: Tensor) -> Config:
         if id(parameter) not in self.pid2config:
@@ -107,20 +110,32 @@ class GlobalOptimManager:
                 own.update(config | own)
             del self.index2config[position]
 
-    def _pass_from_modules(self, parameters: list[Tensor]) -> None:
+    def _of_modules(self, parameters: list[Tensor]) -> Iterator[tuple[str, Tensor, Config]]:
         identities = set(map(id, parameters))
         for module, name, config in self.module_weight_config_triple:
             if id(tensor := getattr(module, name, None)) in identities:
-                own = self._config_of(cast(Tensor, tensor))
-                if lost := sorted(set(own) - set(config)):
-                    warnings.warn(
-                        f"As in bitsandbytes, the override of {type(module).__name__}.{name} "
-                        f"replaces the earlier one of {lost}; give all in one "
-                        "register_module_override, or use a group of pumice.optim's classes",
-                        stacklevel=2,
-                    )
-                own.clear()
-                own.update(config)
+                yield f"{type(module).__name__}.{name}", cast(Tensor, tensor), config
+
+    def _pass_from_modules(self, parameters: list[Tensor]) -> None:
+        for name, tensor, config in self._of_modules(parameters):
+            own = self._config_of(tensor)
+            if lost := sorted(set(own) - set(config)):
+                warnings.warn(
+                    f"As in bitsandbytes, the override of {name} replaces the earlier one of "
+                    f"{lost}; give all in one register_module_override, or use a group of "
+                    "pumice.optim's classes",
+                    stacklevel=2,
+                )
+            own.clear()
+            own.update(config)
+
+    def _missed(self, parameters: list[Tensor]) -> list[str]:
+        """The parameters whose module's override is not in force."""
+        return [
+            name
+            for name, tensor, config in self._of_modules(parameters)
+            if not config.items() <= self.pid2config.get(id(tensor), {}).items()
+        ]
 
     def _take_over(self, other: Any) -> None:
         """Adopts what was given to bitsandbytes' own manager."""

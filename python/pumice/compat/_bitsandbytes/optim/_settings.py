@@ -39,6 +39,7 @@ _REMEDIES = {
     "optim_bits": "pumice.optim.{} takes state_bits, also for a group and during a run",
     "max_unorm": "pumice.optim.LAMB and pumice.optim.LARS scale the updates of 8-bit state too",
     "skip_zeros": "pumice.optim.SGD and pumice.optim.Adagrad take sparse gradients",
+    "register_module_override": "override_config takes effect at any step",
 }
 
 

@@ -39,6 +39,7 @@ class Optimizer8bit(EngineOptimizer):
     _FSDP_WRAPPED_QUANT_STATE_KEY = reader.NESTED
 
     initialized = False
+    _registrations = 0
     non_castable_tensor_keys = layout.TENSOR_KEYS
     # The last step's `_fingerprint`, its bundles, and the parameters that had no state.
     _kept: tuple[object, list[Bundle], list[Tensor]] = (None, [], [])
@@ -188,6 +189,11 @@ class Optimizer8bit(EngineOptimizer):
         if not self.initialized:
             self.check_overrides()
             self.initialized = True
+        elif self._registrations != self.mng._registrations:
+            option = "register_module_override"
+            for name in self.mng._missed(self._parameters()):
+                self._warn(option, {option: name}, " after the first step")
+        self._registrations = self.mng._registrations
         if self._is_replaced("init_state") or self._is_replaced("update_step"):
             for place in self._places():
                 if place[1].grad is not None:

@@ -49,6 +49,12 @@ def is_spconv_module(module: nn.Module) -> bool:
     return isinstance(module, (SparseModule, SparseBatchNorm, SparseReLU))
 
 
+def is_sparse_conv(module: nn.Module) -> bool:
+    from pumice.compat._spconv.pytorch.conv import SparseConvolution  # which imports this module
+
+    return isinstance(module, SparseConvolution)
+
+
 class SparseSequential(SparseModule):
     def __init__(self, *args: Any, **kwargs: nn.Module) -> None:
         super().__init__()

@@ -15,6 +15,7 @@ MISSING = {
     "pytorch.conv": "SparseConvolutionBase",
     "pytorch.core": "ImplicitGemmIndiceData ThrustSortAllocator",
     "pytorch.hash": "main",
+    "pytorch.modules": "",
     "pytorch.pool": "SparseGlobalMaxOrAvgPool",
     "pytorch.tables": "",
     "pytorch.utils": "",
@@ -60,6 +61,9 @@ def compare_attributes(features, indices, shape):
     assert public(first._timer) - public(second._timer) == {"collect_by_name"}
 
     layers = [x.SubMConv3d(3, 2, 3, indice_key="key") for x in (real, ours)]
+    for library, layer in zip((real, ours), layers, strict=True):
+        modules = layer, library.SparseMaxPool3d(2), library.SparseSequential(layer)
+        assert list(map(library.modules.is_sparse_conv, modules)) == [True, False, False]
     for_int8 = {"act_alpha", "act_beta", "act_type", "scale", "zero_point"}
     assert public(layers[0]) - public(layers[1]) == for_int8
     keys = [layer(x).indice_dict["key"] for layer, x in zip(layers, (first, second), strict=True)]
