@@ -1,13 +1,11 @@
 """Real libraries, each under `python` and under `pumice run`. One process runs many of them."""
 
-import functools
 import json
 import os
 import socket
 import subprocess
 import sys
 import sysconfig
-import venv
 from pathlib import Path
 
 import pytest
@@ -17,35 +15,36 @@ from accuracy import relative_error
 
 pytestmark = pytest.mark.slow
 
-SCRIPT = Path(__file__).parent / "scripts/clients.py"
+SCRIPTS = Path(__file__).parent / "scripts"
 TRANSFORMERS_4 = Path(__file__).parents[4] / "build/transformers-4"
 OFFLINE = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
 RUN = ("-m", "pumice", "run")
+PLAIN, OURS = "python", "pumice run"
 SFT = (
     "--model_name_or_path {0}/model --dataset_name {0}/data --output_dir sft --max_steps 2 "
     "--use_cpu --bf16 false --report_to none --save_strategy no --optim adamw_torch "
     "--use_peft --lora_target_modules q_proj"
 )
-# The clients of each setting, in the order in which they run.
-SETTINGS = {
+# In each setting, the clients whose results are compared bit for bit, and those that are not.
+PROBING = {
     "without bitsandbytes": [
-        "own_imports",
         "compiled_probe",
-        "trainer",
         "answers",
         "peft_tuners",
         "timm_norms",
-        "timm_optimizers",
-        "deepspeed_recognizes",
-        "trl_sft",
         "megatron_gpt",
     ],
-    "with bitsandbytes": ["trainer", "answers", "peft_tuners", "timm_optimizers"],
-    "transformers 4": ["trainer", "answers", "t5"],
+    "with bitsandbytes": ["answers", "peft_tuners"],
+    "transformers 4": ["answers", "t5"],
+}
+OTHERS = {
+    "without bitsandbytes": ["trainer"],
+    "with bitsandbytes": ["trainer", "timm_optimizers"],
+    "transformers 4": ["trainer"],
 }
 # Besides bitsandbytes, what would only slow the start, or does not work with transformers 4.
 LEFT_OUT = {
-    "without bitsandbytes": ("bitsandbytes", "torchao"),
+    "without bitsandbytes": ("bitsandbytes", "deepspeed", "torchao"),
     "with bitsandbytes": ("datasets", "deepspeed", "torchao"),
     "transformers 4": (
         "bitsandbytes",
@@ -56,24 +55,40 @@ LEFT_OUT = {
         "torchao",
         "torchvision",
     ),
+    "offered": ("bitsandbytes", "datasets", "torchao"),
 }
 
 
-def start(command, folder, **environment):
-    environment = os.environ | OFFLINE | {"HF_HOME": str(folder / "cache")} | environment
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+def start(command, folder, input=None):
+    environment = os.environ | OFFLINE | {"HF_HOME": str(folder / "cache")}
+    done = subprocess.run(
+        command, cwd=folder, env=environment, input=input, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
-def python_for(setting, folder):
-    """Makes an environment of links to this one's packages, so that some are truly missing."""
-    venv.create(folder, symlinks=True)
-    (packages,) = folder.glob("lib/*/site-packages")
+def packages_for(setting, folder):
+    """Makes a folder of links to this environment's packages, so that some are truly missing."""
+    (packages := folder / setting / "site-packages").mkdir(parents=True)
     for package in Path(sysconfig.get_path("purelib")).iterdir():
         if not package.name.startswith(LEFT_OUT[setting]):
             (packages / package.name).symlink_to(package)
-    return folder / "bin/python"
+    return str(packages)
+
+
+def command_lines(sft_arguments):
+    """By setting, and by whether they go through `pumice run`."""
+    lines = {}
+    for setting in PROBING:
+        script = [str(SCRIPTS / "clients.py"), *OTHERS[setting], *PROBING[setting]]
+        lines |= {(setting, PLAIN): script, (setting, OURS): [*RUN, *script]}
+    lines["without bitsandbytes", PLAIN].append("trl_sft")
+    lines["without bitsandbytes", OURS] += ["own_imports", "timm_optimizers"]
+    lines["without bitsandbytes", "-m"] = [*RUN, "-m", "trl.scripts.sft", *sft_arguments.split()]
+    offered = [str(SCRIPTS / "clients.py"), "deepspeed_recognizes", "megatron_on_apex"]
+    lines["offered", OURS] = [*RUN, "--offer-to", "megatron", *offered]
+    return lines
 
 
 @pytest.fixture(scope="module")
@@ -94,22 +109,34 @@ def sft_arguments(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory, sft_arguments):
-    @functools.cache
-    def report(setting, launcher, clients):
-        folder, environment = tmp_path_factory.mktemp("clients"), {}
+def folder_of(tmp_path_factory, sft_arguments):
+    """Makes all the runs, and then gives the folder in which one succeeded."""
+    assert TRANSFORMERS_4.is_dir(), "make test-slow installs transformers 4"
+    root, runs = tmp_path_factory.mktemp("clients"), {}
+    packages = {setting: packages_for(setting, root) for setting in LEFT_OUT}
+    for (setting, way), arguments in command_lines(sft_arguments).items():
+        (folder := root / setting / way).mkdir()
         (folder / "sft_arguments").write_text(sft_arguments)
-        if setting == "transformers 4":
-            assert TRANSFORMERS_4.is_dir(), "make test-slow installs transformers 4"
-            paths = [str(TRANSFORMERS_4), os.environ.get("PYTHONPATH")]
-            environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        python = python_for(setting, folder / "venv")
-        start([python, *launcher, SCRIPT, "out.pt", *clients], folder, **environment)
-        return torch.load(folder / "out.pt", weights_only=True)
+        runs[setting, way] = {
+            "arguments": arguments,
+            "folder": str(folder),
+            "packages": packages[setting],
+            "first": [str(TRANSFORMERS_4)] if setting == "transformers 4" else [],
+        }
+    output = start([sys.executable, SCRIPTS / "forks.py"], root, json.dumps([*runs.values()]))
+    statuses = dict(zip(runs, json.loads(output), strict=True))
 
-    def of(client, setting="without bitsandbytes", launcher=()):
-        clients = SETTINGS[setting] if client in SETTINGS[setting] else [client]
-        result = report(setting, launcher, tuple(clients))[client]
+    def of(setting, way):
+        assert statuses[setting, way] == 0, (root / setting / way / "log").read_text()
+        return root / setting / way
+
+    return of
+
+
+@pytest.fixture(scope="module")
+def results(folder_of):
+    def of(client, setting="without bitsandbytes", way=PLAIN):
+        result = torch.load(folder_of(setting, way) / "out.pt", weights_only=True)[client]
         assert isinstance(result, dict), result
         return result
 
@@ -124,27 +151,22 @@ def assert_same(ours, plain):
 
 @pytest.mark.parametrize(
     ("setting", "client"),
-    [
-        (setting, client)
-        for setting, clients in SETTINGS.items()
-        for client in clients
-        if client not in ("own_imports", "trainer", "timm_optimizers", "deepspeed_recognizes")
-    ],
+    [(setting, client) for setting, clients in PROBING.items() for client in clients],
 )
 def test_a_client_that_only_probes_gives_the_same_bits(results, setting, client):
-    assert_same(results(client, setting, RUN), results(client, setting))
+    assert_same(results(client, setting, OURS), results(client, setting))
 
 
 def test_the_script_itself_gets_the_adapters(results):
-    assert results("own_imports", launcher=RUN) == {
+    assert results("own_imports", way=OURS) == {
         "apex": "pumice.compat._apex.normalization",
         "bitsandbytes": "pumice.compat._bitsandbytes.optim",
     }
 
 
-@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("setting", OTHERS)
 def test_trainer_has_its_8_bit_adamw(results, setting):
-    ours, plain = results("trainer", setting, RUN), results("trainer", setting)
+    ours, plain = results("trainer", setting, OURS), results("trainer", setting)
     assert ("adamw_bnb_8bit" in plain) == (setting == "with bitsandbytes")
     assert ours["adamw_torch"].equal(plain["adamw_torch"])
     expected = plain.get("adamw_bnb_8bit", plain["adamw_torch"])
@@ -153,7 +175,7 @@ def test_trainer_has_its_8_bit_adamw(results, setting):
 
 @pytest.mark.parametrize("setting", ["without bitsandbytes", "with bitsandbytes"])
 def test_timms_optimizers_take_the_same_steps(results, setting):
-    ours = results("timm_optimizers", setting, RUN)
+    ours = results("timm_optimizers", setting, OURS)
     plain = results("timm_optimizers", "with bitsandbytes")
     assert ours.keys() - plain.keys() == {"fusedsgd", "fusedadam", "fusedadamw", "fusedlamb"}
     errors = {name: relative_error(ours[name], plain[name.removeprefix("fused")]) for name in ours}
@@ -162,11 +184,11 @@ def test_timms_optimizers_take_the_same_steps(results, setting):
 
 
 def test_deepspeed_recognizes_the_scripts_optimizers(results):
-    assert results("deepspeed_recognizes", launcher=RUN) == {"FusedAdam": True, "AdamW": True}
+    assert results("deepspeed_recognizes", "offered", OURS) == {"FusedAdam": True, "AdamW": True}
 
 
 def test_megatron_trains_on_the_adapter_when_offered_it(results):
-    ours = results("megatron_on_apex", launcher=(*RUN, "--offer-to", "megatron"))
+    ours = results("megatron_on_apex", "offered", OURS)
     plain = results("megatron_gpt")
     assert ours["last norm"] == "FusedLayerNorm" != plain["last norm"]
     assert ours["gradient norm"] == "pumice.compat._apex.amp_C"
@@ -175,12 +197,11 @@ def test_megatron_trains_on_the_adapter_when_offered_it(results):
         assert relative_error(ours[name], plain[name]) < 1e-5
 
 
-def test_trls_script_runs_as_a_module(results, sft_arguments, tmp_path):
+def test_trls_script_runs_as_a_module(results, folder_of):
     from safetensors.torch import load_file
 
-    python = python_for("without bitsandbytes", tmp_path / "venv")
-    start([python, *RUN, "-m", "trl.scripts.sft", *sft_arguments.split()], tmp_path)
-    assert_same(load_file(tmp_path / "sft/adapter_model.safetensors"), results("trl_sft"))
+    saved = folder_of("without bitsandbytes", "-m") / "sft/adapter_model.safetensors"
+    assert_same(load_file(saved), results("trl_sft"))
 
 
 @pytest.mark.parametrize(

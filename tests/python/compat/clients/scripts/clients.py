@@ -1,4 +1,4 @@
-"""A user's script, which knows nothing of Pumice. Arguments: OUT.pt, and the clients to run."""
+"""A user's script, which knows nothing of Pumice. It runs the clients that its arguments name."""
 
 import contextlib
 import importlib.util
@@ -247,12 +247,11 @@ def deepspeed_recognizes():
     }
 
 
-out, *clients = sys.argv[1:]
 report = {}
-for client in clients:
+for client in sys.argv[1:]:
     torch.manual_seed(0)
     try:
         report[client] = globals()[client]()
     except Exception:
         report[client] = traceback.format_exc()
-torch.save(report, out)
+torch.save(report, "out.pt")
