@@ -15,7 +15,7 @@ MISSING = {
     "pytorch.conv": "SparseConvolutionBase",
     "pytorch.core": "ImplicitGemmIndiceData ThrustSortAllocator",
     "pytorch.hash": "main",
-    "pytorch.modules": "",
+    "pytorch.modules": "PrintCurrentTime PrintTensorMeta",
     "pytorch.pool": "SparseGlobalMaxOrAvgPool",
     "pytorch.tables": "",
     "pytorch.utils": "",
