@@ -46,6 +46,8 @@ _LAYOUT_VARIABLE = "SPCONV_SAVED_WEIGHT_LAYOUT"
 class SparseConvolution(WindowLayer):
     """Sums are float32 whatever `fp32_accum` says, and every algorithm takes any kernel size."""
 
+    _is_convolution = True
+
     def __init__(
         self,
         ndim: int,

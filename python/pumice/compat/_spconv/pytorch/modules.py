@@ -16,6 +16,8 @@ class SparseModule(nn.Module):
     define them.
     """
 
+    _is_convolution = False
+
     def __init__(self, name: str | None = None) -> None:
         super().__init__()
         self.name = name
@@ -50,9 +52,7 @@ def is_spconv_module(module: nn.Module) -> bool:
 
 
 def is_sparse_conv(module: nn.Module) -> bool:
-    from pumice.compat._spconv.pytorch.conv import SparseConvolution  # which imports this module
-
-    return isinstance(module, SparseConvolution)
+    return isinstance(module, SparseModule) and module._is_convolution
 
 
 class SparseSequential(SparseModule):
