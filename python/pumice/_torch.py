@@ -141,6 +141,10 @@ def saved_tensor_hooks() -> object:
     return _C._autograd._top_saved_tensors_default_hooks(True)
 
 
+# Hides operators from dispatch modes, for which torch has no public way.
+without_dispatch_modes: Any = _C._DisableTorchDispatch
+
+
 def make_wrapper(kind: Any, layout: torch.Tensor, device: torch.device) -> Any:
     """A tensor subclass with the sizes, strides and dtype of `layout`, and no memory."""
     place = (layout.shape, layout.stride(), layout.storage_offset())

@@ -121,13 +121,17 @@ def normalize(features: Tensor, norm: Any, residual: Tensor | None, relu: bool) 
     )  # fmt: skip
     output, following = results
     if following is not None:
-        if not is_dynamo_compiling():
-            # Torch's BatchNorm saves these, and counts on their versions staying as they are.
-            mean, variance = mean.data, variance.data
-        following = following.detach()
-        mean.copy_(following[0])
-        variance.copy_(following[1])
+        _update(mean, variance, following)
     return output
+
+
+def _update(mean: Tensor, variance: Tensor, following: Tensor) -> None:
+    if not is_dynamo_compiling():
+        # Torch's BatchNorm saves these, and counts on their versions staying as they are.
+        mean, variance = mean.data, variance.data
+    following = following.detach()
+    mean.copy_(following[0])
+    variance.copy_(following[1])
 
 
 def recompute_for(result: Tensor, normalized: Tensor, relu: bool) -> None:
@@ -215,7 +219,10 @@ def _forward(
 
 
 def _save(needs: Sequence[bool], outputs: Tensors, *arguments: Any) -> Saved:
-    input, residual, weight, bias, _, _, from_batch, relu, _, eps = arguments
+    input, residual, weight, bias, mean, variance, from_batch, relu, _, eps = arguments
+    if outputs[1] is not None and type(input) is Tensor and saved_tensor_hooks() is not None:
+        # A checkpoint's second pass ends once its last tensor is saved, before `normalize` is done.
+        _update(mean, variance, outputs[1])
     output = outputs[0] if relu and residual is not None else None
     options = from_batch, relu, eps, *needs[:2], *wanted_dtypes(needs[2:], weight, bias)
     return (input, weight, outputs[2], output), options

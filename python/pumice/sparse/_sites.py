@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
@@ -13,7 +14,7 @@ from torch._compile import _disable_dynamo
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pumice import _C
-from pumice._torch import expect_varying_rows
+from pumice._torch import expect_varying_rows, saved_tensor_hooks, without_dispatch_modes
 from pumice._tracing import refuse_tracing
 from pumice.sparse._streams import StreamGuard
 from pumice.sparse._window import Window
@@ -243,12 +244,12 @@ class Sites:
 
     def _equals(self, indices: Tensor) -> bool:
         self.before_reading()
-        return (
-            isinstance(indices, Tensor)
-            and indices.dtype in (torch.int32, torch.int64)
-            and indices.device == self.indices.device
-            and torch.equal(indices, self.indices)
-        )
+        if not isinstance(indices, Tensor) or indices.dtype not in (torch.int32, torch.int64):
+            return False
+        refuse_tracing("pumice.sparse")
+        # A selective checkpoint refuses an operator that only its second pass runs.
+        with nullcontext() if saved_tensor_hooks() is None else without_dispatch_modes():
+            return indices.device == self.indices.device and torch.equal(indices, self.indices)
 
     @cached_property
     def _guard(self) -> StreamGuard:

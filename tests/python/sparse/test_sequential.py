@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from accuracy import relative_error
 from pumice import _C, sparse
@@ -131,6 +131,18 @@ def test_checkpointing(network):
     y = checkpoint(lambda: model(x).features, use_reentrant=False)
     found = torch.autograd.grad(y.square().sum(), list(model.parameters()))
     torch.testing.assert_close(found, step(model, x)[1], rtol=0, atol=0)
+
+
+@either
+@pytest.mark.parametrize("selective", [False, True])
+def test_a_checkpoint_leaves_torchs_running_statistics(network, selective):
+    model, x = network(), cloud(network)
+    reference, options = unfused(model), {}
+    if selective:
+        options["context_fn"] = lambda: create_selective_checkpoint_contexts([])
+    for each in model, reference:
+        checkpoint(each, x, use_reentrant=False, **options).features.sum().backward()
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
 
 
 @either
