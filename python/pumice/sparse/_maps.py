@@ -15,6 +15,7 @@ from pumice.sparse._recorded import (
     RecordedSites,
     agreed,
     current,
+    holds,
     is_recording,
     shapes_differ,
     sites_of,
@@ -225,7 +226,7 @@ def _parts(geometry: list[int]) -> tuple[int, list[int], list[int], Window]:
 
 def _spreading_map(sites: AnySites, spread: Spread) -> NeighbourMap:
     window, transposed, shape = spread
-    if any(size < 1 for size in shape):
+    if not all(holds(size >= 1) for size in shape):
         raise ValueError(
             f"sparse map: expected an output of at least one cell an axis, got {list(shape)} "
             f"from spatial_shape {list(sites.spatial_shape)} and {window}"

@@ -28,16 +28,20 @@ def is_recording() -> bool:
     return is_dynamo_compiling() or is_exporting()
 
 
-def differ(first: Any, second: Any) -> bool:
-    """Compares two sizes. If a graph cannot know them yet, it asserts that they are equal."""
+def holds(condition: Any) -> bool:
+    """Tests a condition on sizes. If a graph cannot know them yet, it asserts the condition."""
     if not is_recording():
-        return bool(first != second)
-    from torch.fx.experimental.symbolic_shapes import guard_or_false  # It imports SymPy.
+        return bool(condition)
+    from torch.fx.experimental.symbolic_shapes import guard_or_true  # It imports SymPy.
 
-    if guard_or_false(first != second):
-        return True
-    torch._check(first == second)
-    return False
+    if not guard_or_true(condition):
+        return False
+    torch._check(condition)
+    return True
+
+
+def differ(first: Any, second: Any) -> bool:
+    return not holds(first == second)
 
 
 def shapes_differ(shape: Sequence[int], expected: Sequence[int]) -> bool:

@@ -32,7 +32,7 @@ _UNLIKE_TERMS = (
 
 
 class _Coordinates:
-    """Keeps sites in step with an index tensor that the user may write to One may be absent."""
+    """Keeps sites in step with an index tensor that the user may write to. One may be absent."""
 
     def __init__(
         self,

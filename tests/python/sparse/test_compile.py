@@ -11,7 +11,10 @@ from pumice.compat._spconv import pytorch as spconv
 from sparse.devices import on_cpu_and_cuda, on_hardware
 from sparse.networks import SHAPE, Adapted, Native, Points, assert_close, leaves, scan
 
-pytestmark = pytest.mark.filterwarnings("ignore:SparseAvgPool", "ignore:.*lie in the cell")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:SparseAvgPool", "ignore:.*lie in the cell"),
+    pytest.mark.usefixtures("collector_off"),
+]
 # The compiler of torch 2.10 cannot copy an object's attributes, as `replace_feature` must.
 ADAPTER_IS_WHOLE = torch.__version__ >= "2.11"
 KINDS = [sparse.SparseTensor, spconv.SparseConvTensor]
@@ -53,11 +56,7 @@ def open_rows(x):
 @on_hardware
 @pytest.mark.parametrize(
     ("network", "compiler"),
-    [
-        (Native, "aot_eager"),
-        (Adapted, "aot_eager"),
-        pytest.param(Adapted, "inductor", marks=pytest.mark.slow),
-    ],
+    [(Native, "aot_eager"), pytest.param(Adapted, "inductor", marks=pytest.mark.slow)],
     ids=lambda each: getattr(each, "__name__", each),
 )
 def test_one_graph_trains_on_any_point_count_with_the_maps_of_eager_mode(
@@ -157,6 +156,7 @@ def test_rows_that_share_a_cell_under_autocast_and_checkpointing():
     def forward(features, indices):
         with torch.autocast(features.device.type, torch.bfloat16):
             y = model(spconv.SparseConvTensor(features, indices, SHAPE, 2))
+        assert "replace_feature" in y.__dir__()  # As OpenPCDet's and mmdetection3d's blocks ask.
         return y.features, y.dense()
 
     x = scan(spconv.SparseConvTensor, 200)

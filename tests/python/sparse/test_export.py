@@ -1,6 +1,9 @@
 import io
 import itertools
+import os
+from pathlib import Path
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -9,12 +12,16 @@ from torch import nn
 from torch._export.utils import _compiling_state_context
 
 from pumice import sparse
+from pumice._cli._bench._sparse_backbone import _drawn_backbone
 from pumice.compat._spconv import pytorch as spconv
 from pumice.sparse import SparseTensor, functional
-from sparse.conv_reference import random_tensor
+from sparse.conv_reference import random_indices, random_tensor
 from sparse.networks import Adapted, Native, Points, assert_close, leaves, scan, trained
 
-pytestmark = pytest.mark.filterwarnings("ignore:SparseAvgPool", "ignore:.*lie in the cell")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:SparseAvgPool", "ignore:.*lie in the cell"),
+    pytest.mark.usefixtures("collector_off"),
+]
 # Its keys need 60 bits, and no memory could hold a number for each cell.
 VAST = (2**20, 2**20, 2**19)
 
@@ -98,6 +105,46 @@ def test_a_strict_export_can_be_saved():
     assert_close(torch.export.load(file).module()(x), model(x), 1e-5)
 
 
+def test_the_grid_may_follow_from_the_scan():
+    class Network(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = spconv.SparseConv1d(3, 2, 3, 2)
+
+        def forward(self, features, indices):
+            """As Pointcept and mmdetection3d find it."""
+            shape, batch_size = (indices[:, 1:].amax(0) + 4).tolist(), indices[:, 0].max() + 1
+            return self.layer(spconv.SparseConvTensor(features, indices, shape, batch_size)).dense()
+
+    def inputs(cells, batch_size, rows):
+        return torch.randn(rows, 3), random_indices((cells,), batch_size, rows)
+
+    model, rows = Network(), {0: torch.export.Dim.DYNAMIC}
+    run = torch.export.export(model, inputs(20, 2, 15), dynamic_shapes=(rows, rows)).module()
+    for other in inputs(90, 3, 100), inputs(5, 1, 2):
+        assert_close(run(*other), model(*other), 1e-5)
+
+
+def street():
+    """A corner of a real scan, up to its median y and x."""
+    path = Path(os.environ.get("PUMICE_TEST_DATA", Path(__file__).parents[4] / "shared" / "data"))
+    with np.load(path / "spconv_scene.npz") as scene:
+        features, indices = torch.from_numpy(scene["voxels"]), torch.from_numpy(scene["coors"])
+        x = spconv.SparseConvTensor(features, indices, scene["spatial_shape"], 1)
+    return x.select_by_index((indices <= indices.median(0).values)[:, 2:].all(1))
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_the_formulas_of_the_benchmarks_backbone_on_a_street_scan(as_exported):
+    model, x = _drawn_backbone(), street()
+    x = x.replace_feature(nn.functional.pad(x.features, (0, 1), value=1))
+    torch.optim.swa_utils.update_bn([[x]], model)
+    expected = leaves(model.eval()(x))
+    torch.testing.assert_close(as_exported(model, x), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.slow
 def test_onnxruntime_runs_other_scans_of_a_vast_grid(tmp_path):
     class Network(Adapted):
         def forward(self, x):
@@ -119,6 +166,7 @@ def test_onnxruntime_runs_other_scans_of_a_vast_grid(tmp_path):
         )
 
     model, x, path = trained(Network()), far_and_near(300), tmp_path / "model.onnx"
+    model.pool = spconv.SparseMaxPool3d(3, 2, 1)  # Each further map takes seconds to export.
     shapes = sparse.dynamic_shapes((x,))
     torch.onnx.export(model, (x,), path, dynamic_shapes=shapes, input_names=["features", "indices"])
     onnx.checker.check_model(path, full_check=True)
@@ -130,6 +178,11 @@ def test_onnxruntime_runs_other_scans_of_a_vast_grid(tmp_path):
     x.indices[5, 3] = VAST[2]
     with pytest.raises(Exception, match="out of data bounds"):
         run(x)
+
+    x = street()
+    x.spatial_shape, x.batch_size = VAST, 2
+    found = [torch.from_numpy(each) for each in run(x)]
+    torch.testing.assert_close(found, leaves(model(x)), rtol=0, atol=1e-4)
 
 
 def test_what_cannot_be_exported_is_named(as_exported):

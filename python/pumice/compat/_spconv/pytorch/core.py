@@ -230,6 +230,10 @@ class SparseConvTensor(Carrier):
 
     __radd__ = __add__
 
+    def __dir__(self) -> list[str]:
+        """OpenPCDet and mmdetection3d call this in each block. `object`'s would break a graph."""
+        return [*dir(type(self)), *self.__dict__]
+
     def __repr__(self) -> str:
         return f"SparseConvTensor[shape={self._features.shape}]"
 
