@@ -48,7 +48,7 @@ def case(scan: Callable[[], Scan]) -> Case:
     pairs = cache(lambda: networks.find_pairs(patches(), _LAYERS))
 
     def flops() -> int:
-        counts = [
+        counts: list[int] = [
             2 * inputs * layer.outputs * sum(len(rows) for rows, _ in own.taps)
             for inputs, layer, own in zip(_LAYER_INPUTS, _LAYERS, pairs(), strict=True)
         ]
