@@ -60,9 +60,9 @@ def train(
     with progress, deferred_interrupt() as interrupted:
         for step in range(done + 1, settings.steps + 1):
             with measured(history, engine.device, memory):
-                loss = accumulate_gradients(engine, corpus, step)
                 for group in optimizer.param_groups:
                     group["lr"] = settings.lr * warmup_and_decay(step, settings.steps)
+                loss = accumulate_gradients(engine, corpus, step)
                 engine.step()
                 optimizer.zero_grad()
 

@@ -16,7 +16,7 @@ void pack_gradient(std::string_view op, const TensorView& gradient, const Buffer
                    const Buffer& scales, bool adds, std::uint64_t noise_key, void* stream);
 
 // Between float32 values and a 16-bit weight with its remainders (formats/remainder.h). The values
-// and the remainders are in the weight's row-major order. Splitting rounds to nearest.
+// and the remainders are in the weight's row-major order. Splitting rounds to the nearest 24 bits.
 void split_weight(std::string_view op, const Buffer& values, const TensorView& weight,
                   const Buffer& remainders, void* stream);
 void join_weight(std::string_view op, const TensorView& weight, const Buffer& remainders,

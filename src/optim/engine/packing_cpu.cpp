@@ -40,10 +40,10 @@ struct ToNearest {
 void split(const optim::RemainderJob& job, TileSpan span) {
   alignas(64) float padded[tile_size];
   TileBuffer buffer;
-  const auto nearest = buffer.access<BFloat16>(job.weight, &job.layout, span);
+  const auto narrow = buffer.access<BFloat16>(job.weight, &job.layout, span);
   split_tile(job.weight.dtype, TileAccess(job.values, nullptr, span, padded).read(), ToNearest{},
-             nearest.elements(), job.remainders, span);
-  nearest.write_back();
+             narrow.elements(), job.remainders, span);
+  narrow.write_back();
 }
 
 void join(const optim::RemainderJob& job, TileSpan span) {

@@ -21,7 +21,7 @@ inline void join_tile(DType dtype, std::int8_t* remainders, TileSpan span, float
 
 // `noise.next()` gives each vector's noise.
 template <class Noise>
-void split_tile(DType dtype, const float* weights, Noise noise, std::uint16_t* nearest,
+void split_tile(DType dtype, const float* weights, Noise noise, std::uint16_t* narrow,
                 std::int8_t* remainders, TileSpan span) {
   std::int8_t padded[optim::tile_size];
   const TileAccess bytes(remainders, nullptr, span, padded);
@@ -32,7 +32,7 @@ void split_tile(DType dtype, const float* weights, Noise noise, std::uint16_t* n
       for (int k = 0; k < 4; ++k) {
         const int at = i + (k * lanes);
         const auto parts = WithRemainder<Format>::split(load(weights + at), noise.next());
-        Format::store_exact(nearest + at, parts.nearest);
+        Format::store_exact(narrow + at, parts.narrow);
         rest[k] = parts.remainder;
       }
       store_narrowed(bytes.elements() + i, rest);

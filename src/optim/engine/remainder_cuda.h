@@ -19,7 +19,7 @@ PUMICE_DEVICE_INLINE void join_tile(DType dtype, const std::int8_t* remainders, 
   });
 }
 
-// Stores the remainders, and leaves the nearest 16-bit values in `weights`.
+// Stores the remainders, and leaves the 16-bit values in `weights`.
 template <class Noise>
 PUMICE_DEVICE_INLINE void split_tile(DType dtype, float (&weights)[lane_elements], Noise&& noise,
                                      std::int8_t* remainders, TileSpan span) {
@@ -28,7 +28,7 @@ PUMICE_DEVICE_INLINE void split_tile(DType dtype, float (&weights)[lane_elements
     PUMICE_UNROLL
     for (int e = 0; e < lane_elements; ++e) {
       const auto parts = WithRemainder<decltype(format)>::split(weights[e], noise(e));
-      weights[e] = parts.nearest;
+      weights[e] = parts.narrow;
       bytes.set(e, static_cast<std::int8_t>(parts.remainder));
     }
   });

@@ -208,10 +208,10 @@ class ChunkStep {
   }
 
   void write_split_weight(TileSpan span) {
-    const auto nearest = weight_.access<BFloat16>(entry_.weight, job_.list.layouts, span);
-    split_tile(entry_.weight.dtype, weight_.floats, NoiseStream(weight_noise_), nearest.elements(),
+    const auto narrow = weight_.access<BFloat16>(entry_.weight, job_.list.layouts, span);
+    split_tile(entry_.weight.dtype, weight_.floats, NoiseStream(weight_noise_), narrow.elements(),
                entry_.weight_remainders, span);
-    nearest.write_back();
+    narrow.write_back();
   }
 
   void write_scaled_weight(TileSpan span) {

@@ -125,9 +125,8 @@ def test_a_float32_checkpoint_goes_in_and_comes_back():
     optimizer.load_float32_weights(model, {k: v for k, v in original.items() if "head" not in k})
     back = optimizer.float32_weights(model)
     torch.testing.assert_close(back, original, rtol=2**-16, atol=0)
-    torch.testing.assert_close(
-        model.head.weight.float(), original["head.weight"], rtol=2**-8, atol=0
-    )
+    below = (back["head.weight"].view(torch.int32) >> 16).short()
+    assert set((model.head.weight.view(torch.int16) - below).unique().tolist()) == {0, 1}
     assert back["head.weight"] is back["embedding.weight"]
     assert torch.equal(back["layer.bias"], original["layer.bias"])
     assert "weight_remainder" not in optimizer.state[model.layer.bias]

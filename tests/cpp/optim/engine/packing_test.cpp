@@ -143,7 +143,7 @@ void for_each_extended(const Body& body) {
   });
 }
 
-TEST(Remainders, HoldEightMoreBitsBesideTheNearestValue) {
+TEST(Remainders, HoldEightMoreBitsBesideANeighbouringValue) {
   test::Draws draws(4);
   std::vector<float> values(count);
   for (int i = 0; i < count; ++i) values[i] = std::ldexp(draws.value(), 12 - (i % 40));
@@ -153,10 +153,26 @@ TEST(Remainders, HoldEightMoreBitsBesideTheNearestValue) {
     const std::vector<float> joined = extended.joined();
     for (int i = 0; i < count; ++i) {
       const double spacing = test::spacing(values[i], dtype);
-      ASSERT_NEAR(extended.weight.at(i), values[i], 0.503 * spacing) << i;
+      ASSERT_NEAR(extended.weight.at(i), values[i], spacing) << i;
       ASSERT_NEAR(joined[i], values[i], 0.52 * spacing / 256) << i;
     }
     EXPECT_EQ(joined[0], 0);
+  });
+}
+
+TEST(Remainders, LetTheModelShowChangesUnderHalfAUnit) {
+  for_each_extended([&](Extended extended, DType dtype) {
+    const double unit = test::spacing(1.5, dtype);
+    for (const double mean : {-0.4, -0.2, -0.1, 0.1, 0.2, 0.4}) {
+      std::vector<float> values(count);
+      for (int i = 0; i < count; ++i) {
+        values[i] = static_cast<float>(1.5 + (unit * mean * 2 * i / count));
+      }
+      extended.split(values);
+      double shown = 0;
+      for (int i = 0; i < count; ++i) shown += (extended.weight.at(i) - 1.5) / unit / count;
+      EXPECT_NEAR(shown, mean, 0.02);
+    }
   });
 }
 
