@@ -185,6 +185,7 @@ void connect_to_torch() {
   set_thread_pool({.parallel_for = torch_parallel_for, .thread_count = torch_thread_count});
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): as deep as the tuples are nested
 void prefetch_tensors(nb::handle item) {
   if (PyTuple_CheckExact(item.ptr())) {
     for (const nb::handle part : nb::borrow<nb::tuple>(item)) prefetch_tensors(part);

@@ -5,7 +5,9 @@ Every run reads the same batches of the language reference that ships with Pytho
 """
 
 import argparse
+import statistics
 import tempfile
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ import torch
 from torch import nn
 
 import pumice.optim
-from checkpoint import Settings
+from checkpoint import History, Settings
 from common import MAX_GRAD_NORM
 from corpus import Corpus, python_reference
 from engines import OptimizerFactory
@@ -36,30 +38,34 @@ def adamw(options: dict[str, Any], parameters: list[nn.Parameter], lr: float) ->
     return pumice.optim.AdamW(parameters, lr=lr, **{"max_grad_norm": MAX_GRAD_NORM, **options})
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--context", type=int, default=128)
-    given = parser.parse_args()
+    given = parser.parse_args(argv)
     source = PretrainedModel(given.model, given.context)
     corpus = Corpus(source.tokenize(python_reference()), given.context)
     settings = Settings(given.model, "", given.steps, 1, given.context, given.lr, seed=0)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
-    def losses(name: str, create_model: Any, optimizer: OptimizerFactory) -> tuple[float, float]:
+    def run(name: str, create_model: Any, optimizer: OptimizerFactory) -> History:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "run.pt")
-            _, history = train(name, create_model, optimizer, corpus, settings, device, path)
-        return history.validation_loss[0], history.validation_loss[given.steps]
+            return train(name, create_model, optimizer, corpus, settings, device, path)[1]
 
-    start, best = losses("torch", partial(source.create, "float32"), torch_adamw)
-    print(f"torch, float32: from {start:.4f} to {best:.4f}", flush=True)
+    def show(name: str, history: History) -> None:
+        start, best = baseline.validation_loss[0], baseline.validation_loss[given.steps]
+        end, seconds = history.validation_loss[given.steps], statistics.median(history.step_seconds)
+        share = (start - end) / (start - best)
+        print(f"{name}: loss {end:.4f}, {share:.1%} of the fall, {seconds:.2f} s a step")
+
+    baseline = run("torch", partial(source.create, "float32"), torch_adamw)
+    show("torch, float32", baseline)
     narrow = partial(prepared, partial(source.create, "bfloat16"), lean=False)
     for name, options in RECIPES.items():
-        _, end = losses(name, narrow, partial(adamw, options))
-        print(f"{name}: {end:.4f}, {(start - end) / (start - best):.1%} of the fall", flush=True)
+        show(name, run(name, narrow, partial(adamw, options)))
 
 
 if __name__ == "__main__":

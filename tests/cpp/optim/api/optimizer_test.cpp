@@ -185,7 +185,8 @@ TEST(Optimizer, NamesABadArgument) {
     return error_from([&] { return Optimizer(rule, trainables, settings); });
   };
   EXPECT_EQ(refusal({}), "AdamW: expected the trainables to be at least one, got none");
-  EXPECT_EQ(refusal(good, {.state_bits = 16}), "AdamW: expected state_bits to be 4 or 8 or 32, got 16");
+  EXPECT_EQ(refusal(good, {.state_bits = 16}),
+            "AdamW: expected state_bits to be 4 or 8 or 32, got 16");
   EXPECT_EQ(refusal(good, {.max_grad_norm = 0}),
             "AdamW: expected max_grad_norm to be positive, got 0");
   EXPECT_EQ(refusal(good, {}, Lion{.beta2 = 1}), "Lion: expected beta2 to be in [0, 1), got 1");

@@ -28,7 +28,8 @@ class StoredMoment {
     const int bits = format_->value_bits;
     const int last = is_ranged() ? last_ranged_code() : levels_.last_code();
     const int signed_first = is_ranged() ? -last : levels_.first_code;
-    const int first = is_divisor ? (is_ranged() ? 1 : levels_.zero_code()) : signed_first;
+    const int divisor_first = is_ranged() ? 1 : levels_.zero_code();
+    const int first = is_divisor ? divisor_first : signed_first;
     bytes_.resize(((count * bits) + 7) / 8);
     for (int i = 0; i < count; ++i) {
       const int code = draws.between(first, last) & ((1 << bits) - 1);

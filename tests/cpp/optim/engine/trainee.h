@@ -32,7 +32,8 @@ inline optim::Codec codec_for(Storage storage, const optim::Options& options,
   if (storage == Storage::dynamic) return kind.is_signed ? dynamic_signed : dynamic_unsigned;
   if (storage == Storage::dynamic_one_table)
     return kind.is_signed ? dynamic_signed : dynamic_positive;
-  const int bits = storage == Storage::float32 ? 32 : (storage == Storage::bits8 ? 8 : 4);
+  const int coded_bits = storage == Storage::bits8 ? 8 : 4;
+  const int bits = storage == Storage::float32 ? 32 : coded_bits;
   const auto& format = optim::format_for("test", options, kind.name, bits, optim::smallest_coded);
   return format.coding(kind.is_signed).codec;
 }

@@ -147,6 +147,7 @@ enum class Only : std::uint8_t { nothing, tf32_on_cuda, pair_lists_on_cpu };
 void check_layer(Grid& coarse, Grid& fine, const SparseWindow& window, bool submanifold,
                  Channels channels, DType dtype, Only only = Only::nothing) {
   const bool tf32 = only == Only::tf32_on_cuda;
+  const int most_parts = only == Only::pair_lists_on_cpu ? 0 : 2;
   const auto [groups, outputs, inputs] = channels;
   const std::int64_t taps = window.kernel[0] * window.kernel[1];
   const std::int64_t wide = groups * outputs;
@@ -192,8 +193,7 @@ void check_layer(Grid& coarse, Grid& fine, const SparseWindow& window, bool subm
     const SparseTable table{
         .taps = taps, .neighbours = buffer(sources), .order = buffer(coarse.order)};
     sparse_reverse(table, buffer(targets));
-    for (const int parts : {0, 1, 2}) {
-      if (only == Only::pair_lists_on_cpu && parts > 0) break;
+    for (int parts = 0; parts <= most_parts; ++parts) {
       const Tables there(table, parts);
       const Tables back(
           submanifold ? table : SparseTable{.taps = taps, .neighbours = buffer(targets)}, parts);
@@ -374,7 +374,7 @@ TEST(SparseLayer, ReluComesAfterAllTheTables) {
     Numbers w(dtype, width * 2 * 2);
     Numbers y(dtype, 4 * width);
     x.values = {-1, 0, -3, 0, 2, 0, NAN, 0};
-    for (int i = 0; i < width; ++i) {
+    for (std::int64_t i = 0; i < width; ++i) {
       w.values[4 * i] = 2;
       w.values[(4 * i) + 2] = -1;
       y.values[i] = 1;
@@ -390,7 +390,7 @@ TEST(SparseLayer, ReluComesAfterAllTheTables) {
                           .weight = w.view({1, width, 2, 2}),
                           .output = y.view({4, width}),
                           .relu = true});
-        const auto last_row = y.bytes.begin() + (3 * width * size_of(dtype));
+        const auto last_row = y.bytes.begin() + (std::int64_t{3} * width * size_of(dtype));
         EXPECT_TRUE(std::equal(y.bytes.begin(), last_row, y.encoded().begin()));
         scalar::with_format(dtype, [&]<class Format>(Format) {
           const auto* stored = reinterpret_cast<const Format::Storage*>(&*last_row);
