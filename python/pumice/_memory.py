@@ -1,5 +1,6 @@
 """Operators' outputs and scratch, from a pool that is reused from one step to the next."""
 
+import ctypes
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +21,13 @@ _LEAST_POOLED_ELEMENTS = 1 << 16
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 release = _C.release_pooled_memory
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+
+def trim_heap() -> None:
+    """Returns the gaps in glibc's heap to the system. Other allocators do that by themselves."""
+    if _malloc_trim is not None:
+        _malloc_trim(ctypes.c_size_t(0))
 
 
 def empty(

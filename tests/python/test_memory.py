@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import pumice.optim
 from pumice import _memory
 
 MIB = 2**20
@@ -61,6 +62,7 @@ def test_more_than_any_machine_has_is_a_memory_error():
 
 IDLE = """
 import os, re, time, torch
+import pumice.optim
 from pumice import _memory
 torch.set_num_threads(1)
 def resident():
@@ -81,3 +83,17 @@ assert child == 0 or os.waitpid(child, 0)[1] == 0
 @pytest.mark.slow
 def test_idle_memory_goes_back_by_itself_also_after_a_fork():
     subprocess.run([sys.executable, "-c", IDLE], check=True, timeout=120)
+
+
+@pytest.mark.parametrize("option", [{"gradient_bits": 8}, {"step_in_backward": True}], ids=str)
+def test_a_lean_step_gives_back_the_gaps_in_the_heap_and_the_pool(option):
+    weight = torch.zeros(2**23, dtype=torch.bfloat16, requires_grad=True)
+    optimizer = pumice.optim.SGD([weight], lr=0.1, **option)
+    # Every second block stays, so that the heap cannot shrink from its end.
+    blocks = [torch.ones(2**14) for _ in range(2048)]
+    del blocks[::2]
+    _memory.empty(weight, (16 * MIB,), torch.float32).zero_()
+    before = resident()
+    weight.sum().backward()
+    optimizer.step()
+    assert before - resident() > 80 * MIB

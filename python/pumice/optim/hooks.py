@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
-from pumice import _torch
+from pumice import _memory, _torch
 from pumice._engine import Controls, clipping, shards
 from pumice._engine.packed import packed
 from pumice._engine.slots import WEIGHT_DTYPES
@@ -21,6 +21,9 @@ from pumice.optim.spent import SECOND_GRADIENT, SpentGradient, refuse
 
 # As for the state: a smaller tensor would save little, and cost a kernel's launch.
 _SMALLEST_PACKED = 4096
+# Freed activations leave gaps in the heap, which would add a fifth to a lean step's peak. They are
+# given back each time that the gradients of this many weights have come.
+_WEIGHTS_BETWEEN_TRIMS = 1 << 23
 
 
 class Client(Protocol):
@@ -83,6 +86,7 @@ class BackwardHooks:
         self._reduced: dict[int, bool] | None = None
         self._has_no_scaler = False
         self._packing_pass = -1
+        self._weights_since_trim, self._has_trimmed = 0, False
         self._step_counts: dict[int, int] | None = None
         # What has stepped since `step()`, and under which settings.
         self._stepped: dict[int, Controls] = {}
@@ -145,6 +149,10 @@ class BackwardHooks:
         elif _is_last(hook, parameter):
             # Else a later hook may yet change the gradient: `step()` applies it, and hooks anew.
             self._step(optimizer, group, position, parameter)
+        self._weights_since_trim += parameter.numel() if parameter.is_cpu else 0
+        if self._weights_since_trim >= _WEIGHTS_BETWEEN_TRIMS:
+            self._weights_since_trim, self._has_trimmed = 0, True
+            _memory.trim_heap()
 
     def _pack(self, parameter: Tensor, position: int, is_copy: bool = False) -> None:
         gradient: Any = parameter.grad
@@ -208,6 +216,10 @@ class BackwardHooks:
         """Begins `step()`, and returns the controls of the weights that have stepped already."""
         self._pack_late()
         self.attach()
+        if self._has_trimmed:
+            # Or the next forward pass would come on top of the pages of the largest gradients.
+            _memory.release()
+            self._has_trimmed = False
         stepped, self._stepped = self._stepped, {}
         if not stepped:
             return []

@@ -1,6 +1,5 @@
 """How much memory some work needs, whichever allocator it uses, and how much there is."""
 
-import ctypes
 import gc
 import re
 from collections.abc import Callable
@@ -35,9 +34,9 @@ def start_peak(device: str) -> Callable[[], int | None]:
     try:
         # Freed memory that is still resident would be reused unseen.
         _memory.release()
-        ctypes.CDLL(None).malloc_trim(0)
+        _memory.trim_heap()
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    except (AttributeError, OSError):
+    except OSError:
         return lambda: None
     before = _field("/proc/self/status", "VmHWM")
     return lambda: _field("/proc/self/status", "VmHWM") - before
